@@ -8,16 +8,13 @@ from time import perf_counter
 
 from nbgpudiag.measure.bursts import Bursts
 from nbgpudiag.measure.clock import Pause
+from nbgpudiag.measure.halt import Halt, unwind
 from nbgpudiag.measure.lines import Lines
 from nbgpudiag.measure.stepper import Step
 from nbgpudiag.record.model import Stage
 
 WARM_UP_STEPS = {True: 2, False: 1}  # training and evaluation: lazy set-up, cuDNN's choices, optimizer state
 INSPECT_EVERY_S = 3.0
-
-
-class Halt(BaseException):
-    """Unwinds the user's code at a step's end. Not an `Exception`, so that their handlers let it pass."""
 
 
 class Course:
@@ -56,7 +53,10 @@ class Course:
             self.lines.file_under(stage)
         self.bursts.add(stage, training, samples, at)
         if step and self.on_step:
-            self.on_step(training, samples)
+            try:
+                self.on_step(training, samples)
+            except Halt as halt:
+                unwind(halt)
         self.may_halt(0)
 
     def steps_ended(self, training: bool, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
@@ -77,7 +77,7 @@ class Course:
         elif self._max_s < math.inf and perf_counter() - self.bursts.ledger.origin >= self._max_s:
             self.stop_reason = self.stop_reason or f"Stopped after {self._max_s:g} s, as asked."
         if self.stop_reason:
-            raise Halt
+            unwind(Halt())
 
     def finish(self, step: Step | None, ended_at: float, drained_at: float) -> None:
         if not self.bursts.finished:

@@ -19,6 +19,7 @@ from nbgpudiag.measure.batches import sample_count
 from nbgpudiag.measure.clock import BACKWARD, CRUISING, DATA, OTHER, Clock, Pause
 from nbgpudiag.measure.course import Course
 from nbgpudiag.measure.dynamo import shielded, skipped
+from nbgpudiag.measure.halt import Halt, unwind
 from nbgpudiag.measure.loaders import Pass
 from nbgpudiag.measure.modules import gate
 from nbgpudiag.measure.stepper import MAX_UPDATES, Stepper
@@ -112,7 +113,10 @@ class Cruise:
         if self._sampler.tally:
             self._file_samples("training" if self._training else "evaluation")
         if self._course.on_step:
-            self._course.on_step(self._training, self._samples[-2])
+            try:
+                self._course.on_step(self._training, self._samples[-2])
+            except Halt as halt:
+                unwind(halt)
         return not self._training  # in training the gate stays shut until the backward pass
 
     @skipped

@@ -18,8 +18,9 @@ import torch
 from nbgpudiag.measure import cuda, dynamo, effort, machine, source, utilization
 from nbgpudiag.measure.bursts import Bursts
 from nbgpudiag.measure.clock import OTHER, Clock
-from nbgpudiag.measure.course import Course, Halt
+from nbgpudiag.measure.course import Course
 from nbgpudiag.measure.files import FileFinder
+from nbgpudiag.measure.halt import Halt, settle
 from nbgpudiag.measure.lines import Lines
 from nbgpudiag.measure.loaders import Loaders
 from nbgpudiag.measure.loop import Loop
@@ -135,6 +136,9 @@ class Recorder:
     ) -> bool:
         if os.getpid() != self._pid:  # a forked child is unwinding through its parent's block
             return False
+        unwinding = settle()
+        if error is None and isinstance(unwinding, Halt):  # swallowed by the block's last statement
+            error = unwinding
         tasks: list[tuple[str, Callable[[], object]]] = [
             ("A probe could not be removed", self._disarm),
             ("The GPU could not be waited for", self._drain),
@@ -317,6 +321,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _disarm_in_child() -> None:
+    settle()
     if recorder := Recorder._active:
         recorder._disarm(forked=True)
         recorder._loaders.close(forked=True)
