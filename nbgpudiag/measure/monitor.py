@@ -57,14 +57,18 @@ class Monitor:
         for index in range(torch.cuda.device_count()):
             about = torch.cuda.get_device_properties(index)
             uuid = getattr(about, "uuid", None)
-            found[index] = Card(index, about.name, about.total_memory, mig="MIG" in about.name), uuid and str(uuid)
+            capability = about.major + about.minor / 10
+            card = Card(index, about.name, about.total_memory, mig="MIG" in about.name, capability=capability)
+            found[index] = card, uuid and str(uuid)
         self._seen_by_torch = found
 
     def cards(self) -> tuple[Card, ...]:
         cards = {index: card for index, (card, _) in self._seen_by_torch.items()}
         for index, card in self._seen_by_nvml.copy().items():
             own = cards.get(index, card)  # a MIG slice has less memory than its card
-            cards[index] = replace(card, name=own.name, memory_bytes=own.memory_bytes, mig=card.mig or own.mig)
+            cards[index] = replace(
+                card, name=own.name, memory_bytes=own.memory_bytes, mig=card.mig or own.mig, capability=own.capability
+            )
         return tuple(replace(card, in_use=index in self.used) for index, card in sorted(cards.items()))
 
     def stop(self) -> None:

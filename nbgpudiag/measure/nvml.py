@@ -51,12 +51,14 @@ class Device:
         self.index, self._handle = index, handle
         mode = _ask("nvmlDeviceGetMigMode", handle)
         memory = _ask("nvmlDeviceGetMemoryInfo", handle)
+        capability = _ask("nvmlDeviceGetCudaComputeCapability", handle)
         self.card = Card(
             index,
             _ask("nvmlDeviceGetName", handle) or "GPU",
             memory.total if memory else None,
             mig=bool(mode and mode[0]) or bool(_ask("nvmlDeviceIsMigDeviceHandle", handle)),
             max_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
+            capability=capability[0] + capability[1] / 10 if capability else None,
         )
 
     def utilization(self) -> float | None:

@@ -162,6 +162,7 @@ class Card:
     max_clock_mhz: int | None = None
     other_processes: int | None = None
     other_load: float | None = None  # utilization that other processes cause
+    capability: float | None = None  # CUDA's compute capability, such as 8.6
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,14 @@ from time import perf_counter
 from typing import Any
 
 from nbgpudiag.diagnose.findings import diagnose
-from nbgpudiag.diagnose.predict import predict
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage, stage_totals
 from nbgpudiag.record.units import duration, number, percent
-from nbgpudiag.whatif import code
-from nbgpudiag.whatif.changes import Changes, check
+from nbgpudiag.whatif.changes import Changes, caution, check, label, needs_epoch_end, predict
 from nbgpudiag.whatif.interval import Estimate, estimate
-from nbgpudiag.whatif.offers import caution, label, refusal
+from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.offers import refusal
 from nbgpudiag.whatif.progress import Refused, Unrestored, Unwatched, Watcher
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Bench, Failed, Stopped, Trial, bench, mean_throughput
@@ -64,7 +63,7 @@ def compare(table: Bench, blank: Experiment, deadline: float) -> Experiment:
     """The change goes first, so that one which fails does so at once; after that the order alternates."""
     changes, began = blank.changes, perf_counter()
     table.share = lambda: min(1.0, (perf_counter() - began) / max(1.0, deadline - began))
-    table.across_epochs |= bool({"persistent_workers", "prefetch_factor"} & changes.keys())
+    table.across_epochs |= needs_epoch_end(changes)
     before: list[Trial] = []
     after: list[Trial] = []
     notes: list[str] = []
@@ -98,12 +97,19 @@ def compare(table: Bench, blank: Experiment, deadline: float) -> Experiment:
     if result.verdict == "no-difference" and result.high > UNSURE * result.low:
         notes.append("The timings varied too much to tell: the machine is busy, or the reruns were few. Try again.")
     old, new = _arm(table, before), _arm(table, after)
-    text, place = code.keep(table, changes) if result.verdict == "faster" else (None, None)
+    text, place = code_to_keep(_facts(table), changes) if result.verdict == "faster" else (None, None)
     notes += [*_fairness(table, blank, old), *_epochs(table, old, new), caution(table.record, changes) or ""]
     figures: dict[str, Any] = {"speedup": result.speedup, "low": result.low, "high": result.high}
     reason = " ".join(filter(None, notes)) or None
     return replace(
         blank, verdict=result.verdict, reason=reason, code=text, code_at=place, before=old, after=new, **figures
+    )
+
+
+def _facts(table: Bench) -> Facts:
+    cell = table.box.start.cell
+    return Facts(
+        table.record, table.findings, cell.sources(), cell.source, table.loader_names, table.made_at, table.packages
     )
 
 

@@ -1,35 +1,40 @@
-"""Changing the DataLoaders that feed a rerun's training. Owns what is written to their private attributes.
+"""Changing the DataLoaders that feed a rerun's training.
 
-A loader is changed in place, so subclasses, samplers and collate functions stay as they are; the snapshot undoes it.
+A loader is changed in place, so subclasses, samplers and collate functions stay as they are.
 """
 
 from __future__ import annotations
 
-import copy
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from nbgpudiag.diagnose.predict import main_loader
 from nbgpudiag.measure.loaders import core_dataset, length_of
+from nbgpudiag.measure.passive import attribute
+from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.source import locate
 from nbgpudiag.record.model import Location, Record
-from nbgpudiag.whatif import obstacles
-from nbgpudiag.whatif.changes import Changes
-from nbgpudiag.whatif.containment import Containment, ContainWorker
-from nbgpudiag.whatif.overlay import View
 from nbgpudiag.whatif.scope import refuse
 
-ENOUGH_BATCHES = 24  # a pass that a larger batch has cut below this is repeated, up to its old length
+# Called as `replace(owner, name, instead)`: patches a function for the rerun's threads, until the rerun ends.
+Replace = Callable[[Any, str, Callable[..., Any]], None]
+
+DEFAULT_PREFETCH = 2  # DataLoader's own
+ENOUGH_BATCHES = 24  # for warm-up and timing; a pass that a larger batch has cut below this is repeated
+MOST_DRAWN = 10_000  # batches of indices remembered, which bounds their memory
+MOST_POSTPONED = 100_000  # batches put off by a sampler of unknown length, which may never end
+MOST_SEEN_SHARE = 0.1  # of an unread batch's rows; a shuffled batch is rarely free of rows that were read
+PASS_PER_BACKLOG = 5  # prefetched batches are dropped only from a pass this many times longer, so that enough remain
+READY_S = 0.002  # a batch that was prefetched arrives within this time,
+READY_SHARE = 0.25  # or within this share of a step
 
 
 @dataclass
@@ -41,226 +46,288 @@ class Reading:
     ran_out: bool = False
 
 
-def _rows(batch: Any) -> list[Any]:
-    rows = batch if isinstance(batch, list | tuple) else [batch]
-    return [row if isinstance(row, int | str) else repr(row) for row in rows]
-
-
-class _Order:
-    """A loader's stream of indices, changed only in which rows come when."""
-
-    def __init__(self, sampler: Any, loaders: Loaders, least: int) -> None:
-        self._sampler, self._loaders, self._least = sampler, loaders, least
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
-
-    def __len__(self) -> int:
-        return max(len(self._sampler), self._least)
-
-    def __iter__(self) -> Iterator[Any]:
-        loaders, batches = self._loaders, iter(self._sampler)
-        if loaders.replay:
-            return itertools.islice(itertools.cycle(loaders.replay), length_of(self))
-        if self._least and (short := list(batches)):
-            whole = [batch for batch in short if len(batch) == len(short[0])]
-            batches = itertools.islice(itertools.cycle(whole), len(self))
-        return self._noted(self._unread_first(batches, loaders.reading) if loaders.reading else batches)
-
-    def _noted(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
-            if len(self._loaders.drawn) < 10_000:
-                self._loaders.drawn.append(batch)
-            yield batch
-
-    def _unread_first(self, batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
-        later, most = [], length_of(self) or 100_000
-        for batch in batches:
-            rows = _rows(batch)
-            if reading.skip > 0:
-                reading.skip -= len(rows)
-                reading.seen.update(rows)
-            if sum(row in reading.seen for row in rows) <= len(rows) / 10:
-                reading.seen.update(rows)
-                yield batch
-            else:
-                later.append(batch)
-                if len(later) >= most:
-                    break
-        reading.ran_out = True
-        yield from later
-        yield from batches
-
-
 class Loaders:
-    """One rerun's. Evaluation loaders keep their settings, as they would if the user changed one line."""
+    """The DataLoaders of one rerun. Those that evaluate keep their settings, as if the user had changed one line.
 
-    def __init__(self, record: Record | None, changes: Changes, view: View, whole_passes: bool = False) -> None:
-        self._record, self._changes, self._view, self._whole_passes = record, changes, view, whole_passes
+    First the changes say what to alter, through `override` and the first group of attributes. Then `install` alters
+    the training loaders that exist, and those that the cell makes later. With no record, none is altered.
+    """
+
+    def __init__(self, record: Record | None, whole_passes: bool = False) -> None:
+        self.obstacle: Callable[[Any], str | None] | None = None  # why a loader cannot take the changes
+        self.edits: list[Callable[[Any], None]] = []  # called with each training loader
+        self.on_start: list[Callable[[Any, Any], None]] = []  # called with it and each of its new iterators
+        self.repeat_short_passes = False
+
+        self.reading: Reading | None = None  # if set, rows that no rerun has read come first
+        self.replay: list[Any] = []  # if not empty, only these batches of indices are drawn
+
+        self.drawn: list[Any] = []  # the batches of indices that were drawn
+        self.passes = 0  # started by any loader
+        self.fed_by: Any = None  # the loader that training reads
+        self.fed_id: int | None = None  # its id, once `let_go` has dropped it
+        self.made_at: Location | None = None  # likewise the line that made it, if the cell did
+
+        self._record = record
         self._main = main_loader(record) if record else None
+        self._whole_passes = whole_passes
+        self._overrides: dict[str, Any] = {}
+        self._installed = False
+        self._starting: set[int] = set()  # ids of the loaders that are making an iterator
+        # Each training loader, with the reason why it cannot take the changes, if there is one.
         self._targets: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._made_at: weakref.WeakKeyDictionary[Any, Location | None] = weakref.WeakKeyDictionary()
         self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._feeding: weakref.ref[Any] | None = None
-        self.reading: Reading | None = None
-        self.replay: list[Any] = []  # draw only these batches
-        self.drawn: list[Any] = []
-        self.fed_by: Any = None  # the loader that training reads
-        self.fed_id: int | None = None  # these two are set when it is let go
-        self.made_at: Location | None = None
-        self.passes = 0
+        self._feeding: weakref.ref[Any] | None = None  # the latest iterator of `fed_by`
 
-    def let_go(self) -> None:
-        if self.fed_by is not None:
-            self.made_at, self.fed_id, self.fed_by = self._made_at.get(self.fed_by), id(self.fed_by), None
+    def override(self, name: str, value: Any) -> None:
+        """Give the training loaders another value for one of DataLoader's arguments."""
+        if self._installed:
+            raise RuntimeError("Changes must be applied before the loaders are installed.")
+        self._overrides[name] = value
 
-    def install(self, containment: Containment, existing: Iterable[Any]) -> None:
-        init, get_iterator = DataLoader.__init__, DataLoader._get_iterator
-        index_sampler, reset = vars(DataLoader)["_index_sampler"].fget, dataloader._BaseDataLoaderIter._reset
+    def install(self, replace: Replace, patches: Patches, existing: Iterable[Any]) -> None:
+        """Alter the `existing` loaders, and hook DataLoader until the caller undoes `replace` and `patches`."""
+        self._installed = True
+        index_sampler = vars(DataLoader)["_index_sampler"].fget
+        reset = dataloader._BaseDataLoaderIter._reset
 
-        def made(loader: Any, *args: Any, **kwargs: Any) -> None:
-            init(loader, *args, **kwargs)
-            self._made_at[loader] = locate(sys._getframe(1))
-            self._adapt(loader)
+        def ordered_sampler(loader: Any) -> Any:
+            return self._ordered(loader, index_sampler(loader))
 
-        def restarted(iterator: Any, loader: Any, first_iter: bool = False) -> None:
-            self.passes += not first_iter
+        def restart(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+            if not first_iter:  # persistent workers begin another pass
+                self.passes += 1
             reset(iterator, loader, first_iter)
 
-        containment.divert(DataLoader, "__init__", made)
-        containment.divert(DataLoader, "_get_iterator", lambda loader: self._start(loader, get_iterator))
-        containment.divert(dataloader._BaseDataLoaderIter, "_reset", restarted)
-        order = property(lambda loader: self._ordered(loader, index_sampler(loader)))
-        containment.patches.set(DataLoader, "_index_sampler", order)
+        def init_subclass(cls: type[DataLoader[Any]], /, **kwargs: Any) -> None:
+            super(DataLoader, cls).__init_subclass__(**kwargs)
+            self._hook(cls, replace)
+
+        patches.set(DataLoader, "_index_sampler", property(ordered_sampler))
+        patches.set(DataLoader, "__init_subclass__", classmethod(init_subclass))
+        replace(dataloader._BaseDataLoaderIter, "_reset", restart)
+        for cls in _with_subclasses(DataLoader):
+            self._hook(cls, replace)
         for loader in existing:
-            if "dataset" in vars(loader):
-                vars(loader)["_iterator"] = None  # its persistent workers hold their own state, and are not contained
-                self._adapt(loader)
+            if "dataset" in vars(loader):  # a wrapper, such as Accelerate's, has none of its own
+                _forget_iterator(loader)
+                self._alter(loader)
+
+    def _hook(self, cls: Any, replace: Replace) -> None:
+        """Hook a class that makes its own iterators: torchdata's StatefulDataLoader calls none of DataLoader's code."""
+        if "_get_iterator" not in vars(cls):
+            return
+        original_init = cls.__init__
+        original_get_iterator = cls._get_iterator
+
+        def init(loader: Any, *args: Any, **kwargs: Any) -> None:
+            original_init(loader, *args, **kwargs)
+            if loader not in self._made_at:  # a base class's hook may have run already
+                self._made_at[loader] = locate(sys._getframe(1))
+                self._alter(loader)
+
+        def get_iterator(loader: Any) -> Any:
+            if id(loader) in self._starting:  # a subclass calls its base's method
+                return original_get_iterator(loader)
+            self._starting.add(id(loader))
+            try:
+                return self._start(loader, original_get_iterator)
+            finally:
+                self._starting.discard(id(loader))
+
+        replace(cls, "__init__", init)
+        replace(cls, "_get_iterator", get_iterator)
 
     def _is_target(self, loader: Any) -> bool:
+        """Whether a loader is to be altered: it is, unless the record shows that its like only evaluated."""
         if self._record is None or self._main is None:
             return False
-        sampler, stream = loader._index_sampler, isinstance(loader.dataset, IterableDataset)
-        batch_size = getattr(sampler, "batch_size", None) if loader._auto_collation else None
-        looks = type(core_dataset(loader.dataset)).__name__, batch_size, None if stream else length_of(sampler)
-        uses = [one.training for one in self._record.loaders if (one.dataset, one.batch_size, one.length) == looks]
-        return any(uses) or not uses or not self._main.training
+        if not self._main.training:
+            return True
+        sampler = loader._index_sampler
+        dataset = type(core_dataset(loader.dataset)).__name__
+        batch_size = attribute(sampler, "batch_size") if loader._auto_collation else None
+        length = None if isinstance(loader.dataset, IterableDataset) else length_of(sampler)
+        alike = [
+            one
+            for one in self._record.loaders
+            # The record lacks a length that only the user's own code could have given.
+            if one.dataset == dataset and one.batch_size == batch_size and one.length in (length, None)
+        ]
+        return not alike or any(one.training for one in alike)
 
-    def _adapt(self, loader: Any) -> None:
+    def _alter(self, loader: Any) -> None:
         if not self._is_target(loader):
             return
-        changes, state = self._changes, vars(loader)
-        self._targets[loader] = (
-            changes and obstacles.among(obstacles.of_loader(loader), changes, loader.num_workers)
-        ) or None
-        if self._targets[loader]:
+        reason = self.obstacle(loader) if self.obstacle else None
+        self._targets[loader] = reason
+        if reason:  # it is refused only if the cell reads it
             return
-        workers = 0 if changes.get("cached_batch") else changes.get("num_workers", loader.num_workers)
-        state["num_workers"] = workers
-        state["pin_memory"] = changes.get("pin_memory", loader.pin_memory) and not changes.get("device")
-        state["persistent_workers"] = bool(workers) and changes.get("persistent_workers", loader.persistent_workers)
-        state["prefetch_factor"] = changes.get("prefetch_factor", loader.prefetch_factor or 2) if workers else None
-        if not workers:
-            state["timeout"] = 0
-        if batch_size := changes.get("batch_size"):
-            if type(sampler := loader.batch_sampler) is BatchSampler:  # an evaluation loader may share it
-                state["batch_sampler"] = copy.copy(sampler)
-            obstacles.resizable(loader).batch_size = batch_size
-            state["batch_size"] = loader.batch_size and batch_size
+        attributes = vars(loader)  # DataLoader forbids setting some of these once it has been made
+        attributes.update(self._overrides)
+        if loader.num_workers:
+            attributes["prefetch_factor"] = loader.prefetch_factor or DEFAULT_PREFETCH
+        else:
+            attributes.update(persistent_workers=False, prefetch_factor=None, timeout=0)
+        for edit in self.edits:
+            edit(loader)
 
     def _ordered(self, loader: Any, sampler: Any) -> Any:
         if loader not in self._targets or isinstance(loader.dataset, IterableDataset):
             return sampler
-        least = min(ENOUGH_BATCHES, (self._main and self._main.length) or 0)
-        cut = "batch_size" in self._changes and not self._whole_passes and 0 < (length_of(sampler) or 0) < least
-        return _Order(sampler, self, least if cut else 0)
+        if self.repeat_short_passes and not self._whole_passes and self._main:
+            wanted = min(ENOUGH_BATCHES, self._main.length or 0)
+            if 0 < (length_of(sampler) or 0) < wanted:
+                return _ReorderedSampler(sampler, self, repeat_to=wanted)
+        return _ReorderedSampler(sampler, self, repeat_to=0)
 
-    def _start(self, loader: Any, get_iterator: Any) -> Any:
+    def _start(self, loader: Any, get_iterator: Callable[[Any], Any]) -> Any:
         if reason := self._targets.get(loader):
             refuse(reason)
-        contain = loader.num_workers and obstacles.start_method(loader) != "fork"
-        if contain and not isinstance(loader.worker_init_fn, ContainWorker):
-            loader.worker_init_fn = ContainWorker(self._view, loader.worker_init_fn)
         iterator = get_iterator(loader)
         self._iterators.add(iterator)
         self.passes += 1
         if loader in self._targets:
-            self.fed_by, self._feeding = loader, weakref.ref(iterator)
-            if self._changes.get("cached_batch"):
-                _repeat_first(iterator, length_of(loader) or (self._main and self._main.batches) or 1)
-            elif self._changes.get("num_workers", 0) > 1 and isinstance(loader.dataset, IterableDataset):
-                _check_split(iterator)
+            self.fed_by = loader
+            self._feeding = weakref.ref(iterator)
+            for hook in self.on_start:
+                hook(loader, iterator)
         return iterator
 
     @property
     def workers(self) -> int:
+        """How many workers feed training."""
         return int(self.fed_by.num_workers) if self.fed_by is not None else 0
 
     def drop_backlog(self, step_s: float) -> None:
         """Throw away what the workers prefetched during warm-up, which would flatter a short run."""
-        if not self.workers or not self._feeding or (iterator := self._feeding()) is None:
+        iterator = self._feeding() if self._feeding else None
+        if iterator is None or not self.workers:
             return
-        ahead = self.workers * self.fed_by.prefetch_factor
-        if (length_of(self.fed_by) or sys.maxsize) >= 5 * ahead:
-            with suppress(StopIteration):
-                for _ in range(ahead):
-                    began = perf_counter()
-                    iterator._next_data()
-                    if perf_counter() - began > max(0.002, step_s / 4):  # it was not ready: the backlog is gone
-                        break
+        backlog = self.workers * self.fed_by.prefetch_factor
+        length = length_of(self.fed_by)
+        if length and length < PASS_PER_BACKLOG * backlog:
+            return
+        with suppress(StopIteration):
+            for _ in range(backlog):
+                began_s = perf_counter()
+                iterator._next_data()
+                if perf_counter() - began_s > max(READY_S, READY_SHARE * step_s):
+                    break
 
     def time_turnover(self) -> float:
-        """Seconds from one epoch's end to the next one's first batch, with the workers' stopping and starting."""
-        loader, self._changes = self.fed_by, {}
+        """Return the seconds from one epoch's end to the next one's first batch, with any restart of the workers.
+
+        Call it after the cell has ended, if `workers` is not 0. The loader is of no further use afterwards.
+        """
+        loader = self.fed_by
+        self.on_start = []
+        self.repeat_short_passes = False
         self.stop_workers()
-        self.replay, vars(loader)["_iterator"] = self.drawn[:1], None
+        _forget_iterator(loader)
+        self.replay = self.drawn[:1]
         if self.replay:  # a pass of one batch, so that no prefetched ones must be waited for
             vars(loader)["batch_sampler" if loader._auto_collation else "sampler"] = self.replay
-            self._main = None
         if loader.persistent_workers:
-            self._one_batch(loader)
-        began = perf_counter()
-        self._one_batch(loader)
-        return perf_counter() - began
-
-    @staticmethod
-    def _one_batch(loader: Any) -> None:
-        iterator = DataLoader.__iter__(loader)
-        next(iterator, None)
-        if not loader.persistent_workers:
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
+            _fetch_one_batch(loader)  # their first start is no part of a turnover
+        began_s = perf_counter()
+        _fetch_one_batch(loader)
+        return perf_counter() - began_s
 
     def stop_workers(self) -> None:
+        """End the workers of every iterator that the rerun has made."""
         for iterator in list(self._iterators):
             if hasattr(iterator, "_workers") and not getattr(iterator, "_shutdown", True):
                 with suppress(RuntimeError):  # a worker that has died
                     iterator._shutdown_workers()
 
-
-def _repeat_first(iterator: Any, count: int) -> None:
-    """Its own `_next_data` gets a weak reference, so that the iterator still ends when the loop drops it."""
-    fetch, left, first = weakref.WeakMethod(iterator._next_data), iter(range(count)), list[Any]()
-
-    def again() -> Any:
-        next(left)
-        if not first:
-            first.append(fetch()())  # type: ignore[misc]
-        return first[0] if isinstance(first[0], torch.Tensor) else copy.copy(first[0])  # loops pop their labels
-
-    iterator._next_data = again
+    def let_go(self) -> None:
+        """Drop the training loader, and keep `fed_id` and `made_at` of it."""
+        if self.fed_by is not None:
+            self.made_at = self._made_at.get(self.fed_by)
+            self.fed_id = id(self.fed_by)
+            self.fed_by = None
 
 
-def _check_split(iterator: Any) -> None:
-    """The first two batches come from different workers, and must differ."""
-    fetch, first = weakref.WeakMethod(iterator._next_data), list[list[torch.Tensor]]()
+class _ReorderedSampler:
+    """A loader's stream of indices, changed only in which rows come when.
 
-    def checked() -> Any:
-        batch = fetch()()  # type: ignore[misc]
-        if len(first) < 2:
-            first.append([leaf.clone() for leaf in tree_leaves(batch) if type(leaf) is torch.Tensor])
-            varied = any(leaf.numel() and (leaf != leaf.flatten()[0]).any() for leaf in first[0])
-            if len(first) == 2 and varied and all(map(torch.equal, *first)):
-                refuse(obstacles.UNSHARDED)
-        return batch
+    If `repeat_to` is not 0, its full batches are repeated until a pass has that many.
+    """
 
-    iterator._next_data = checked
+    def __init__(self, sampler: Any, loaders: Loaders, repeat_to: int) -> None:
+        self._sampler = sampler
+        self._loaders = loaders
+        self._repeat_to = repeat_to
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return max(len(self._sampler), self._repeat_to)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._sampler)
+        if self._loaders.replay:
+            return itertools.islice(itertools.cycle(self._loaders.replay), length_of(self))
+        if self._repeat_to and (short_pass := list(batches)):
+            full = [batch for batch in short_pass if len(batch) == len(short_pass[0])]
+            batches = itertools.islice(itertools.cycle(full), len(self))
+        if self._loaders.reading:
+            batches = self._unread_first(batches, self._loaders.reading)
+        return self._remembered(batches)
+
+    def _remembered(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if len(self._loaders.drawn) < MOST_DRAWN:
+                self._loaders.drawn.append(batch)
+            yield batch
+
+    def _unread_first(self, batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
+        postponed = []
+        most_postponed = length_of(self) or MOST_POSTPONED
+        for batch in batches:
+            rows = _rows(batch)
+            if reading.skip > 0:
+                reading.skip -= len(rows)
+                reading.seen.update(rows)
+            seen = [row for row in rows if row in reading.seen]
+            if len(seen) <= MOST_SEEN_SHARE * len(rows):
+                reading.seen.update(rows)
+                yield batch
+            else:
+                postponed.append(batch)
+                if len(postponed) >= most_postponed:
+                    break
+        reading.ran_out = True
+        yield from postponed
+        yield from batches
+
+
+def _rows(batch: Any) -> list[int | str]:
+    """Return a batch's indices in a form that can be hashed."""
+    rows = batch if isinstance(batch, list | tuple) else [batch]
+    return [row if isinstance(row, int | str) else repr(row) for row in rows]
+
+
+def _with_subclasses(cls: type[object]) -> list[type[object]]:
+    found = [cls]
+    for subclass in cls.__subclasses__():
+        found += _with_subclasses(subclass)
+    return list(dict.fromkeys(found))
+
+
+def _forget_iterator(loader: Any) -> None:
+    """Make the loader's next pass start new workers. Persistent ones hold the old settings and their own state."""
+    attributes = vars(loader)
+    attributes["_iterator"] = None
+    if "_initial_iter_for_state_dict" in attributes:  # StatefulDataLoader would reuse the iterator
+        attributes["_initial_iter_for_state_dict"] = False
+
+
+def _fetch_one_batch(loader: Any) -> None:
+    iterator: Any = DataLoader.__iter__(loader)
+    next(iterator, None)
+    if not loader.persistent_workers:
+        iterator._shutdown_workers()

@@ -1,29 +1,42 @@
-"""Why a change cannot apply to a run or to a DataLoader. Each reason ends with the way out."""
+"""What stands in the way of changing a DataLoader. Each reason ends with the way out.
+
+This runs during the profiled cell, so it calls no code of the user's: it reads only what objects have stored.
+"""
 
 from __future__ import annotations
 
+import enum
 import gc
-import math
 import multiprocessing
+import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from nbgpudiag.diagnose.predict import main_loader
 from nbgpudiag.measure.loaders import core_dataset
+from nbgpudiag.measure.passive import attribute, attributes, is_a, items
 from nbgpudiag.measure.patches import Patches
-from nbgpudiag.record.model import Loader, Record
-from nbgpudiag.record.totals import whole
-from nbgpudiag.record.units import size
-from nbgpudiag.whatif.changes import LOADER_KEYS, Changes
-from nbgpudiag.whatif.objects import Shapes, is_users
+from nbgpudiag.whatif.objects import is_users
 
-MOST_OBJECTS = 300  # looked at in a data set: enough for wrappers and the first rows
+
+class Blocked(enum.Enum):
+    """What an obstacle rules out."""
+
+    EVERYTHING = enum.auto()
+    RESIZING = enum.auto()
+    SEVERAL_WORKERS = enum.auto()
+    WORKERS = enum.auto()
+    PINNING = enum.auto()
+
+
+Found = dict[Blocked, str]  # one loader's obstacles, each with its reason
+
 ON_CARD = (
     "The data set holds or makes CUDA tensors, which workers cannot use and which cannot be pinned. Keep the data on "
     "the CPU and move each batch in the loop; or, if it all fits on the card, slice it there with no DataLoader."
@@ -36,141 +49,153 @@ OWN_BATCHES = (
     "The loader's batches come ready-made from its data set or its own batch sampler, whose size cannot be set from "
     "outside. Build the loader inside the cell from a variable, and try variables={'NAME': value}."
 )
+UNCHANGEABLE = (
+    "The training loop does not read a DataLoader that can be changed from outside. Build the loader "
+    "inside the cell from a variable, and try variables={'NAME': value}."
+)
+
+# The search of a data set is cut short, as it may hold millions of rows. These reach wrappers and the first rows.
+MOST_OBJECTS = 300
+MOST_ITEMS = 3  # of a list or a tuple
+MOST_VALUES = 32  # of a dict, which may be an object's attributes
+MOST_REFERENTS = 8  # of an object with slots, or of a bound method
+MOST_WRAPPERS = 16  # around one sampler; it also ends a cycle
+
+_ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic)
+_LEAVES = (torch.Tensor, np.ndarray, torch.nn.Module, set, deque, types.GeneratorType)
+_MACHINERY = (types.ModuleType, types.FrameType, types.TracebackType)
+# Their objects, such as loggers, threads and widgets, lead to the whole process rather than to data.
+_MACHINERY_PACKAGES = sys.stdlib_module_names - {"builtins", "collections", "functools", "types", "argparse"}
+_MACHINERY_PACKAGES |= {"IPython", "ipykernel", "ipywidgets", "traitlets", "zmq", "tqdm", "nbgpudiag"}
 
 
-def _inside(*roots: Any) -> Iterator[Any]:
-    """The nearest objects in a data set, with the user's own classes and the functions that their methods call."""
-    queue, seen, shapes = deque(roots), set[int](), Shapes()
-    while queue and len(seen) < MOST_OBJECTS:
-        value = queue.popleft()
-        kind = shapes[type(value)].kind
-        if id(value) in seen or kind in ("atom", "opaque") or type(value) is types.ModuleType:
-            continue
-        seen.add(id(value))
-        yield value
-        if kind == "function" and is_users(value.__module__):
-            queue.extend(value.__globals__.get(name) for name in value.__code__.co_names)
-        elif kind == "space":
-            bases = [
-                base for base in getattr(value, "__mro__", ()) if not base.__module__.startswith(("torch.", "typing"))
-            ]
-            queue.extend(member for base in bases if is_users(base.__module__) for member in vars(base).values())
-        elif isinstance(value, list | tuple):
-            queue.extend(value[:3])
-        elif isinstance(value, dict):
-            queue.extend(item for _, item in zip(range(32), dict.values(value)))
-        elif kind in ("object", "method") and not isinstance(value, set | deque | torch.nn.Module):
-            queue.extend([type(value), *([vars(value)] if hasattr(value, "__dict__") else gc.get_referents(value)[:8])])
+def watch(patches: Patches, found: dict[str, Found]) -> None:
+    """Note the obstacles of each loader that starts a pass, under the class name of its data set.
+
+    The hook is on the iterators' base class, which torchdata's and fastai's loaders use too.
+    """
+    original = dataloader._BaseDataLoaderIter.__init__
+
+    def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        with suppress(Exception):  # without the note, a rerun still finds the obstacle
+            name = type(core_dataset(attribute(loader, "dataset"))).__name__
+            if name not in found:
+                found[name] = of_loader(loader)
+        original(iterator, loader, *args, **kwargs)
+
+    patches.set(dataloader._BaseDataLoaderIter, "__init__", __init__)
 
 
-def _asks_which_worker(code: types.CodeType) -> bool:
-    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return any("worker_info" in name for name in code.co_names) or any(map(_asks_which_worker, nested))
-
-
-def _shards(loader: Any, parts: list[Any]) -> bool:
-    """A library's own stream is trusted here. Either way, a rerun also compares the workers' first batches."""
-    streams = [type(part) for part in parts if issubclass(type(part), IterableDataset)]
-    if any(not is_users(cls.__module__) and not cls.__module__.startswith("torch.") for cls in streams):
-        return True
-    return any(type(part) is types.FunctionType and _asks_which_worker(part.__code__) for part in parts)
-
-
-def start_method(loader: Any) -> str:
-    context = loader.multiprocessing_context
-    method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
-    return str(method or multiprocessing.get_all_start_methods()[0])
-
-
-def resizable(loader: Any) -> Any:
-    """The sampler whose `batch_size` sets the loader's, or None."""
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while hasattr(sampler, "batch_sampler"):  # a wrapper, such as Accelerate's
-        sampler = sampler.batch_sampler
-    return sampler if isinstance(getattr(sampler, "__dict__", {}).get("batch_size"), int) else None
-
-
-def of_loader(loader: Any) -> dict[str, str]:
-    """Reasons, under "workers" (any), "several workers", "pin_memory" and "batch_size"."""
-    found = {"batch_size": OWN_BATCHES} if resizable(loader) is None else {}
-    parts = list(_inside(loader.dataset, loader.collate_fn, loader.worker_init_fn))
-    if isinstance(loader.dataset, IterableDataset) and not _shards(loader, parts):
-        found["several workers"] = UNSHARDED
-    own = (part for part in parts if issubclass(type(part), type | types.FunctionType))
-    if (method := start_method(loader)) != "fork" and (
-        part := next((p for p in own if p.__module__ == "__main__"), None)
-    ):
-        found["workers"] = (
-            f"Workers start by {method} here, and cannot import `{part.__name__}` from a notebook. Move it to a .py "
+def of_loader(loader: Any) -> Found:
+    """Return a loader's obstacles."""
+    if not is_a(loader, DataLoader):
+        return {Blocked.EVERYTHING: UNCHANGEABLE}
+    dataset = attribute(loader, "dataset")
+    parts = _objects_in(dataset, attribute(loader, "collate_fn"), attribute(loader, "worker_init_fn"))
+    found: Found = {}
+    if sized_sampler(loader) is None:
+        found[Blocked.RESIZING] = OWN_BATCHES
+    if _is_stream(dataset) and not _splits_between_workers(parts):
+        found[Blocked.SEVERAL_WORKERS] = UNSHARDED
+    method = _start_method(loader)
+    if method != "fork" and (name := _defined_in_notebook(parts)):
+        found[Blocked.WORKERS] = (
+            f"Workers start by {method} here, and cannot import `{name}` from a notebook. Move it to a .py "
             "file, or on Linux pass multiprocessing_context='fork'."
         )
-    # Only the data set's own: a function may well name a tensor on the card that it never returns.
-    rows = (part for part in _inside(loader.dataset) if issubclass(type(part), torch.Tensor))
-    if not loader.num_workers and any(tensor.is_cuda for tensor in rows):
-        found["workers"] = found["pin_memory"] = ON_CARD
+    # Only the data set's own tensors count: a collate function may well name one that it never returns.
+    if not attribute(loader, "num_workers") and any(_is_cuda_tensor(part) for part in _objects_in(dataset)):
+        found[Blocked.WORKERS] = ON_CARD
+        found[Blocked.PINNING] = ON_CARD
     return found
 
 
-def watch(patches: Patches, found: dict[str, dict[str, str]]) -> None:
-    """Note the obstacles of the loaders that the profiled run reads, so that a button can say why it is off."""
-    original = DataLoader._get_iterator
-
-    def _get_iterator(loader: Any) -> Any:
-        __tracebackhide__ = True
-        with suppress(Exception):
-            if (name := type(core_dataset(loader.dataset)).__name__) not in found:
-                found[name] = of_loader(loader)
-        return original(loader)
-
-    patches.set(DataLoader, "_get_iterator", _get_iterator)
-
-
-def among(found: dict[str, str], changes: Changes, workers_now: int) -> str | None:
-    """The first of a loader's obstacles that is in the way of `changes`."""
-    workers = changes.get("num_workers", workers_now)
-    applies = {
-        "workers": workers > 0 and not workers_now,
-        "several workers": workers != workers_now and max(workers, workers_now) > 1,
-        "pin_memory": changes.get("pin_memory"),
-        "batch_size": "batch_size" in changes,
-    }
-    return next((reason for key, reason in found.items() if applies[key]), None)
+def sized_sampler(loader: Any) -> Any:
+    """Return the sampler whose `batch_size` sets the loader's, or None if there is none."""
+    sampler = attribute(loader, "batch_sampler")
+    if sampler is None:
+        sampler = attribute(loader, "sampler")
+    for _ in range(MOST_WRAPPERS):
+        inner = attribute(sampler, "batch_sampler")  # of a wrapper, such as Accelerate's
+        if inner is None:
+            break
+        sampler = inner
+    return sampler if is_a(attributes(sampler).get("batch_size"), int) else None
 
 
-def of_run(record: Record, changes: Changes) -> str | None:
-    """What the record alone rules out."""
-    if record.member or record.ranks:
-        return (
-            "Several ranks train together, and a rerun would start processes whose files and state cannot be put "
-            "back. Try the change with one process."
-        )
-    if not whole(record).steps:
-        return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."
-    on_card = [key for key in ("pin_memory", "amp", "tf32", "cudnn_benchmark", "device") if changes.get(key)]
-    if on_card and not record.on_gpu:
-        advice = "Move the model and each batch to the card first." if record.cards else "Try it on a machine with one."
-        return f"`{on_card[0]}` needs a model on a GPU, and this one ran on the CPU. {advice}"
-    if changes.get("device") and len(on_card) > 1:
-        return f"`{on_card[0]}` has no effect on the CPU. Try it without device='cpu'."
-    loader = main_loader(record)
-    if loader is None and changes.keys() & {*LOADER_KEYS, "cached_batch"}:
-        return "The cell read no DataLoader. Use one, or try what_if(variables={'NAME': value})."
-    return _of_loading(record, loader, changes) if loader else None
+def _start_method(loader: Any) -> str:
+    context = attribute(loader, "_DataLoader__multiprocessing_context")
+    method = attribute(context, "_name") or multiprocessing.get_start_method(allow_none=True)
+    return str(method or multiprocessing.get_all_start_methods()[0])
 
 
-def _of_loading(record: Record, loader: Loader, changes: Changes) -> str | None:
-    if "batch_size" in changes and any(one.unused for one in record.loaders):
-        return "The loop does not train on its batches, so a larger one would only seem faster. Fix that first."
-    workers = changes.get("num_workers", loader.num_workers)
-    if not workers and (keys := [key for key in ("persistent_workers", "prefetch_factor") if changes.get(key)]):
-        return f"`{keys[0]}` needs workers, and the loader has none. Combine it with num_workers."
-    growth = changes.get("batch_size", 1) / (loader.batch_size or 1) if "batch_size" in changes else 1
-    waiting = workers * changes.get("prefetch_factor", loader.prefetch_factor or 2)
-    needed, free = math.ceil((waiting + 1) * growth * (loader.batch_bytes or 0)), record.machine.shm_free_bytes
-    grows = growth * waiting > loader.num_workers * (loader.prefetch_factor or 2)
-    if grows and free is not None and needed > free:
-        return (
-            f"The workers' batches would need {size(needed)} of /dev/shm, and {size(free)} is free. Use fewer "
-            "workers or a smaller batch, or ask for a larger /dev/shm (Docker's --shm-size)."
-        )
+def _splits_between_workers(parts: list[Any]) -> bool:
+    """Whether a stream seems to be sharded. A library's is trusted; a rerun also compares the first batches."""
+    for part in parts:
+        if _is_stream(part):
+            module = type(part).__module__
+            if not is_users(module) and not module.startswith("torch."):
+                return True
+        elif is_a(part, types.FunctionType) and _asks_which_worker(part.__code__):
+            return True
+    return False
+
+
+def _asks_which_worker(code: types.CodeType) -> bool:
+    if any("worker_info" in name for name in code.co_names):
+        return True
+    return any(_asks_which_worker(inner) for inner in code.co_consts if is_a(inner, types.CodeType))
+
+
+def _defined_in_notebook(parts: list[Any]) -> str | None:
+    """Return the name of the first class or function that a spawned worker could not import."""
+    for part in parts:
+        if is_a(part, type | types.FunctionType) and part.__module__ == "__main__":
+            return str(part.__name__)
     return None
+
+
+def _is_cuda_tensor(value: Any) -> bool:
+    if not is_a(value, torch.Tensor):
+        return False
+    with torch._C.DisableTorchFunction():
+        return bool(vars(torch._C.TensorBase)["is_cuda"].__get__(value))
+
+
+def _objects_in(*roots: Any) -> list[Any]:
+    """Return the objects nearest to the roots, with the user's classes and the functions that their methods call."""
+    queue = deque(roots)
+    found: dict[int, Any] = {}
+    while queue and len(found) < MOST_OBJECTS:
+        value = queue.popleft()
+        if id(value) in found or is_a(value, _ATOMS + _MACHINERY):
+            continue
+        if not is_a(value, type) and str(type(value).__module__).partition(".")[0] in _MACHINERY_PACKAGES:
+            continue
+        found[id(value)] = value
+        queue.extend(_neighbours(value))
+    return list(found.values())
+
+
+def _neighbours(value: Any) -> Iterable[Any]:
+    if is_a(value, _LEAVES):
+        return []
+    if is_a(value, types.FunctionType):
+        if not is_users(value.__module__):
+            return []
+        return [dict.get(value.__globals__, name) for name in value.__code__.co_names]
+    if is_a(value, type):
+        bases = [base for base in value.__mro__ if is_users(base.__module__)]
+        return [member for base in bases for member in vars(base).values()]
+    if is_a(value, list | tuple):
+        return items(value, MOST_ITEMS)
+    if is_a(value, dict):
+        return items(value, MOST_VALUES)
+    if stored := attributes(value):
+        return [type(value), stored]
+    return [type(value), *gc.get_referents(value)[:MOST_REFERENTS]]
+
+
+def _is_stream(value: Any) -> bool:
+    return IterableDataset in type(value).__mro__  # `issubclass` would run the hooks of its abstract subclasses

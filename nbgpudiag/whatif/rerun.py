@@ -14,17 +14,17 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure import machine
+from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
-from nbgpudiag.whatif import computing
-from nbgpudiag.whatif.changes import Changes
+from nbgpudiag.whatif.changes import Changes, Setup, apply
 from nbgpudiag.whatif.containment import Containment
 from nbgpudiag.whatif.interrupts import Interrupts
 from nbgpudiag.whatif.loaders import Loaders
 from nbgpudiag.whatif.overlay import View
 from nbgpudiag.whatif.process import ProcessState
 from nbgpudiag.whatif.progress import Refused
-from nbgpudiag.whatif.scope import Breach, Scope
+from nbgpudiag.whatif.scope import Breach, Scope, divert
 from nbgpudiag.whatif.snapshot import Snapshot
 from nbgpudiag.whatif.standins import StandIns
 from nbgpudiag.whatif.start import Start
@@ -81,6 +81,7 @@ class Sandbox:
         self.folder = tempfile.mkdtemp(prefix="nbgpudiag-")
         self.moved = start.moved()[1]  # plain values that the user has changed since
         self.hide_after: float | None = None
+        self.after_first_step: list[Callable[[], None]] = []  # of the rerun under way
         self._frozen, self._clear = False, set[str]()
         self._reserved = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
 
@@ -121,7 +122,13 @@ class Sandbox:
         return View(tempfile.mkdtemp(dir=self.folder), self.hide_after, **fields)
 
     def rerun(
-        self, changes: Changes, view: View, loaders: Loaders, on_step: OnStep, then: Callable[[], object] = bool
+        self,
+        profiled: Record,
+        changes: Changes,
+        view: View,
+        loaders: Loaders,
+        on_step: OnStep,
+        then: Callable[[], object] = bool,
     ) -> Record:
         """Run the cell until `on_step` halts it. `then` runs afterwards, still contained, unless the cell failed."""
         self._interrupts.check()
@@ -132,9 +139,8 @@ class Sandbox:
                 containment.open()
                 offspring.append(Offspring(containment, snapshot.foreign))
                 self._stand_ins.install(containment, view.folder)
-                loaders.install(containment, [loader for _, loader in snapshot.loaders])
                 self.start.seeds.restore()
-                record = self._record(changes, on_step, then)
+                record = self._record(profiled, changes, containment, loaders, on_step, then)
             except Breach:
                 record = Record(0.0, "failed")
             finally:
@@ -158,14 +164,30 @@ class Sandbox:
             raise Refused(refusal)
         return record
 
-    def _record(self, changes: Changes, on_step: OnStep, then: Callable[[], object]) -> Record:
-        pinned, recorder = changes.get("variables"), Recorder(on_step=on_step)
+    def _record(
+        self,
+        profiled: Record,
+        changes: Changes,
+        containment: Containment,
+        loaders: Loaders,
+        on_step: OnStep,
+        then: Callable[[], object],
+    ) -> Record:
+        recorder = Recorder(on_step=on_step)
         try:
             with ExitStack() as stack:
-                computing.install(changes, stack, self.snapshot.tensors())
-                self._namespace.update(pinned or {})
+                patches = stack.enter_context(Patches())
+
+                def patch(owner: Any, name: str, instead: Callable[..., Any]) -> None:
+                    patches.set(owner, name, divert(getattr(owner, name), instead))
+
+                setup = Setup(profiled, stack, patch, self.snapshot.tensors(), loaders, self._namespace)
+                apply(changes, setup)
+                self.after_first_step = setup.after_first_step
+                existing = [loader for _, loader in self.snapshot.loaders]
+                loaders.install(containment.divert, containment.patches, existing)
                 with recorder, self._interrupts.allowed():
-                    self.start.cell.run(pinned) if pinned else self.start.cell.run()
+                    self.start.cell.run(setup.pinned) if setup.pinned else self.start.cell.run()
             then()
         except KeyboardInterrupt:
             self._interrupts.arrived = True
@@ -184,7 +206,7 @@ def isolated_steps(start: Start | None, on_step: OnStep) -> Record:
         for hide_after in (None, box.start.time):  # it may resume from the run's own last checkpoint
             box.hide_after = hide_after
             view = box.view()
-            record = box.rerun({}, view, Loaders(None, {}, view), on_step)
+            record = box.rerun(Record(0.0), {}, view, Loaders(None), on_step)
             if record.steps.training:
                 break
         return record

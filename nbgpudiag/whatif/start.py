@@ -43,7 +43,7 @@ class Start:
         self.cell = cell
         self.outline: Outline | None = None
         self.fault = "the cell has not run"  # why there is no outline
-        self.obstacles: dict[str, dict[str, str]] = {}  # by data set's class: what would stop a change
+        self.obstacles: dict[str, obstacles.Found] = {}  # by data set's class: what would stop a change
         self.created: set[str] = set()  # variables that the run made
         self._left: dict[str, Callable[[Any], bool]] = {}  # tells the values that the run left
         self._patches = Patches()

@@ -16,9 +16,17 @@ from nbgpudiag.measure.recorder import Halt
 from nbgpudiag.whatif.loaders import Loaders
 
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %
-WARM_UP_S, WARM_UP_STEPS = 0.12, 3  # the allocator grows, cuDNN chooses, and forked pages are copied
+SHORTEST_STEP_S = 1e-5  # no step is really shorter; it bounds a block's size
+POLL_S = 2e-4  # between looks at a CUDA event: short against a block
+# In warm-up the allocator grows, cuDNN chooses its algorithms, and forked pages are copied.
+WARM_UP_S = 0.12
+WARM_UP_STEPS = 3
 LONG_STEP_S = 0.4  # after a step this long, one more is all the warm-up that can be afforded
-LEAST_STEPS, FEWEST_STEPS = 8, 2
+LEAST_STEPS = 8  # in a window, while there is time
+FEWEST_STEPS = 2  # that give a spread at all
+# How many times `Pace.most_s` a rerun may take that has nothing to show yet.
+OVERRUN_WARMING_UP = 3
+OVERRUN_MEASURING = 2
 
 
 @dataclass(frozen=True)
@@ -47,94 +55,149 @@ class Block:
 
 
 class Stopwatch:
-    """An `on_step`. On a GPU, blocks end at CUDA events, since the host may be many steps ahead."""
+    """A recorder's `on_step` that times the steps, and raises `Halt` when it has enough.
 
-    def __init__(self, pace: Pace, loaders: Loaders, on_gpu: bool, on_block: Callable[[int], None]) -> None:
-        self._pace, self._loaders, self._on_gpu, self._on_block = pace, loaders, on_gpu, on_block
-        self._blocks, self._open = list[Block](), Block()
-        self._passes, self._began_pass = 0, False
-        self._size, self._warm_from, self._dropped = 1, -1, False
-        self._window_s, self._window_steps, self._whole = 0.0, 0, list[int]()
-        self.began_s, self.first_s, self.warm_s = perf_counter(), math.inf, 0.0
-        self.steps, self.counts_samples = 0, True
+    `card` is the index of the model's GPU, or None on the CPU. On a GPU, blocks end at CUDA events, since the host
+    may be many steps ahead. `on_block` is called with the count of steps after each block.
+    """
+
+    def __init__(self, pace: Pace, loaders: Loaders, card: int | None, on_block: Callable[[int], None]) -> None:
+        self.began_s = perf_counter()
+        self.first_s = math.inf  # when the first step ended
+        self.warm_s = 0.0  # when warm-up ended
+        self.steps = 0
+        self.counts_samples = True  # false once a step's samples could not be counted
+
+        self._pace = pace
+        self._loaders = loaders
+        self._card = card
+        self._on_block = on_block
+        self._blocks: list[Block] = []
+        self._open = Block()
+        self._block_steps = 1
+        self._passes = 0
+        self._began_pass = False
+        self._backlog_dropped = False
+        self._warm_from: int | None = None  # the index of the first block after warm-up
+        self._pass_starts: list[int] = []  # the index of the block after each epoch's first step
+        self._window_s = 0.0
+        self._window_steps = 0
 
     def __call__(self, training: bool, samples: int) -> None:
-        block, wanted = self._open, training == self._pace.training
+        block = self._open
+        wanted = training == self._pace.training
         # A step is reported just before the next one's forward pass, so after the next fetch.
         block.opens_pass = wanted and self._began_pass
-        self._began_pass, self._passes = self._loaders.passes != self._passes, self._loaders.passes
+        self._began_pass = self._loaders.passes != self._passes
+        self._passes = self._loaders.passes
         block.clean = wanted and not self._began_pass
         if wanted:
             self.steps += 1
-            self.counts_samples &= samples > 0
             block.steps += 1
             block.samples += max(1, samples)
-        whole = self._pace.whole_passes and block.opens_pass
-        if block.steps >= self._size or not block.clean or whole or self.steps >= self._pace.most_steps:
+            if samples <= 0:
+                self.counts_samples = False
+        if self._is_complete(block):
             self._close(block)
             self._on_block(self.steps)
-            if self.steps and self._enough(block):
+            if self.steps and self._has_enough(block):
                 raise Halt
 
+    def _is_complete(self, block: Block) -> bool:
+        if block.steps >= self._block_steps or not block.clean or self.steps >= self._pace.most_steps:
+            return True
+        return self._pace.whole_passes and block.opens_pass
+
     def _close(self, block: Block) -> None:
-        if self._on_gpu and not torch.cuda.is_current_stream_capturing():
+        if self._card is not None and not torch.cuda.is_current_stream_capturing():
             block.event = torch.cuda.Event(enable_timing=True)
-            block.event.record()
-            # Two blocks stay queued, so the card never runs dry; more, and stopping would take too long.
-            while len(self._blocks) > 1 and (event := self._blocks[-2].event) and not event.query():
-                time.sleep(2e-4)
+            # Without a stream it would go to the current device, and make a context there.
+            block.event.record(torch.cuda.current_stream(self._card))
+            self._wait_for_gpu()
         block.host_s = perf_counter()
         self._blocks.append(block)
         self._open = Block()
 
-    def _enough(self, block: Block) -> bool:
-        pace, now = self._pace, block.host_s
-        self.first_s = min(self.first_s, now)
-        elapsed_s, late = now - self.first_s, now - self.first_s > pace.most_s
+    def _wait_for_gpu(self) -> None:
+        """Leave two blocks queued, so that the GPU never runs dry. With more, stopping would take too long."""
+        event = self._blocks[-2].event if len(self._blocks) > 1 else None
+        while event and not event.query():
+            time.sleep(POLL_S)
+
+    @property
+    def _wave(self) -> int:
+        """How many batches arrive together: one from each worker. Only whole waves give a fair rate."""
+        return max(1, self._loaders.workers)
+
+    def _has_enough(self, block: Block) -> bool:
+        """Take in the block that has just ended, and decide whether to stop."""
+        pace = self._pace
+        self.first_s = min(self.first_s, block.host_s)
+        elapsed_s = block.host_s - self.first_s
+        late = elapsed_s > pace.most_s
         if self.steps >= pace.most_steps:
             return True
         if pace.whole_passes and block.opens_pass and self.steps > 1:
-            self._whole.append(len(self._blocks))
-            if len(self._whole) > 1 and (late or now - self._blocks[self._whole[0] - 1].host_s >= pace.window_s):
+            self._pass_starts.append(len(self._blocks))
+            passes_s = block.host_s - self._blocks[self._pass_starts[0] - 1].host_s
+            if len(self._pass_starts) > 1 and (late or passes_s >= pace.window_s):
                 return True
-        if self._warm_from < 0:
+        if self._warm_from is None:
             self._warm_up(elapsed_s)
-            return late and elapsed_s > 3 * pace.most_s and self.steps > FEWEST_STEPS
+            return elapsed_s > OVERRUN_WARMING_UP * pace.most_s and self.steps > FEWEST_STEPS
         if block.clean:
-            self._window_s += now - self._blocks[-2].host_s
+            self._window_s += block.host_s - self._blocks[-2].host_s
             self._window_steps += block.steps
-        if late:
-            patient = pace.whole_passes or self._window_steps < FEWEST_STEPS
-            return not patient or (elapsed_s > 2 * pace.most_s and self.steps > FEWEST_STEPS + WARM_UP_STEPS)
-        waves = self._window_steps % max(1, self._loaders.workers) == 0  # workers deliver their batches together
-        return not pace.whole_passes and waves and self._window_s >= pace.window_s and self._window_steps >= LEAST_STEPS
+        if pace.whole_passes or (late and self._window_steps < FEWEST_STEPS):
+            return elapsed_s > OVERRUN_MEASURING * pace.most_s and self.steps > FEWEST_STEPS + WARM_UP_STEPS
+        window_is_full = self._window_s >= pace.window_s and self._window_steps >= LEAST_STEPS
+        return late or (window_is_full and self._window_steps % self._wave == 0)
 
     def _warm_up(self, elapsed_s: float) -> None:
+        """End warm-up if it is due: drop the workers' backlog, and start measuring after one more step."""
         step_s = elapsed_s / (self.steps - 1) if self.steps > 1 else self._pace.step_s
-        slow = step_s > LONG_STEP_S
-        if not self._dropped and (slow or (self.steps >= WARM_UP_STEPS - 1 and elapsed_s >= WARM_UP_S)):
-            self._dropped = True
+        if not self._backlog_dropped:
+            slow = step_s > LONG_STEP_S
+            warm = self.steps >= WARM_UP_STEPS - 1 and elapsed_s >= WARM_UP_S
+            if not slow and not warm:
+                return
+            self._backlog_dropped = True
             if not self._pace.whole_passes:
                 self._loaders.drop_backlog(step_s)
             if self._loaders.workers or not slow:
                 return
-        if self._dropped:
-            wave = max(1, self._loaders.workers)
-            self._warm_from, self.warm_s = len(self._blocks), self._blocks[-1].host_s
-            self._size = 1 if step_s >= BLOCK_S else wave * math.ceil(BLOCK_S / max(step_s, 1e-5) / wave)
+        self._warm_from = len(self._blocks)
+        self.warm_s = self._blocks[-1].host_s
+        if step_s < BLOCK_S:
+            waves = math.ceil(BLOCK_S / max(step_s, SHORTEST_STEP_S) / self._wave)
+            self._block_steps = waves * self._wave
 
     def steady(self) -> list[Block]:
-        """The blocks to judge by, once the card has drained: the best that a cell which ended early has to offer."""
-        blocks = self._blocks
-        for before, block in itertools.pairwise(blocks):
-            timed = before.event and block.event
-            block.seconds = before.event.elapsed_time(block.event) / 1e3 if timed else block.host_s - before.host_s
-        if len(self._whole) > 1:
-            return blocks[self._whole[0] : self._whole[-1]]
-        trained = [block for block in blocks if block.steps]
-        warm = [block for block in blocks[self._warm_from :] if block.clean] if self._warm_from >= 0 else []
-        early = [block for block in trained[1:] if block.clean]
-        if len(warm) >= FEWEST_STEPS and (len(warm) >= LEAST_STEPS or len(warm) >= len(early) / 3):
-            spare = sum(block.steps for block in warm) % max(1, self._loaders.workers)
-            return warm[:-spare] if 0 < spare < len(warm) / 2 and self._size == 1 else warm
-        return early[len(early) // 4 :] or trained[1:]
+        """Return the blocks to judge by, with their `seconds`. Call it once the GPU has finished its work.
+
+        Of a cell that ended early these are the best that it has, and there may be none.
+        """
+        for before, block in itertools.pairwise(self._blocks):
+            if before.event and block.event:
+                block.seconds = before.event.elapsed_time(block.event) / 1e3
+            else:
+                block.seconds = block.host_s - before.host_s
+        if len(self._pass_starts) > 1:
+            return self._blocks[self._pass_starts[0] : self._pass_starts[-1]]
+        after_first = [block for block in self._blocks if block.steps][1:]
+        clean = [block for block in after_first if block.clean]
+        warm = []
+        if self._warm_from is not None:
+            warm = [block for block in self._blocks[self._warm_from :] if block.clean]
+        # A few warm blocks are too noisy to prefer if warm-up took over two thirds of the cell.
+        if len(warm) >= LEAST_STEPS or len(warm) >= max(FEWEST_STEPS, len(clean) / 3):
+            return self._whole_waves(warm)
+        # The first quarter stands in for warm-up.
+        return clean[len(clean) // 4 :] or after_first
+
+    def _whole_waves(self, blocks: list[Block]) -> list[Block]:
+        """Drop the steps of an incomplete last wave, if that leaves most of the blocks."""
+        spare = sum(block.steps for block in blocks) % self._wave
+        if self._block_steps == 1 and 0 < spare < len(blocks) / 2:
+            return blocks[:-spare]
+        return blocks

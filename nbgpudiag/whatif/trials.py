@@ -18,13 +18,13 @@ from nbgpudiag.measure.recorder import Halt
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady
-from nbgpudiag.whatif import computing, obstacles
-from nbgpudiag.whatif.changes import LOADER_KEYS, Changes
+from nbgpudiag.whatif import obstacles
+from nbgpudiag.whatif.changes import Changes, needs_loader, timed_card
 from nbgpudiag.whatif.containment import callers
 from nbgpudiag.whatif.loaders import Loaders, Reading
 from nbgpudiag.whatif.progress import Refused, Watcher
 from nbgpudiag.whatif.rerun import Sandbox, sandbox
-from nbgpudiag.whatif.scope import outside, refuse
+from nbgpudiag.whatif.scope import outside
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.timing import Block, Pace, Stopwatch
 
@@ -147,11 +147,8 @@ class Bench:
         self._proven |= watch.steps > 1
         if record.outcome == "failed":
             raise _explained(record, changes)
-        if loaders.fed_id is None and any(key in changes for key in (*LOADER_KEYS, "cached_batch")):
-            raise Refused(
-                "The training loop does not read a DataLoader that can be changed from outside. Build the loader "
-                "inside the cell from a variable, and try variables={'NAME': value}."
-            )
+        if loaders.fed_id is None and needs_loader(changes):
+            raise Refused(obstacles.UNCHANGEABLE)
         self.made_at = self.made_at or loaders.made_at
         self.loader_names = [name for name, loader in self.box.snapshot.loaders if id(loader) == loaders.fed_id]
         return loaders, watch, record, min(self._turnovers.get(repr(changes), [0.0]))
@@ -160,8 +157,9 @@ class Bench:
         storage = self.record.storage
         local = {"mirror": self.mirror, "mirror_of": (storage and storage.mount) or "/"}
         view = self.box.view(**local if changes.get("local_data") else {})
-        loaders = Loaders(self.record, changes, view, self.whole_passes)
-        loaders.replay, loaders.reading = replay, None if replay or changes.get("cached_batch") else self._reading
+        loaders = Loaders(self.record, self.whole_passes)
+        loaders.replay = replay
+        loaders.reading = None if replay else self._reading
         shown_at, checked = 0.0, False
 
         def on_block(steps: int) -> None:
@@ -169,8 +167,8 @@ class Bench:
             if steps and not checked:
                 checked = True
                 self.packages = {caller.partition(".")[0] for caller in callers()}
-                computing.set_flags(changes)
-                self._check_variables(changes.get("variables", {}))
+                for callback in self.box.after_first_step:
+                    callback()
             if perf_counter() - shown_at > 0.25:
                 shown_at = perf_counter()
                 with outside():
@@ -186,20 +184,11 @@ class Bench:
                 times.append(0.0)
 
         self._watcher.progress(self.status, self.share())
-        watch = Stopwatch(pace, loaders, self.record.on_gpu and not changes.get("device"), on_block)
-        record = self.box.rerun(changes, view, loaders, watch, cross_an_epoch)
+        watch = Stopwatch(pace, loaders, timed_card(self.record, changes), on_block)
+        record = self.box.rerun(self.record, changes, view, loaders, watch, cross_an_epoch)
         if self._watcher.should_stop():
             raise Stopped
         return loaders, watch, record
-
-    def _check_variables(self, pinned: dict[str, Any]) -> None:
-        for name, value in pinned.items():
-            now = self.box.start.cell.namespace.get(name)
-            if now is not value and (type(value) not in (int, float, str) or now != value):
-                refuse(
-                    f"The cell assigns `{name}` inside a loop, a block or a function, so it cannot be overridden. "
-                    "Assign it on a line of its own, at the top of the cell."
-                )
 
     def _copy_files(self, changes: Changes, pace: Pace) -> tuple[list[Any], int]:
         """An untimed rerun copies what it reads. The timed ones then draw the same batches, again and again."""

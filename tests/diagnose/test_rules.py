@@ -9,8 +9,8 @@ import pytest
 import nbgpudiag
 from nbgpudiag.diagnose import findings
 from nbgpudiag.diagnose.findings import diagnose
-from nbgpudiag.diagnose.predict import predict
 from nbgpudiag.record.model import Machine
+from nbgpudiag.whatif.changes import predict
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem for path in (HERE / "recordings").glob("*.json"))

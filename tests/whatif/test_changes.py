@@ -1,13 +1,21 @@
 """Each change reaches the loop, or is refused with the reason."""
 
 import ctypes
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 from fingerprints import traceless
 
-from nbgpudiag.whatif.changes import parse
+from nbgpudiag.measure.patches import Patches
+from nbgpudiag.record.model import Record
+from nbgpudiag.whatif import obstacles
+from nbgpudiag.whatif.changes import Setup, apply, parse
+from nbgpudiag.whatif.loaders import Loaders
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -95,6 +103,11 @@ LOADERS = {
     "Accelerate": (
         "from accelerate.data_loader import prepare_data_loader\n"
         "loader = prepare_data_loader(DataLoader(data, 4, collate_fn=collate), 'cpu', 1, 0)",
+        "loader",
+    ),
+    "torchdata": (
+        "from torchdata.stateful_dataloader import StatefulDataLoader\n"
+        "loader = StatefulDataLoader(data, 4, shuffle=True, collate_fn=collate)",
         "loader",
     ),
     "a sharded stream": (
@@ -257,3 +270,179 @@ def test_local_data_reads_a_copy(notebook, seen, slow_mount, tmp_path):
     experiment = traceless(notebook, local_data=True)
     assert len(set(seen) - {root.stat().st_dev}) == 1
     assert experiment.verdict != "faster" or f"cp -r {root}" in experiment.code
+
+
+@contextmanager
+def applied(changes, record=None):
+    """The changes in force in this process, as they are in a rerun."""
+    with ExitStack() as stack:
+        patches = stack.enter_context(Patches())
+        setup = Setup(record or Record(1.0), stack, patches.set, [], Loaders(record), {})
+        apply(changes, setup)
+        setup.loaders.install(patches.set, patches, [])
+        yield setup
+
+
+def test_a_loader_class_that_the_cell_imports_is_changed(notebook):
+    with applied({"batch_size": 8}, notebook.loop().record) as setup:
+
+        class Own(torch.utils.data.DataLoader):
+            def _get_iterator(self):
+                return torch.utils.data.dataloader._SingleProcessDataLoaderIter(self)
+
+        class Derived(Own):
+            def _get_iterator(self):
+                return super()._get_iterator()
+
+        loader = Derived(notebook["data"], 4)
+        assert {len(x) for x, _ in loader} == {8}
+        assert setup.loaders.fed_by is loader
+        assert setup.loaders.passes == 1
+
+
+def test_a_stateful_loader_made_in_the_cell_is_changed_and_still_saves_its_state(notebook):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with applied({"batch_size": 8, "num_workers": 1}, notebook.loop().record) as setup:
+        loader = StatefulDataLoader(notebook["data"], 4)
+        batches = iter(loader)
+        assert (len(next(batches)[0]), setup.loaders.workers) == (8, 1)
+        loader.load_state_dict(loader.state_dict())
+        assert len(list(loader)) == len(loader) - 1
+        setup.loaders.stop_workers()
+
+
+def test_the_buttons_say_that_fastais_loader_cannot_be_changed(notebook):
+    run = notebook.loop("from fastai.data.load import DataLoader as FastLoader\nloader = FastLoader(data, bs=4)")
+    refusals = {offer.name: offer.refusal for offer in run.offers()}
+    assert [refusals[name] for name in ("More workers", "Larger batch", "No loading")] == [obstacles.UNCHANGEABLE] * 3
+
+
+def test_looking_for_obstacles_calls_none_of_the_users_code():
+    calls = []
+
+    def spy(base, name):
+        def method(self, *args):
+            calls.append(name)
+            return getattr(base, name)(self, *args)
+
+        return method
+
+    class Watched:
+        __getattribute__ = spy(object, "__getattribute__")
+
+    class Rows(Watched, list):
+        __getitem__ = spy(list, "__getitem__")
+        __iter__ = spy(list, "__iter__")
+        __len__ = spy(list, "__len__")
+
+    class Traced(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            calls.append("__torch_function__")
+            return super().__torch_function__(*args, **kwargs)
+
+    rows = Rows([Watched(), torch.zeros(1).as_subclass(Traced)])
+    loader = torch.utils.data.DataLoader(rows, batch_sampler=Rows([[0]]))
+    calls.clear()
+    assert obstacles.of_loader(loader) == {obstacles.Blocked.RESIZING: obstacles.OWN_BATCHES}
+    assert calls == []
+
+
+@pytest.mark.gpu
+def test_amp_can_be_turned_off_however_autocast_is_written():
+    layer = torch.nn.Linear(4, 4).cuda()
+    made_before = torch.autocast("cuda")
+    with applied({"amp": False}):
+        for region in (torch.autocast(device_type="cuda"), torch.autocast("cuda", torch.float16), made_before):
+            with region:
+                assert layer(torch.ones(2, 4).cuda()).dtype == torch.float32
+    with made_before:
+        assert layer(torch.ones(2, 4).cuda()).dtype == torch.float16
+
+
+@pytest.mark.gpu
+def test_amp_overrides_the_users_switch_but_not_protected_regions():
+    layer = torch.nn.Linear(4, 4).cuda()
+    x = torch.ones(2, 4).cuda()
+    use_amp = False
+
+    class Protected(torch.nn.Module):
+        def forward(self, x):
+            with torch.autocast("cuda", enabled=False):
+                return layer(x)
+
+    @torch.autocast("cuda", enabled=use_amp)
+    def decorated():
+        return layer(x)
+
+    library = {"__name__": "torch.nn.functional", "torch": torch, "layer": layer}
+    exec("def protected(x):\n    with torch.autocast('cuda', enabled=False):\n        return layer(x)", library)
+
+    with applied({"amp": "bfloat16"}):
+        assert decorated().dtype == torch.bfloat16
+        assert library["protected"](x).dtype == torch.float32
+        assert Protected()(x).dtype == torch.float32
+        with torch.autocast(device_type="cuda", dtype=torch.float16, enabled=use_amp):
+            assert layer(x).dtype == torch.bfloat16
+            assert Protected().forward(x).dtype == torch.float32
+            with torch.autocast("cuda", enabled=False):
+                assert layer(x).dtype == torch.float32
+    assert not torch.is_autocast_enabled()
+
+
+def run_python(source, **environment):
+    """Run in a process of its own, for state that cannot be put back, and return the words that it prints."""
+    done = subprocess.run([sys.executable, "-c", source], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+TF32_AGAINST_THE_NEW_INTERFACE = """
+import torch
+from nbgpudiag.whatif.changes import Setup, apply
+
+for users_own, enabled in (("tf32", False), ("ieee", True)):
+    setup = Setup(None, None, None, [], None, {})
+    apply({"tf32": enabled}, setup)
+    torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = users_own
+    for callback in setup.after_first_step:
+        callback()
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    print(matmul.fp32_precision, cudnn.conv.fp32_precision, matmul.allow_tf32, cudnn.allow_tf32)
+"""
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only the older interface")
+def test_tf32_overrides_fp32_precision():
+    printed = run_python(TF32_AGAINST_THE_NEW_INTERFACE)
+    assert printed == ["ieee", "ieee", "False", "False", "tf32", "tf32", "True", "True"]
+
+
+TIMING_ON_THE_SECOND_CARD = """
+import torch
+from nbgpudiag.record.model import Model, Record
+from nbgpudiag.whatif.changes import timed_card
+from nbgpudiag.whatif.loaders import Loaders
+from nbgpudiag.whatif.timing import Pace, Stopwatch
+
+x = torch.ones(4, 4, device="cuda:1")
+card = timed_card(Record(1.0, model=Model("cuda:1")), {})
+watch = Stopwatch(Pace(600, 600, 1.0), Loaders(None), card, lambda steps: None)
+for _ in range(6):
+    x @ x
+    watch(True, 4)
+torch.cuda.current_stream(1).synchronize()
+print(*{block.event.device for block in watch.steady()}, torch._C._cuda_hasPrimaryContext(0))
+"""
+
+
+@pytest.mark.simulator
+def test_steps_are_timed_on_the_models_card_with_no_context_on_another():
+    assert run_python(TIMING_ON_THE_SECOND_CARD, SIMGPU_COUNT="2") == ["cuda:1", "False"]
+
+
+@pytest.mark.gpu
+def test_the_cards_capability_is_recorded(notebook):
+    major, minor = torch.cuda.get_device_capability(0)
+    assert notebook.loop().record.cards[0].capability == major + minor / 10

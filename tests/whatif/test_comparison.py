@@ -6,11 +6,17 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 from fingerprints import state, traceless
 
-from nbgpudiag.diagnose import predict
+from nbgpudiag.diagnose.predict import larger_batch, most_workers
 from nbgpudiag.record.model import Card, Effort, Loader, Machine, Model, Record, Span
+from nbgpudiag.record.results import Report
 from nbgpudiag.whatif import experiment, interval
+from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, predict, step_growth
+from nbgpudiag.whatif.changes.base import SearchState
+from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.offers import offers
 from nbgpudiag.whatif.progress import Unwatched
 
 SLEEPY = """
@@ -213,14 +219,94 @@ HEALTHY = recorded({"backward": 0.1}, {"backward": 0.1})
     ],
 )
 def test_predictions(record, changes, gain):
-    assert predict.predict(record, changes) == pytest.approx(gain, rel=0.15)
+    assert predict(record, changes) == pytest.approx(gain, rel=0.15)
 
 
 def test_what_the_record_cannot_say_is_not_predicted():
-    assert predict.predict(HEALTHY, {"variables": {"A": 1}}) is None
-    assert predict.predict(Record(1.0), {"num_workers": 2}) is None
+    assert predict(HEALTHY, {"variables": {"A": 1}}) is None
+    assert predict(Record(1.0), {"num_workers": 2}) is None
 
 
 @pytest.mark.parametrize(("peak", "batch"), [(2**30, 128), (5 * 2**30, 64), (2**33, None)])
 def test_a_larger_batch_fits_the_card(peak, batch):
-    assert predict.larger_batch(recorded({"backward": 0.1}, peak=peak)) == batch
+    assert larger_batch(recorded({"backward": 0.1}, peak=peak)) == batch
+
+
+def test_workers_are_sized_by_the_training_loader():
+    validation = replace(WAITING.loaders[0], dataset="Files", training=False, wait_s=20.0)
+    record = replace(COMPUTING, loaders=(*COMPUTING.loaders, validation), machine=Machine(cores=4))
+    assert most_workers(record) == 3
+
+
+def test_what_a_rerun_must_allow_for():
+    assert step_growth(HEALTHY, {"batch_size": 128, "num_workers": 2}) == 4
+    assert step_growth(HEALTHY, {"amp": True}) == 1
+    assert needs_epoch_end({"num_workers": 2, "prefetch_factor": 4})
+    assert not needs_epoch_end({"num_workers": 2})
+
+
+def on_card(capability):
+    return replace(HEALTHY, cards=(Card(0, "card", 2**34, capability=capability),))
+
+
+def kept(changes, cell="", record=HEALTHY, packages=()):
+    return code_to_keep(Facts(record, (), {"Cell 1": cell}, cell, packages=packages), changes)[0]
+
+
+@pytest.mark.parametrize(("capability", "half"), [(7.5, "float16"), (8.6, "bfloat16"), (None, "float16")])
+def test_buttons_and_code_take_the_capability_from_the_record(monkeypatch, capability, half):
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialized"))
+    record = on_card(capability)
+    [button] = [offer for offer in offers(Report(record, ()), None) if offer.name == "Mixed precision"]
+    assert ("GradScaler" in button.caution) == (half == "float16")
+    assert f"torch.{half})" in kept({"amp": True}, record=record)
+
+
+@pytest.mark.parametrize(("capability", "has_tf32"), [(7.5, False), (8.0, True)])
+def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
+    record = on_card(capability)
+    names = ["More workers", "Pinned memory", "Larger batch", "No loading", "Mixed precision", "TF32"]
+    names += ["cuDNN benchmark", "On the CPU"]
+    if not has_tf32:
+        names.remove("TF32")
+    assert [offer.name for offer in offers(Report(record, ()), None)] == names
+    assert (predict(record, {"tf32": True}) is not None) == has_tf32
+    search = SearchState(record, {}, waits_for_files=False, whole_passes=False, predict=lambda changes: None)
+    assert ("tf32" in [change.key for change in ALL if change.candidates(search)]) == has_tf32
+    reason = obstacle(record, {"tf32": True}, {})
+    assert reason is None if has_tf32 else "capability 8.0 or more, and this one has 7.5" in reason
+
+
+@pytest.mark.parametrize(
+    ("package", "cell", "changes", "code"),
+    [
+        (
+            "transformers",
+            "args = TrainingArguments('out', per_device_train_batch_size=8)",
+            {"batch_size": 64, "num_workers": 2, "amp": True},
+            "args = TrainingArguments('out', per_device_train_batch_size=64, dataloader_num_workers=2, bf16=True)",
+        ),
+        (
+            "lightning",
+            "rows = DataLoader(data)\ntrainer = L.Trainer()",
+            {"amp": "float16", "num_workers": 2},
+            'trainer = L.Trainer(precision="16-mixed")\n# Cell 1, line 1\nrows = DataLoader(data, num_workers=2)',
+        ),
+        (
+            "torch",
+            "batches = BatchSampler(order, 32, False)\nrows = DataLoader(data, batch_sampler=batches)",
+            {"batch_size": 64},
+            "batches = BatchSampler(order, 64, False)",
+        ),
+        ("torch", "", {"tf32": True}, 'torch.set_float32_matmul_precision("high")'),
+        (
+            "torch",
+            "torch.backends.fp32_precision = 'ieee'",
+            {"tf32": True},
+            'torch.backends.cuda.matmul.fp32_precision = "tf32"',
+        ),
+    ],
+)
+def test_the_code_to_keep_follows_the_users_own_interface(monkeypatch, package, cell, changes, code):
+    monkeypatch.setattr("nbgpudiag.whatif.source_edit._user_files", dict)  # the tests' own files would count
+    assert kept(changes, cell, on_card(8.0), {package}) == code

@@ -1,0 +1,98 @@
+"""Turning autocast on or off for a whole rerun. Owns what is read and written of `torch.autocast`'s attributes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbgpudiag.measure.source import local_variables, stack
+from nbgpudiag.whatif.loaders import Replace
+from nbgpudiag.whatif.objects import is_users
+
+# Modules whose frames stand between a `with` statement and our `__enter__`.
+_PASS_THROUGH = ("nbgpudiag.", "torch.cuda.amp.autocast_mode", "contextlib")
+
+
+def force_off(replace: Replace) -> None:
+    """Disable every autocast region, also those whose objects were made before the cell."""
+    enter = torch.autocast.__enter__
+    replace(torch.autocast, "__enter__", lambda region: _enter_with(enter, region, {"_enabled": False}))
+
+
+def force_on(dtype: torch.dtype, replace: Replace, exit_stack: ExitStack) -> None:
+    """Run this thread under CUDA autocast until `exit_stack` closes, except for backward passes.
+
+    The user's own `autocast(enabled=use_amp)` around the model call is overridden. A region stays disabled if it
+    lies in a module's forward pass or in another region, or if a library disables it: those protect the numerics.
+    """
+    # The cache of cast weights is emptied only when the outermost region ends, and this one spans many updates.
+    exit_stack.enter_context(torch.autocast("cuda", dtype, cache_enabled=False))
+    own_depth = _depth()
+    enter = torch.autocast.__enter__
+    backward = torch.autograd.backward
+    numpy = torch.Tensor.numpy
+
+    def enter_region(region: Any) -> Any:
+        overrides: dict[str, Any] = {"_cache_enabled": False}
+        disables_ours = region.device == "cuda" and not region._enabled and torch.is_autocast_enabled()
+        if disables_ours and _depth() == own_depth and _is_users_switch(sys._getframe()):
+            overrides.update(_enabled=True, fast_dtype=dtype)
+        return _enter_with(enter, region, overrides)
+
+    def backward_in_full_precision(*args: Any, **kwargs: Any) -> None:
+        was_enabled = torch.is_autocast_enabled()
+        torch.set_autocast_enabled(False)
+        try:
+            backward(*args, **kwargs)
+        finally:
+            torch.set_autocast_enabled(was_enabled)
+
+    def numpy_without_bfloat16(tensor: torch.Tensor, **kwargs: Any) -> Any:
+        if tensor.dtype == torch.bfloat16:  # NumPy has no such type
+            tensor = tensor.float()
+        return numpy(tensor, **kwargs)
+
+    replace(torch.autocast, "__enter__", enter_region)
+    replace(torch.autograd, "backward", backward_in_full_precision)
+    replace(torch.Tensor, "numpy", numpy_without_bfloat16)
+
+
+def _enter_with(enter: Callable[[Any], Any], region: Any, overrides: dict[str, Any]) -> Any:
+    """Enter a region as if it had these attributes, and leave its object as it was."""
+    own = {name: getattr(region, name) for name in overrides}
+    vars(region).update(overrides)
+    try:
+        return enter(region)
+    finally:
+        vars(region).update(own)
+
+
+def _depth() -> int:
+    """Return how many regions are open on this thread. PyTorch has no getter for it."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def _is_users_switch(frame: FrameType) -> bool:
+    """Whether the region that is being entered from this frame is the user's own, outside any forward pass."""
+    callers = [caller for caller in stack(frame) if not _module_of(caller).startswith(_PASS_THROUGH)]
+    if not callers or any(_is_forward(caller) for caller in callers):
+        return False
+    if callers[0].f_code.co_name == "decorate_autocast":  # the region belongs to the function that it decorates
+        return is_users(getattr(local_variables(callers[0]).get("func"), "__module__", "torch"))
+    return is_users(_module_of(callers[0]))
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_forward(frame: FrameType) -> bool:
+    if frame.f_code.co_name not in ("_call_impl", "forward"):
+        return False
+    return isinstance(local_variables(frame).get("self"), torch.nn.Module)

@@ -1,0 +1,241 @@
+"""The changes that a what-if can make, and what a set of them means for a run.
+
+To add one, write a subclass of `Change` and list it in `ALL`.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.totals import whole
+from nbgpudiag.whatif import obstacles, step_model
+from nbgpudiag.whatif.changes.base import Change, Changes, Setup
+from nbgpudiag.whatif.changes.batch_size import BatchSize
+from nbgpudiag.whatif.changes.device import Device
+from nbgpudiag.whatif.changes.loading import (
+    CachedBatch,
+    NumWorkers,
+    PersistentWorkers,
+    PinMemory,
+    PrefetchFactor,
+    shared_memory_obstacle,
+)
+from nbgpudiag.whatif.changes.local_data import LocalData
+from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
+from nbgpudiag.whatif.changes.variables import Variables
+
+__all__ = [
+    "ALL",
+    "KEYS",
+    "Change",
+    "Changes",
+    "Setup",
+    "apply",
+    "caution",
+    "check",
+    "check_allowed",
+    "label",
+    "needs_epoch_end",
+    "needs_loader",
+    "obstacle",
+    "parse",
+    "predict",
+    "selected",
+    "step_growth",
+    "timed_card",
+]
+
+# Changes are applied and modelled in this order, so a later one overrides an earlier one.
+ALL: tuple[Change, ...] = (
+    NumWorkers(),
+    BatchSize(),
+    PrefetchFactor(),
+    PinMemory(),
+    PersistentWorkers(),
+    LocalData(),
+    CachedBatch(),
+    MixedPrecision(),
+    TF32(),
+    CudnnBenchmark(),
+    Device(),
+    Variables(),
+)
+_BY_KEY = {change.key: change for change in ALL}
+KEYS = tuple(_BY_KEY)
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[{]*[)\]}])")
+
+
+def selected(changes: Changes) -> list[tuple[Change, Any]]:
+    """Return each of these changes with its value, in the order of `ALL`."""
+    return [(change, changes[change.key]) for change in ALL if change.key in changes]
+
+
+def check(changes: Changes) -> dict[str, Any]:
+    """Return the changes with plain values. Raises ValueError, naming the choices, for a bad key or value."""
+    checked = {}
+    for key, value in changes.items():
+        if key not in _BY_KEY:
+            raise ValueError(f"Unknown change {key!r}. The choices are {', '.join(KEYS)}.")
+        checked[key] = _BY_KEY[key].check(value)
+    return checked
+
+
+def parse(text: str) -> dict[str, Any]:
+    """Read `KEY=VALUE[,KEY=VALUE]...`. A variable is written `variables.NAME=VALUE` or `variables={'NAME': VALUE}`."""
+    changes: dict[str, Any] = {}
+    for part in _COMMA_OUTSIDE_BRACKETS.split(text):
+        key, equals, written = (piece.strip() for piece in part.partition("="))
+        if not equals or not written:
+            raise ValueError(f"Write a what-if as KEY=VALUE, not {part!r}. The keys are {', '.join(KEYS)}.")
+        prefix, dot, name = key.partition(".")
+        if dot and prefix == Variables.key:
+            changes.setdefault(prefix, {})[name] = _literal(written)
+        else:
+            changes.update(check({key: _literal(written)}))
+    return check(changes)
+
+
+def _literal(written: str) -> Any:
+    """Read a Python literal, or true or false in any case. Anything else is a string."""
+    if written.lower() in ("true", "false"):
+        return written.lower() == "true"
+    try:
+        return ast.literal_eval(written)
+    except (ValueError, SyntaxError):
+        return written
+
+
+def check_allowed(allow: str | Iterable[str]) -> tuple[str, ...]:
+    """Return the opt-in keys that Tune's `allow` names, singly or by group. Raises ValueError for any other name."""
+    names = [allow] if isinstance(allow, str) else list(allow)
+    opt_in = [change for change in ALL if change.opt_in]
+    choices = [change.key for change in opt_in]
+    choices += sorted({change.group for change in opt_in if change.group})
+    for name in names:
+        if name not in choices:
+            raise ValueError(f"Cannot allow {name!r}. The choices are {', '.join(choices[:-1])} and {choices[-1]}.")
+    return tuple(change.key for change in opt_in if change.key in names or change.group in names)
+
+
+def label(record: Record, changes: Changes) -> str:
+    """Describe the changes in the order given, such as "workers 0 → 6, pinned memory"."""
+    parts = [_BY_KEY[key].label(value, record) for key, value in changes.items()]
+    return ", ".join(parts) or "no change"
+
+
+def caution(record: Record, changes: Changes) -> str | None:
+    """Say what changes besides the speed, if anything."""
+    notes = [change.caution(value, record) for change, value in selected(changes)]
+    return " ".join(note for note in notes if note) or None
+
+
+def predict(record: Record, changes: Changes) -> float | None:
+    """Return the expected speed-up in samples per second, or None where the record cannot say."""
+    chosen = selected(changes)
+    if chosen and not any(change.modelled for change, _ in chosen):
+        return None
+    before = step_model.measured(record)
+    if before is None:
+        return None
+    after = before
+    for change, value in chosen:
+        changed = change.predict(value, after, record)
+        if changed is None:
+            return None
+        after = changed
+    return step_model.speed_up(record, before, after)
+
+
+def step_growth(record: Record, changes: Changes) -> float:
+    """Return how many times longer a step, and larger its activations, may get. Below 1 for a smaller batch."""
+    return math.prod((change.step_growth(value, record) for change, value in selected(changes)), start=1.0)
+
+
+def needs_loader(changes: Changes) -> bool:
+    """Whether the changes have no effect unless training reads a DataLoader."""
+    return any(change.needs_loader for change, _ in selected(changes))
+
+
+def needs_epoch_end(changes: Changes) -> bool:
+    """Whether the changes must be timed across an epoch's end."""
+    return any(change.needs_epoch_end for change, _ in selected(changes))
+
+
+def timed_card(record: Record, changes: Changes) -> int | None:
+    """Return the index of the GPU that the model runs on with these changes, or None for the CPU."""
+    if not record.on_gpu or any(change.runs_on_cpu for change, _ in selected(changes)):
+        return None
+    _, _, index = (record.model.device or "").partition(":")
+    return int(index or 0)
+
+
+def obstacle(record: Record, changes: Changes, loader_obstacles: Mapping[str, obstacles.Found]) -> str | None:
+    """Say why the changes cannot apply to this run, and give the way out; None if nothing is known against them.
+
+    `loader_obstacles` is what `obstacles.watch` noted during the profiled run.
+    """
+    if reason := _run_obstacle(record) or _device_obstacle(record, changes):
+        return reason
+    loader = main_loader(record)
+    found = loader_obstacles.get(loader.dataset, {}) if loader else {}
+    if needs_loader(changes):
+        if loader is None:
+            return "The cell read no DataLoader. Use one, or try what_if(variables={'NAME': value})."
+        if obstacles.Blocked.EVERYTHING in found:
+            return found[obstacles.Blocked.EVERYTHING]
+    for change, value in selected(changes):
+        if reason := change.obstacle(value, record, changes):
+            return reason
+    if loader is None:
+        return None
+    too_large = shared_memory_obstacle(record, loader, changes, step_growth(record, changes))
+    return too_large or _loader_obstacle(changes, found, loader.num_workers)
+
+
+def _run_obstacle(record: Record) -> str | None:
+    if record.member or record.ranks:
+        return (
+            "Several ranks train together, and a rerun would start processes whose files and state cannot be put "
+            "back. Try the change with one process."
+        )
+    if not whole(record).steps:
+        return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."
+    return None
+
+
+def _device_obstacle(record: Record, changes: Changes) -> str | None:
+    need_gpu = [change for change, value in selected(changes) if change.needs_gpu and value]
+    if need_gpu and not record.on_gpu:
+        advice = "Move the model and each batch to the card first." if record.cards else "Try it on a machine with one."
+        return f"`{need_gpu[0].key}` needs a model on a GPU, and this one ran on the CPU. {advice}"
+    stay_on_gpu = [change for change in need_gpu if not change.runs_on_cpu]
+    if stay_on_gpu and timed_card(record, changes) is None:
+        return f"`{stay_on_gpu[0].key}` has no effect on the CPU. Try it without device='cpu'."
+    return None
+
+
+def _loader_obstacle(changes: Changes, found: obstacles.Found, workers_now: int) -> str | None:
+    """Return the first of one loader's obstacles that is in the way of these changes."""
+    in_the_way: set[obstacles.Blocked] = set()
+    for change, value in selected(changes):
+        in_the_way |= change.blocked_by(value, workers_now)
+    return next((reason for kind, reason in found.items() if kind in in_the_way), None)
+
+
+def apply(changes: Changes, setup: Setup) -> None:
+    """Make the changes in a rerun. Call it before `setup.loaders.install`, and before the cell starts."""
+
+    def loader_obstacle(loader: Any) -> str | None:
+        return _loader_obstacle(changes, obstacles.of_loader(loader), loader.num_workers)
+
+    if needs_loader(changes):
+        setup.loaders.obstacle = loader_obstacle
+    for change, value in selected(changes):
+        change.apply(value, setup)

@@ -1,0 +1,211 @@
+"""What every change provides, and what it is given to work with."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Report
+from nbgpudiag.whatif.loaders import Loaders, Replace
+from nbgpudiag.whatif.obstacles import Blocked
+from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.step_model import Step
+
+Changes = Mapping[str, Any]  # values by key, such as {"num_workers": 4}
+
+
+@dataclass
+class Setup:
+    """A rerun whose cell is about to start. The runner gives the first six fields, and changes fill in the rest."""
+
+    record: Record  # of the profiled run
+    stack: ExitStack  # closed when the cell has ended
+    replace: Replace  # patches a function for the rerun's threads, until the rerun ends
+    tensors: Iterable[torch.Tensor]  # those that the cell can reach
+    loaders: Loaders  # not yet installed
+    namespace: dict[str, Any]  # the cell's globals
+    pinned: dict[str, Any] = field(default_factory=dict)  # variables to set again after each top-level statement
+    after_first_step: list[Callable[[], None]] = field(default_factory=list)
+    use_local_copy: bool = False  # data files are to be read from a copy on local disk
+
+
+@dataclass(frozen=True)
+class Button:
+    """A change's button, before its obstacles are known."""
+
+    name: str
+    value: Any
+    position: int  # buttons are shown in rising order
+    primary: bool = False  # shown up front
+    useless: str | None = None  # why it is disabled even if nothing is in its way
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """Where Tune's search stands."""
+
+    record: Record
+    best: Changes
+    waits_for_files: bool
+    whole_passes: bool  # epochs are so short that they are timed whole
+    predict: Callable[[Changes], float | None]  # the speed-up of a set of changes
+
+
+class Change(ABC):
+    """One key of a what-if. Instances hold no state: each method is given the value, as `check` returned it.
+
+    Only `apply` runs in the rerun. All other methods run in the kernel, where they must not initialize CUDA.
+    """
+
+    key: ClassVar[str]
+    needs_gpu: ClassVar[bool] = False  # unless its value is false
+    needs_loader: ClassVar[bool] = False
+    runs_on_cpu: ClassVar[bool] = False  # it takes the model off the GPU
+    needs_epoch_end: ClassVar[bool] = False  # its effect shows only if an epoch's end is timed too
+    modelled: ClassVar[bool] = True  # false if the step model leaves its effect out
+    opt_in: ClassVar[bool] = False  # it alters the results, so Tune tries it only when allowed
+    group: ClassVar[str | None] = None  # a name that allows it together with others
+    tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
+
+    @abstractmethod
+    def check(self, value: Any) -> Any:
+        """Return the value in plain form, or raise the error from `invalid`."""
+
+    @abstractmethod
+    def label(self, value: Any, record: Record) -> str:
+        """Describe the change in a few words, such as "workers 0 → 6"."""
+
+    @abstractmethod
+    def apply(self, value: Any, setup: Setup) -> None:
+        """Make the change in a rerun, before the cell starts."""
+
+    def invalid(self, value: Any, choices: str) -> ValueError:
+        return ValueError(f"{self.key} must be {choices}, not {value!r}.")
+
+    def caution(self, value: Any, record: Record) -> str | None:
+        """Say what changes besides the speed, if anything."""
+        return None
+
+    def obstacle(self, value: Any, record: Record, changes: Changes) -> str | None:
+        """Say why the change cannot apply to this run as one of `changes`, and give the way out."""
+        return None
+
+    def blocked_by(self, value: Any, workers_now: int) -> set[Blocked]:
+        """Return the kinds of obstacle that rule the change out, for a DataLoader with that many workers."""
+        return set()
+
+    def step_growth(self, value: Any, record: Record) -> float:
+        """Return how many times longer a step, and larger its activations, may get."""
+        return 1.0
+
+    def predict(self, value: Any, step: Step, record: Record) -> Step | None:
+        """Return the modelled step with the change made, or None if nothing can be predicted with it."""
+        return step
+
+    def offer(self, report: Report) -> Button | None:
+        """Return the change's button, if this run should have one."""
+        return None
+
+    def detail(self, value: Any, record: Record) -> str:
+        """Return the text beside the button's name."""
+        return ""
+
+    def candidates(self, search: SearchState) -> list[Any]:
+        """Return the values that Tune should try on top of its best so far, the likeliest first."""
+        return []
+
+    def adjust_candidate(self, candidate: Changes, search: SearchState) -> Changes:
+        """Add or drop the other changes that Tune should or should not try together with this one."""
+        return candidate
+
+    def changes_nothing(self, value: Any, record: Record) -> bool:
+        """Whether the profiled run is known to have had this value already."""
+        return False
+
+    def loader_arguments(self, value: Any, sources: Sources) -> Arguments:
+        """Return the arguments that keep the change in the user's DataLoader call."""
+        return {}
+
+    def code(self, value: Any, sources: Sources) -> list[Snippet]:
+        """Return the other lines that keep the change."""
+        return []
+
+    def hugging_face_arguments(self, value: Any, record: Record) -> Arguments:
+        """Return the arguments of `TrainingArguments` that keep the change. If any, they replace its other code."""
+        return {}
+
+    def lightning_arguments(self, value: Any, record: Record) -> Arguments:
+        """Return the arguments of Lightning's `Trainer` that keep the change. If any, they replace its other code."""
+        return {}
+
+
+class Switch(Change):
+    """A change that is on or off."""
+
+    noun: ClassVar[str]
+    caution_when_on: ClassVar[str | None] = None
+
+    def check(self, value: Any) -> Any:
+        if not isinstance(value, bool):
+            raise self.invalid(value, "True or False")
+        return value
+
+    def label(self, value: Any, record: Record) -> str:
+        return self.noun if value else f"without {self.noun}"
+
+    def caution(self, value: Any, record: Record) -> str | None:
+        return self.caution_when_on if value else None
+
+
+class LoaderArgument(Change):
+    """A change to the argument of the training DataLoader that has the same name as its key."""
+
+    needs_loader = True
+
+    def current(self, record: Record) -> Any:
+        """Return the value in the profiled run, or None if it had none."""
+        return getattr(main_loader(record), self.key, None)
+
+    def changes_nothing(self, value: Any, record: Record) -> bool:
+        return bool(self.current(record) == value)
+
+    def apply(self, value: Any, setup: Setup) -> None:
+        setup.loaders.override(self.key, value)
+
+    def loader_arguments(self, value: Any, sources: Sources) -> Arguments:
+        return {self.key: repr(value)}
+
+    def hugging_face_arguments(self, value: Any, record: Record) -> Arguments:
+        return {f"dataloader_{self.key}": repr(value)}
+
+
+class LoaderCount(LoaderArgument):
+    """An argument of the DataLoader that is a whole number."""
+
+    noun: ClassVar[str]
+    least: ClassVar[int]
+
+    def check(self, value: Any) -> int:
+        is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+        if not is_whole or operator.index(value) < self.least:
+            raise self.invalid(value, f"a whole number, {self.least} or more")
+        return operator.index(value)
+
+    def label(self, value: int, record: Record) -> str:
+        return f"{self.noun} {self.detail(value, record) or value}"
+
+    def detail(self, value: int, record: Record) -> str:
+        current = self.current(record)
+        return "" if current is None else f"{current} → {value}"
+
+
+def has_finding(report: Report, finding_id: str) -> bool:
+    return any(finding.id == finding_id for finding in report.findings)

@@ -1,0 +1,112 @@
+"""Another batch size for the training DataLoader."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from nbgpudiag.diagnose.predict import batch_size_of, larger_batch
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Report
+from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
+from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
+from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.step_model import Step
+
+# Estimates of what a step costs whatever its batch size.
+COPY_LATENCY_S = 1e-4
+KERNEL_FLOOR = 1 / 8  # the shortest that a kernel runs, as a share of the time to launch it
+
+TUNE_MOST_TIMES = 16  # Tune measures each size, so it can go further than the button does
+
+
+class BatchSize(LoaderCount):
+    key = "batch_size"
+    noun = "batch"
+    least = 1
+    opt_in = True
+
+    def caution(self, value: int, record: Record) -> str:
+        return "Another batch size changes the optimization: check the learning rate."
+
+    def obstacle(self, value: int, record: Record, changes: Changes) -> str | None:
+        if any(loader.unused for loader in record.loaders):
+            return "The loop does not train on its batches, so a larger one would only seem faster. Fix that first."
+        return None
+
+    def blocked_by(self, value: int, workers_now: int) -> set[Blocked]:
+        return {Blocked.RESIZING}
+
+    def step_growth(self, value: int, record: Record) -> float:
+        return value / (batch_size_of(record) or 1)
+
+    def predict(self, value: int, step: Step, record: Record) -> Step:
+        times = value / (self.current(record) or step.samples)
+        fixed_copying_s = min(step.copying_s, COPY_LATENCY_S)
+        fixed_kernels_s = min(step.kernels_s, step.launching_s * KERNEL_FLOOR)
+        return replace(
+            step,
+            making_s=step.making_s * times,
+            waiting_s=step.waiting_s * times,
+            pinning_s=step.pinning_s * times,
+            samples=step.samples * times,
+            files=step.files * times,
+            batch_bytes=step.batch_bytes * times,
+            epoch_steps=step.epoch_steps / times,
+            copying_s=fixed_copying_s + (step.copying_s - fixed_copying_s) * times,
+            kernels_s=fixed_kernels_s + (step.kernels_s - fixed_kernels_s) * times,
+        )
+
+    def offer(self, report: Report) -> Button:
+        value = larger_batch(report.record)
+        useless = None
+        if value is None:
+            value = 2 * (self.current(report.record) or 1)
+            useless = "A batch twice the size would not fit in the card's memory, or in the data set."
+        return Button("Larger batch", value, position=30, primary=True, useless=useless)
+
+    def candidates(self, search: SearchState) -> list[int]:
+        now = self.current(search.record)
+        largest = larger_batch(search.record, most_times=TUNE_MOST_TIMES)
+        if not now or not largest:
+            return []
+        return [size for size in (largest, largest // 2, largest // 4) if size > now]
+
+    def apply(self, value: int, setup: Setup) -> None:
+        setup.loaders.edits.append(partial(_resize, value))
+        setup.loaders.repeat_short_passes = True
+
+    def loader_arguments(self, value: int, sources: Sources) -> Arguments:
+        return {} if _has_own_batch_sampler(sources) else super().loader_arguments(value, sources)
+
+    def code(self, value: int, sources: Sources) -> list[Snippet]:
+        if not _has_own_batch_sampler(sources):
+            return []
+        sampler = sources.latest_call(r".*((Batch|Bucket).*Sampler|Batches).*")
+        if sampler is None:
+            return [Snippet(f"# batches of {value}")]
+        return [sampler.edited({self.key: repr(value)}, positions={self.key: 1})]
+
+    def hugging_face_arguments(self, value: int, record: Record) -> Arguments:
+        return {"per_device_train_batch_size": repr(value)}
+
+
+def _resize(batch_size: int, loader: Any) -> None:
+    attributes = vars(loader)  # DataLoader forbids setting these once it has been made
+    if type(loader.batch_sampler).__module__.startswith(("torch.", "torchdata.")):
+        attributes["batch_sampler"] = copy.copy(loader.batch_sampler)  # an evaluation loader may share it
+    sized_sampler(loader).batch_size = batch_size
+    if loader.batch_size is not None:
+        attributes["batch_size"] = batch_size
+
+
+def _has_own_batch_sampler(sources: Sources) -> bool:
+    """Whether the user's DataLoader call passes a sampler that makes whole batches."""
+    if sources.loader_call is None:
+        return False
+    samplers = [word for word in sources.loader_call.node.keywords if word.arg in ("batch_sampler", "sampler")]
+    return any(re.search("[Bb]atch", ast.unparse(sampler)) for sampler in samplers)

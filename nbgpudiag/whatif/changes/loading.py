@@ -1,0 +1,326 @@
+"""Changes to how batches are loaded: workers, prefetching, pinned memory, and no loading at all."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
+
+from nbgpudiag.diagnose.limits import cores_in_words
+from nbgpudiag.diagnose.predict import main_loader, most_workers
+from nbgpudiag.measure.loaders import length_of
+from nbgpudiag.record.model import Loader, Record
+from nbgpudiag.record.results import Report
+from nbgpudiag.record.units import counted, size
+from nbgpudiag.whatif.changes.base import (
+    Button,
+    Changes,
+    LoaderArgument,
+    LoaderCount,
+    SearchState,
+    Setup,
+    Switch,
+    has_finding,
+)
+from nbgpudiag.whatif.changes.local_data import LocalData
+from nbgpudiag.whatif.loaders import DEFAULT_PREFETCH
+from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
+from nbgpudiag.whatif.scope import refuse
+from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.step_model import Step
+
+# Round figures for a current server.
+PINNED_GAIN = 2.2  # a pinned copy over a pageable one
+HOST_BYTES_PER_S = 8e9  # copying a batch into pinned memory
+
+MOST_WORKER_COUNTS = 5  # that Tune tries, so that time is left for the other changes
+
+
+class NumWorkers(LoaderCount):
+    key = "num_workers"
+    noun = "workers"
+    least = 0
+
+    def blocked_by(self, value: int, workers_now: int) -> set[Blocked]:
+        kinds = set()
+        if value and not workers_now:
+            kinds.add(Blocked.WORKERS)
+        if value != workers_now and max(value, workers_now) > 1:
+            kinds.add(Blocked.SEVERAL_WORKERS)
+        return kinds
+
+    def predict(self, value: int, step: Step, record: Record) -> Step:
+        return replace(step, workers=value)
+
+    def offer(self, report: Report) -> Button:
+        now = self.current(report.record) or 0
+        most = most_workers(report.record)
+        useless = None
+        if most <= now:
+            cores = cores_in_words(report.record.machine)
+            useless = f"The loader has {counted(now, 'worker')}, all that fit on {cores}. Ask for more cores."
+        return Button("More workers", max(most, now + 1), position=10, primary=True, useless=useless)
+
+    def candidates(self, search: SearchState) -> list[int]:
+        record = search.record
+        if main_loader(record) is None:
+            return []
+        most = most_workers(record, local=bool(search.best.get(LocalData.key)))
+        one_per_core = min(most, math.ceil(record.machine.cores or 1))
+        powers_of_two = [2**n for n in range(most.bit_length()) if 2**n < most]
+
+        def gain(count: int) -> float:
+            return search.predict({**search.best, self.key: count}) or 0.0
+
+        counts = sorted({0, 1, most, one_per_core, *powers_of_two})
+        return sorted(counts, key=gain, reverse=True)[:MOST_WORKER_COUNTS]
+
+    def adjust_candidate(self, candidate: Changes, search: SearchState) -> Changes:
+        if not candidate[self.key]:
+            return {key: value for key, value in candidate.items() if key not in _NEED_WORKERS}
+        if search.whole_passes:  # restarting the workers for each short epoch would hide what they gain
+            return {**candidate, PersistentWorkers.key: True}
+        return candidate
+
+    def apply(self, value: int, setup: Setup) -> None:
+        super().apply(value, setup)
+        setup.loaders.on_start.append(_refuse_repeated_items)
+
+    def loader_arguments(self, value: int, sources: Sources) -> Arguments:
+        arguments = super().loader_arguments(value, sources)
+        if not value:  # DataLoader rejects these without workers
+            arguments.update(dict.fromkeys(_NEED_WORKERS))
+        return arguments
+
+
+class PrefetchFactor(LoaderCount):
+    key = "prefetch_factor"
+    noun = "prefetch"
+    least = 1
+    needs_epoch_end = True
+
+    def obstacle(self, value: int, record: Record, changes: Changes) -> str | None:
+        return _lacks_workers(self.key, record, changes)
+
+    def offer(self, report: Report) -> Button | None:
+        if not _workers(report.record, {}):
+            return None
+        return Button("More prefetching", self._doubled(report.record), position=60)
+
+    def candidates(self, search: SearchState) -> list[int]:
+        return [self._doubled(search.record)] if _workers(search.record, search.best) else []
+
+    def _doubled(self, record: Record) -> int:
+        return 2 * (self.current(record) or DEFAULT_PREFETCH)
+
+
+class PersistentWorkers(Switch, LoaderArgument):
+    key = "persistent_workers"
+    noun = "persistent workers"
+    needs_epoch_end = True
+
+    def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
+        return _lacks_workers(self.key, record, changes) if value else None
+
+    def predict(self, value: bool, step: Step, record: Record) -> Step:
+        return replace(step, persistent=value)
+
+    def offer(self, report: Report) -> Button | None:
+        if not _workers(report.record, {}) or self.current(report.record):
+            return None
+        return Button("Persistent workers", True, position=50, primary=has_finding(report, "worker-restarts"))
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        loader = main_loader(search.record)
+        if loader and loader.passes > 1 and _workers(search.record, search.best):
+            return [True]
+        return []
+
+
+_NEED_WORKERS = (PersistentWorkers.key, PrefetchFactor.key)
+
+
+class PinMemory(Switch, LoaderArgument):
+    """Pinned batches, together with the non-blocking copies that make them pay."""
+
+    key = "pin_memory"
+    noun = "pinned memory"
+    needs_gpu = True
+
+    def blocked_by(self, value: bool, workers_now: int) -> set[Blocked]:
+        return {Blocked.PINNING} if value else set()
+
+    def predict(self, value: bool, step: Step, record: Record) -> Step:
+        loader = main_loader(record)
+        if not value or loader is None:
+            return step
+        step = replace(step, blocking=False)
+        if loader.pin_memory:
+            return step
+        return replace(step, copying_s=step.copying_s / PINNED_GAIN, pinning_s=step.batch_bytes / HOST_BYTES_PER_S)
+
+    def offer(self, report: Report) -> Button:
+        return Button("Pinned memory", True, position=20, primary=True)
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        loader = main_loader(search.record)
+        if loader is None:
+            return []
+        return [True, False] if loader.pin_memory else [True]
+
+    def changes_nothing(self, value: bool, record: Record) -> bool:
+        return False  # a loader that pins already may still be followed by blocking copies
+
+    def apply(self, value: bool, setup: Setup) -> None:
+        super().apply(value, setup)
+        if value:
+            for name in ("to", "cuda"):
+                setup.replace(torch.Tensor, name, _non_blocking(getattr(torch.Tensor, name)))
+
+    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+        if not value:
+            return []
+        copies = [call.location for call in sources.record.calls if call.phase == "transfer" and call.location]
+        snippets = [Snippet(_non_blocking_line(place.source), place) for place in dict.fromkeys(copies)]
+        return [snippet for snippet in snippets if snippet.place and snippet.text != snippet.place.source]
+
+
+class CachedBatch(Switch):
+    """The first batch again and again, which bounds what any fix to the input can gain."""
+
+    key = "cached_batch"
+    noun = "no loading"
+    needs_loader = True
+    caution_when_on = "One batch is repeated: no fix in itself, but the most that any fix to the input can gain."
+
+    def label(self, value: bool, record: Record) -> str:
+        return self.noun if value else "loading"
+
+    def predict(self, value: bool, step: Step, record: Record) -> Step:
+        return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0) if value else step
+
+    def offer(self, report: Report) -> Button:
+        return Button("No loading", True, position=70)
+
+    def apply(self, value: bool, setup: Setup) -> None:
+        if not value:
+            return
+        recorded = main_loader(setup.record)
+        setup.loaders.override(NumWorkers.key, 0)
+        setup.loaders.reading = None  # one batch is read, so the unread rows are left for other reruns
+        setup.loaders.on_start.append(partial(_repeat_first_batch, recorded.batches if recorded else 0))
+
+
+def _workers(record: Record, changes: Changes) -> int:
+    """Return how many workers the training loader has with these changes."""
+    loader = main_loader(record)
+    return int(changes.get(NumWorkers.key, loader.num_workers)) if loader else 0
+
+
+def _lacks_workers(key: str, record: Record, changes: Changes) -> str | None:
+    if _workers(record, changes):
+        return None
+    return f"`{key}` needs workers, and the loader has none. Combine it with num_workers."
+
+
+def shared_memory_obstacle(record: Record, loader: Loader, changes: Changes, growth: float) -> str | None:
+    """Refuse changes that queue more data than the run did, and more than /dev/shm holds.
+
+    `growth` is how many times larger a batch gets.
+    """
+    prefetch_now = loader.prefetch_factor or DEFAULT_PREFETCH
+    queued = _workers(record, changes) * changes.get(PrefetchFactor.key, prefetch_now)
+    if growth * queued <= loader.num_workers * prefetch_now:
+        return None
+    needed_bytes = math.ceil((queued + 1) * growth * (loader.batch_bytes or 0))  # the loop holds one more
+    free_bytes = record.machine.shm_free_bytes
+    if free_bytes is None or needed_bytes <= free_bytes:
+        return None
+    return (
+        f"The workers' batches would need {size(needed_bytes)} of /dev/shm, and {size(free_bytes)} is free. Use fewer "
+        "workers or a smaller batch, or ask for a larger /dev/shm (Docker's --shm-size)."
+    )
+
+
+def _non_blocking(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Tensor.to` or `Tensor.cuda`. Copies from the host are safe to unblock: CUDA stages what is not pinned."""
+
+    def copy_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        given_by_position = any(isinstance(arg, bool) for arg in args)
+        if tensor.is_cpu and not given_by_position:
+            kwargs["non_blocking"] = True
+        return original(tensor, *args, **kwargs)
+
+    return copy_tensor
+
+
+def _non_blocking_line(line: str) -> str:
+    if "non_blocking" in line:
+        return re.sub(r"non_blocking=\w+", "non_blocking=True", line)
+    line = re.sub(r"\.to\(([^()]+)\)", r".to(\1, non_blocking=True)", line)
+    return line.replace(".cuda()", ".cuda(non_blocking=True)")
+
+
+def _weak_fetcher(iterator: Any) -> Callable[[], Any]:
+    """Return the iterator's `_next_data` without holding the iterator, which must end when the loop drops it."""
+    reference = weakref.WeakMethod(iterator._next_data)
+
+    def fetch() -> Any:
+        method = reference()
+        if method is None:
+            raise StopIteration
+        return method()
+
+    return fetch
+
+
+def _repeat_first_batch(recorded_batches: int, loader: Any, iterator: Any) -> None:
+    """Make the iterator yield its first batch for a whole epoch, or as long as the run if the length is unknown."""
+    fetch = _weak_fetcher(iterator)
+    left = length_of(loader) or recorded_batches or 1
+    cache: list[Any] = []
+
+    def next_data() -> Any:
+        nonlocal left
+        if not left:
+            raise StopIteration
+        left -= 1
+        if not cache:
+            cache.append(fetch())
+        [batch] = cache
+        return batch if isinstance(batch, torch.Tensor) else copy.copy(batch)  # loops pop their labels
+
+    iterator._next_data = next_data
+
+
+def _refuse_repeated_items(loader: Any, iterator: Any) -> None:
+    """Refuse the rerun if a stream's first two batches, which come from different workers, are the same."""
+    if loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
+        return
+    fetch = _weak_fetcher(iterator)
+    first_two: list[list[torch.Tensor]] = []
+
+    def next_data() -> Any:
+        batch = fetch()
+        if len(first_two) < 2:
+            first_two.append([leaf.clone() for leaf in tree_leaves(batch) if type(leaf) is torch.Tensor])
+            if len(first_two) == 2 and _is_repeat(first_two[0], first_two[1]):
+                refuse(UNSHARDED)
+        return batch
+
+    iterator._next_data = next_data
+
+
+def _is_repeat(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    """Whether two batches are equal. Constant ones do not count, as synthetic data is often all zeros."""
+    varied = any(tensor.numel() and (tensor != tensor.flatten()[0]).any() for tensor in first)
+    return varied and all(map(torch.equal, first, second))

@@ -1,0 +1,46 @@
+"""Reading the data files from a copy on local disk."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Report
+from nbgpudiag.whatif.changes.base import Button, SearchState, Setup, Switch, has_finding
+from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.step_model import Step
+
+OPEN_S = 1e-4  # a round figure for the CPU time that a network file system adds to a file
+
+
+class LocalData(Switch):
+    key = "local_data"
+    noun = "local data"
+    tuned_first = True  # it removes the waiting that would make many workers look best
+
+    def predict(self, value: bool, step: Step, record: Record) -> Step:
+        if not value:
+            return step
+        saved_s = min(OPEN_S * step.files, step.making_s / 2)  # decoding and collating remain
+        return replace(step, waiting_s=0.0, making_s=step.making_s - saved_s)
+
+    def offer(self, report: Report) -> Button | None:
+        storage = report.record.storage
+        is_slow = has_finding(report, "slow-storage")
+        if storage and (storage.remote or is_slow):
+            return Button("Local data", True, position=40, primary=is_slow)
+        return None
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        return [True] if search.waits_for_files else []
+
+    def apply(self, value: bool, setup: Setup) -> None:
+        setup.use_local_copy = value
+
+    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+        if not value:
+            return []
+        commands = [finding.command or "" for finding in sources.facts.findings if finding.id == "slow-storage"]
+        copies = [f"!{command}" for command in commands if command.startswith("cp ")]
+        first_line = copies[0] if copies else "# copy the data to local disk"
+        return [Snippet(f"{first_line}\n# and point your data set at the copy")]

@@ -1,0 +1,189 @@
+"""Changes to the GPU's numerics: mixed precision, TF32 and cuDNN's search for algorithms."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbgpudiag.diagnose.case import Case
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Report
+from nbgpudiag.whatif import autocast
+from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch, has_finding
+from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.step_model import Step
+
+AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
+# Round figures for a model's kernels as a whole, on a GPU with tensor cores.
+HALF_GAIN = 2.5
+TF32_GAIN = 1.8
+CAST_LAUNCHES = 1.15  # autocast's casts are kernels too, and the host must launch them
+
+
+class MixedPrecision(Switch):
+    key = "amp"
+    noun = "mixed precision"
+    needs_gpu = True
+    opt_in = True
+    group = "precision"
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, bool) or (isinstance(value, str) and value in ("float16", "bfloat16")):
+            return value
+        raise self.invalid(value, "True, False, 'float16' or 'bfloat16'")
+
+    def caution(self, value: bool | str, record: Record) -> str | None:
+        if not value:
+            return None
+        note = "Mixed precision changes the numerics."
+        if record.on_gpu and _half_type(value, record) == torch.float16:
+            note += " float16 also needs a GradScaler, whose small cost is not included."
+        return note
+
+    def predict(self, value: bool | str, step: Step, record: Record) -> Step:
+        if not value or step.autocast:
+            return step
+        kernels_s = step.kernels_s / HALF_GAIN
+        return replace(step, autocast=True, kernels_s=kernels_s, launching_s=step.launching_s * CAST_LAUNCHES)
+
+    def offer(self, report: Report) -> Button | None:
+        if not report.record.on_gpu:
+            return None
+        if report.record.model.autocast:
+            return Button("Mixed precision", True, position=80, useless="The model already runs in mixed precision.")
+        return Button("Mixed precision", True, position=80, primary=has_finding(report, "gpu-bound"))
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        return [True]
+
+    def apply(self, value: bool | str, setup: Setup) -> None:
+        if value:
+            autocast.force_on(_half_type(value, setup.record), setup.replace, setup.stack)
+        else:
+            autocast.force_off(setup.replace)
+
+    def code(self, value: bool | str, sources: Sources) -> list[Snippet]:
+        if not value:
+            return [Snippet("# remove torch.autocast")]
+        place = sources.record.model.called_at
+        dtype = _half_type(value, sources.record)
+        lines = [f'with torch.autocast("cuda", {dtype}):', f"    {place.source if place else 'loss = ...'}"]
+        if dtype == torch.float16:
+            lines.append('# and scale the loss with torch.amp.GradScaler("cuda")')
+        return [Snippet("\n".join(lines), place)]
+
+    def hugging_face_arguments(self, value: bool | str, record: Record) -> Arguments:
+        if value and _half_type(value, record) == torch.bfloat16:
+            return {"bf16": "True"}
+        return {"fp16": repr(bool(value))}
+
+    def lightning_arguments(self, value: bool | str, record: Record) -> Arguments:
+        if not value:
+            return {"precision": '"32-true"'}
+        return {"precision": '"bf16-mixed"' if _half_type(value, record) == torch.bfloat16 else '"16-mixed"'}
+
+
+class TF32(Switch):
+    key = "tf32"
+    noun = "TF32"
+    needs_gpu = True
+    opt_in = True
+    group = "precision"
+    caution_when_on = "TF32 changes the numerics."
+
+    def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
+        if not value or not _lacks_tf32(record):
+            return None
+        return (
+            f"TF32 needs a GPU of compute capability {AMPERE} or more, and this one has {_capability(record)}. "
+            "Try amp=True instead."
+        )
+
+    def predict(self, value: bool, step: Step, record: Record) -> Step | None:
+        if value and _lacks_tf32(record):
+            return None
+        if not value or step.autocast:
+            return step
+        return replace(step, kernels_s=step.kernels_s / TF32_GAIN)
+
+    def offer(self, report: Report) -> Button | None:
+        if not report.record.on_gpu or _lacks_tf32(report.record):
+            return None
+        return Button("TF32", True, position=90)
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        return [] if _lacks_tf32(search.record) else [True]
+
+    def apply(self, value: bool, setup: Setup) -> None:
+        _set_tf32(value)
+        setup.after_first_step.append(partial(_set_tf32, value))  # the cell may set the flags itself
+
+    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+        # PyTorch raises if its two interfaces disagree, so the code uses the one that the user does.
+        if any("fp32_precision" in text for text in sources.texts.values()):
+            return [Snippet(f'torch.backends.cuda.matmul.fp32_precision = "{"tf32" if value else "ieee"}"')]
+        return [Snippet(f'torch.set_float32_matmul_precision("{"high" if value else "highest"}")')]
+
+    def hugging_face_arguments(self, value: bool, record: Record) -> Arguments:
+        return {"tf32": repr(value)}
+
+
+class CudnnBenchmark(Switch):
+    key = "cudnn_benchmark"
+    noun = "cuDNN benchmark"
+    needs_gpu = True
+    opt_in = True
+    modelled = False
+    caution_when_on = "cuDNN's search changes the numerics slightly."
+
+    def offer(self, report: Report) -> Button | None:
+        return Button("cuDNN benchmark", True, position=100) if report.record.on_gpu else None
+
+    def candidates(self, search: SearchState) -> list[bool]:
+        return [True]
+
+    def apply(self, value: bool, setup: Setup) -> None:
+        def set_flag() -> None:
+            torch.backends.cudnn.benchmark = value
+
+        set_flag()
+        setup.after_first_step.append(set_flag)  # the cell may set the flag itself
+
+    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+        return [Snippet(f"torch.backends.cudnn.benchmark = {value}")]
+
+    def lightning_arguments(self, value: bool, record: Record) -> Arguments:
+        return {"benchmark": repr(value)}
+
+
+def _capability(record: Record) -> float | None:
+    """Return the recorded compute capability of the model's GPU. Asking PyTorch would initialize CUDA."""
+    card = Case(record).card
+    return card.capability if card else None
+
+
+def _lacks_tf32(record: Record) -> bool:
+    capability = _capability(record)
+    return capability is not None and capability < AMPERE
+
+
+def _half_type(amp: bool | str, record: Record) -> torch.dtype:
+    """Return the type asked for, or else bfloat16 where the GPU is known to have it, as it needs no GradScaler."""
+    if isinstance(amp, str):
+        return torch.bfloat16 if amp == "bfloat16" else torch.float16
+    capability = _capability(record)
+    return torch.bfloat16 if capability is not None and capability >= AMPERE else torch.float16
+
+
+def _set_tf32(enabled: bool) -> None:
+    """Set TF32 through both of PyTorch's interfaces, whose getters raise while the two disagree."""
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    torch.backends.cudnn.allow_tf32 = enabled
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        # The older interface can leave an operator at "none", which inherits the user's general setting.
+        for operator in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            operator.fp32_precision = "tf32" if enabled else "ieee"
