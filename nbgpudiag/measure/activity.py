@@ -21,9 +21,9 @@ _LOADING = {
     "tokenize": r"/tokenization_\w+\.py",
     "collate": r"/_utils/collate\.py|/data_collator\.py",
     "pin": r"/_utils/pin_memory\.py",
-    "sampler": r"/utils/data/sampler\.py",
-    "start workers": r"/data/dataloader\.py:(__init__|_shutdown_workers|_reset)",
-    "wait for workers": r"/data/dataloader\.py:(_get_data|_try_put_index)",
+    "sampler": r"/(utils/data|stateful_dataloader)/sampler\.py",
+    "start workers": r"(/data/|/stateful_)dataloader\.py:(__init__|_shutdown_workers|_reset)",
+    "wait for workers": r"(/data/|/stateful_)dataloader\.py:(_get_data|_try_put_index)",
     "index": r"/utils/data/(dataset|_utils/fetch)\.py",
 }
 TRANSFORM_PACKAGES = ("torchvision.transforms", "torchaudio.transforms", "albumentations", "kornia", "monai.transforms")
@@ -81,7 +81,7 @@ def loading(leaf: FrameType | None, user: FrameType | None) -> str:
             break
         if label := _loading_label(code.co_filename, code.co_name):
             return (label == "index" and inner) or label
-        if (package := package_of(code.co_filename)) not in ("torch", OURS):
+        if (package := package_of(code.co_filename)) not in ("torch", "torchdata", OURS):
             inner = inner or package
     if user and "collate" in user.f_code.co_name:
         return "collate function"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure import batches, source
+from nbgpudiag.measure import batches, passive, source
 from nbgpudiag.record.model import Clue
 
 _VARIABLES = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
@@ -34,11 +34,13 @@ def switch_clue(name: str, pattern: str, frame: FrameType | None) -> Clue:
 
 def _holdings(value: Any) -> int | None:
     """How many arrays a container holds, judged by its last item; 1 for a tensor that carries a graph."""
-    if isinstance(value, torch.Tensor):
-        return 1 if value.grad_fn is not None else None
-    if isinstance(value, list | dict) and type(value).__module__ in ("builtins", "collections") and value:
-        last = value[-1] if isinstance(value, list) else value[next(reversed(value))]
-        return len(value) if any(hasattr(type(leaf), "shape") for leaf in batches.leaves(last)) else None
+    if passive.is_a(value, torch.Tensor):
+        with batches.without_subclass_code():
+            return 1 if passive.attribute(value, "grad_fn") is not None else None
+    if passive.is_a(value, list | dict) and type(value).__module__ in ("builtins", "collections") and value:
+        last = value[-1] if type(value) is list else next(reversed(dict.values(value)))
+        shapes = (passive.class_attribute(type(leaf), "shape") for leaf in batches.leaves(last))
+        return len(value) if any(shape is not None for shape in shapes) else None
     return None
 
 
@@ -53,15 +55,15 @@ class Growth:
         variables = source.variables_in_use(frame)
         for name, value in list(variables.items()):
             if type(value) is dict and len(value) < 32:  # such as history["loss"]
-                variables |= {f"{name}[{key!r}]": item for key, item in value.items() if isinstance(key, str)}
+                variables |= {f"{name}[{key!r}]": item for key, item in value.items() if type(key) is str}
             elif name == "self":
-                variables |= {f"self.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+                variables |= {f"self.{key}": item for key, item in passive.attributes(value).items()}
         found = []
         for name, value in variables.items():
             if (size := _holdings(value)) is None:
                 continue
             text = r"(?<![\w.])" + re.escape(name).replace("'", "['\"]")
-            if isinstance(value, torch.Tensor):
+            if passive.is_a(value, torch.Tensor):
                 if where := source.search(rf"^\s*{text}\s*(\+=|=.*{text}\s*[+*]|=.*cat\(.*{text})", files):
                     found.append(Clue("grows", name, where))
             elif size > self._sizes.get(name, size):

@@ -3,6 +3,8 @@
 Python that runs between PyTorch's operations finds the CPU's caches cold, so following a step in full costs about
 100 µs. Here each step only notes its time and size, and checks that it is like the last. The first thing out of
 pattern hands the notes over and goes the full way, so the counts are the same either way.
+
+A call through `dynamo.shielded` would cost as much as the notes do, so each piece here has a `try` of its own.
 """
 
 from __future__ import annotations
@@ -27,12 +29,17 @@ from nbgpudiag.measure.stepper import MAX_UPDATES, Stepper
 _grad_enabled = torch.is_grad_enabled
 
 
+def _raise(error: Exception) -> None:
+    raise error
+
+
 class Cruise:
     """The patterns: one fetch a step, training or evaluating; or no loader, and one backward pass a step."""
 
     def __init__(self, clock: Clock, stepper: Stepper, course: Course, on_error: Callable[[Exception], None]) -> None:
         self._clock, self._stepper, self._course = clock, stepper, course
         self.on, self.steps = False, 0
+        self._fail = shielded(_raise, on_error)
         self._land = shielded(self.land, on_error)
         self._size = shielded(sample_count, on_error)
         self._file_samples = shielded(course.lines.file_under, on_error)
@@ -60,8 +67,13 @@ class Cruise:
             __tracebackhide__ = True
             if id(iterator) != self._key or not (feed := self._feed):
                 return full(iterator)
-            now = perf_counter()
-            if self._fetched_at or now > self._deadline or len(self._ends) >= self._limit or course.stop_reason:
+            try:
+                now = perf_counter()
+                due = self._fetched_at or now > self._deadline or len(self._ends) >= self._limit or course.stop_reason
+            except Exception as error:
+                self._fail(error)
+                due = True
+            if due:
                 return full(iterator)
             clock.state, gate.open = DATA, False
             try:
@@ -69,39 +81,46 @@ class Cruise:
             except BaseException:
                 failed(iterator, feed, now)
                 raise
-            size = feed.sizes.popleft() if feed.sizes else -1
-            if size < 0 or not feed.exact:
-                plain = type(batch) is torch.Tensor and not feed.batch_size and not batch.is_nested and batch.dim()
-                size = (batch.shape[0] if plain else self._size(batch, feed.batch_size)) or -1
-            feed.pending.append(size)
-            self._fetched_samples += size if size > 0 else 0
-            clock.since = done = perf_counter()
-            self._waits.append(done - now)
-            self._fetched_at, clock.state, gate.open = now, CRUISING, True
+            try:
+                size = feed.sizes.popleft() if feed.sizes else -1
+                if size < 0 or not feed.exact:
+                    plain = type(batch) is torch.Tensor and not feed.batch_size and not batch.is_nested and batch.dim()
+                    size = (batch.shape[0] if plain else self._size(batch, feed.batch_size)) or -1
+                feed.pending.append(size)
+                self._fetched_samples += size if size > 0 else 0
+                clock.since = done = perf_counter()
+                self._waits.append(done - now)
+                self._fetched_at, clock.state, gate.open = now, CRUISING, True
+            except Exception as error:
+                self._fail(error)
             return batch
 
         return __next__
 
     @skipped
     def _begin(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
-        training, feed = self._training, self._feed
-        if get_ident() != self._thread:
-            return self._full[0](module, args, kwargs)
-        usual = _grad_enabled() == training
-        if feed and not self._fetched_at and usual and feed.alive and self._calls < MAX_UPDATES:
-            self._calls += training  # a further call in the same step
-            gate.open = False
-            return not training
-        if usual and id(module) == self._site[0] and (self._backwards > 0) == training:
-            if feed and self._fetched_at:
-                return self._open(self._fetched_at, feed.pending.popleft())
-            if not feed and args and type(args[0]) is torch.Tensor and args[0].dim() and not args[0].is_nested:
-                now, caller = perf_counter(), sys._getframe(2)
-                while caller.f_code.co_name == "__call__" and caller.f_back:
-                    caller = caller.f_back
-                due = now > self._deadline or len(self._ends) >= self._limit or self._course.stop_reason
-                if not due and self._site == (id(module), id(caller.f_code), caller.f_lasti):
-                    return self._open(now, args[0].shape[0])
+        try:
+            training, feed = self._training, self._feed
+            if get_ident() != self._thread:
+                return self._full[0](module, args, kwargs)
+            usual = _grad_enabled() == training
+            if feed and not self._fetched_at and usual and feed.alive and self._calls < MAX_UPDATES:
+                self._calls += training  # a further call in the same step
+                gate.open = False
+                return not training
+            if usual and id(module) == self._site[0] and (self._backwards > 0) == training:
+                if feed and self._fetched_at:
+                    return self._open(self._fetched_at, feed.pending.popleft())
+                if not feed and args and type(args[0]) is torch.Tensor and args[0].dim() and not args[0].is_nested:
+                    now, caller = perf_counter(), sys._getframe(2)
+                    while caller.f_code.co_name == "__call__" and caller.f_back:
+                        caller = caller.f_back
+                    due = now > self._deadline or len(self._ends) >= self._limit or self._course.stop_reason
+                    if not due and self._site == (id(module), id(caller.f_code), caller.f_lasti):
+                        return self._open(now, args[0].shape[0])
+        except Exception as error:
+            self._fail(error)
+            return False
         self._land()
         return gate.begin(module, args, kwargs)
 
@@ -121,7 +140,11 @@ class Cruise:
 
     @skipped
     def _end(self) -> None:
-        gate.open, self._clock.since = True, perf_counter()
+        try:
+            gate.open = True
+            self._clock.since = perf_counter()
+        except Exception as error:
+            self._fail(error)
 
     def backward(self, original: Any, full: Any) -> Callable[..., Any]:
         clock = self._clock
@@ -135,8 +158,11 @@ class Cruise:
             try:
                 return original(*args, **kwargs)
             finally:
-                self._backwards += 1
-                clock.state, clock.since, gate.open = CRUISING, perf_counter(), True
+                try:
+                    self._backwards += 1
+                    clock.state, clock.since, gate.open = CRUISING, perf_counter(), True
+                except Exception as error:
+                    self._fail(error)
 
         return run_backward
 

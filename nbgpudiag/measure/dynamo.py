@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from nbgpudiag.measure import parts, passive
+
 F = TypeVar("F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 
@@ -53,6 +55,8 @@ def shielded(function: Callable[..., Any], on_error: Callable[[Exception], None]
 def is_compiled(thing: object) -> bool:
     """Whether this is a compiled function, or a module with a compiled part."""
     if issubclass(type(thing), torch.nn.Module):
-        parts = cast(torch.nn.Module, thing).modules()
-        return any(type(part).__name__ == "OptimizedModule" or part._compiled_call_impl for part in parts)
+        return any(
+            type(part).__name__ == "OptimizedModule" or passive.attribute(part, "_compiled_call_impl") is not None
+            for part in parts.submodules(cast(torch.nn.Module, thing))
+        )
     return type(thing) is FunctionType and hasattr(thing, "_torchdynamo_orig_callable")

@@ -18,39 +18,55 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
+from nbgpudiag.measure import passive
 from nbgpudiag.measure.source import local_variables, package_of, stack, user_frame
 
 MAX_LOOKS = 12  # a look may cost a few calls to the slow file system
 MAX_TRIES = 6
+MAX_PATH_CHARS = 1024  # a longer string is data
 # A thread that only queued for a core seems to have waited too. After this many looks in vain, they get a budget.
 FREE_LOOKS, BUDGET = 2, 0.003
 
 
 def _paths_in(value: Any, depth: int) -> Iterator[str]:
     """Strings that may be paths. Nothing of the user's is called, nor any property but those of known readers."""
-    package = type(value).__module__.partition(".")[0]
-    if isinstance(value, str | PurePath):
-        if 0 < len(text := str(value)) < 1024 and (not isinstance(value, str) or os.sep in text or "." in text):
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if issubclass(kind, str):
+        text = str.__str__(value)
+        if 0 < len(text) < MAX_PATH_CHARS and (os.sep in text or "." in text):
             yield text
-    elif isinstance(value, io.BufferedReader | io.FileIO | io.TextIOWrapper):
-        yield from _paths_in(getattr(value, "name", None), 0)
+    elif issubclass(kind, PurePath):
+        if package == "pathlib" and len(str(value)) < MAX_PATH_CHARS:
+            yield str(value)
+    elif kind in (io.BufferedReader, io.FileIO, io.TextIOWrapper):
+        yield from _paths_in(_name_of_file(value), 0)
     elif package == "h5py":
-        yield from _paths_in(value.file.filename if hasattr(type(value), "file") and value else None, 0)
+        yield from _paths_in(value.file.filename if hasattr(kind, "file") and value else None, 0)
     elif package == "numpy":
         strings = getattr(value, "size", 0) and value.dtype.kind in "UO"
         yield from _paths_in(value.flat[0] if strings else getattr(value, "filename", None), 0)
     elif depth > 0:
-        if type(value) in (list, tuple):
+        if kind in (list, tuple):
             parts = value[:2]
-        elif type(value) is dict:
+        elif kind is dict:
             parts = list(islice(value.values(), 8))
         elif callable(value) or package in ("builtins", "pandas"):
             parts = []
         else:
-            held = {**vars(type(value)), **getattr(value, "__dict__", {})}
+            held = {**vars(kind), **passive.attributes(value)}
             parts = [part for name, part in held.items() if not name.startswith("__")]
         for part in parts:
             yield from _paths_in(part, depth - 1)
+
+
+def _name_of_file(file: Any) -> object:
+    """A buffer's `name` asks the stream below it, which may be the user's."""
+    if type(file) is io.TextIOWrapper:
+        file = file.buffer
+    if type(file) is io.BufferedReader:
+        file = file.raw
+    return passive.attribute(file, "name")
 
 
 class FileFinder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import socket
 import sys
 import weakref
@@ -10,15 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils import worker
 
-from nbgpudiag.measure import batches, source
+from nbgpudiag.measure import batches, passive, source
 from nbgpudiag.measure.effort import Stopwatch, add_efforts, scheduled
 from nbgpudiag.measure.files import FileFinder
+from nbgpudiag.measure.lengths import Lengths
 from nbgpudiag.measure.lines import as_sample
 from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.stacks import Tally, add_tally
@@ -31,21 +32,56 @@ MAX_TOKENS = 256
 SLOW_FETCH_S = 0.002  # a slower fetch is always worth the 30 µs of asking the scheduler about it
 
 
+class Library(NamedTuple):
+    """Where a library keeps a DataLoader that has an `__iter__` and a worker loop of its own."""
+
+    module: str
+    loader: str
+    worker_iterator: str
+    worker_module: str  # whose `_worker_loop` the workers are started with
+    sampler_module: str
+
+
+LIBRARIES = (
+    Library(
+        "torch.utils.data.dataloader",
+        "DataLoader",
+        "_MultiProcessingDataLoaderIter",
+        "torch.utils.data._utils.worker",
+        "torch.utils.data.sampler",
+    ),
+    Library(
+        "torchdata.stateful_dataloader.stateful_dataloader",
+        "StatefulDataLoader",
+        "_StatefulMultiProcessingDataLoaderIter",
+        "torchdata.stateful_dataloader.stateful_dataloader",
+        "torchdata.stateful_dataloader.sampler",
+    ),
+)
+
+
 def core_dataset(dataset: Any) -> Any:
-    while isinstance(dataset, data.Subset | data.ConcatDataset):
-        dataset = dataset.dataset if isinstance(dataset, data.Subset) else dataset.datasets[0]
-    return dataset
+    """The data set within any subsets and concatenations."""
+    inner = None
+    if passive.is_a(dataset, data.Subset):
+        inner = passive.attribute(dataset, "dataset")
+    elif passive.is_a(dataset, data.ConcatDataset):
+        joined = passive.attribute(dataset, "datasets")
+        inner = joined[0] if type(joined) is list else None
+    return dataset if inner is None else core_dataset(inner)
 
 
-def _describe(iterator: Any, line: source.Line | None) -> Loader:
+def _describe(iterator: Any, line: source.Line | None, lengths: Lengths) -> Loader:
     dataset, sampler = core_dataset(iterator._dataset), iterator._index_sampler
-    iterable = isinstance(dataset, data.IterableDataset)
-    method = getattr(getattr(type(dataset), "__iter__" if iterable else "__getitem__", None), "__code__", None)
+    iterable = data.IterableDataset in type(dataset).__mro__
+    reader = passive.class_attribute(type(dataset), "__iter__" if iterable else "__getitem__")
+    method = passive.attribute(reader, "__code__")
+    batch_size = passive.attribute(sampler, "batch_size")
     own = method is not None and source.package_of(method.co_filename) is None
     workers = getattr(iterator, "_workers", None)
     return Loader(
         dataset=type(dataset).__name__,
-        batch_size=getattr(sampler, "batch_size", None) if iterator._auto_collation else None,
+        batch_size=batch_size if iterator._auto_collation and type(batch_size) is int else None,
         num_workers=iterator._num_workers,
         pin_memory=bool(iterator._pin_memory),
         persistent_workers=iterator._persistent_workers,
@@ -54,13 +90,23 @@ def _describe(iterator: Any, line: source.Line | None) -> Loader:
         iterable=iterable,
         in_memory=type(dataset) in (data.TensorDataset, torch.Tensor, list, tuple)
         or type(dataset).__name__ == "ndarray",
-        length=None if iterable else length_of(sampler),
+        length=None if iterable else lengths.of(sampler),
         used_at=source.location(line),
         reads_at=source.location((method.co_filename, method.co_firstlineno)) if method and own else None,
     )
 
 
+def _key(loader: Loader, dataset_id: int | None = None) -> tuple[Any, ...]:
+    """What tells a loader's passes from another's.
+
+    Under a trainer, two loaders may differ in nothing but length. Where that is unknown, the data set's id stands in.
+    """
+    length = loader.length if dataset_id is None else None
+    return loader.dataset, loader.used_at, loader.batch_size, loader.num_workers, length, dataset_id
+
+
 def length_of(sized: Any) -> int | None:
+    """For reruns only: it calls the user's `__len__`, which measuring must not."""
     with suppress(TypeError, NotImplementedError):
         return len(sized)
     return None
@@ -81,6 +127,11 @@ class Log:
         self.pin_s: dict[int, float] = {}
         self.unseen: dict[int, tuple[float, tuple[float, float] | None]] = {}
         self.latest: Pass | None = None
+
+    def follow(self, current: Pass) -> None:
+        self.trained = self.trained or bool(self.latest and self.latest.trained)
+        self.latest = current
+        current.log = self
 
     def add_batches(self, waits: list[float], samples: int) -> None:
         """Batches other than a pass's first."""
@@ -128,6 +179,8 @@ class Pass(Feed):
         self.sizes: deque[int] = deque()  # of the batches that the sampler has handed out
         self.exact = False  # `sizes` lines up with the batches
         self.first = self.restarted = False
+        self.made_early = False  # and the pass has yet to begin
+        self.early_token: int | None = None  # of the workers that were started then
         self.reference: object = None
 
 
@@ -137,8 +190,11 @@ class Loaders:
         self._logs: dict[tuple[Any, ...], Log] = {}
         self.passes: dict[int, Pass] = {}
         self._tokens: dict[int, Log] = {}
-        self._token = 0
+        self._unused_tokens = itertools.count(1)
+        self._token = 0  # of the latest workers
         self._launching: int | None = None
+        self._earlier_pass: Pass | None = None  # of the loader that is beginning one, if it has kept its iterator
+        self.lengths = Lengths()
         self._inbox: Inbox | None = None
         self._stopwatch: Stopwatch | None = None
         self.starting = Patches()
@@ -157,39 +213,63 @@ class Loaders:
             found.reference = weakref.ref(iterator, forget)
         return found
 
-    def before_pass(self, loader: Any) -> None:
-        if loader._iterator is not None:
-            again = self.pass_of(loader._iterator)
-            again.sizes.clear()
-            again.pending.clear()
-        elif loader.num_workers and hasattr(socket, "MSG_DONTWAIT"):
+    def before_pass(self, loader: Any, worker_module: str) -> None:
+        kept = passive.attribute(loader, "_iterator")
+        self._earlier_pass = None if kept is None else self.pass_of(kept)
+        if self._earlier_pass and not self._earlier_pass.made_early:
+            self._earlier_pass.sizes.clear()
+            self._earlier_pass.pending.clear()
+        if passive.attribute(loader, "num_workers") != 0 and hasattr(socket, "MSG_DONTWAIT"):
             self._inbox = self._inbox or Inbox()
-            self._token += 1
-            main = WorkerMain(self._inbox.writer, self._token, self._origin, self._sample_workers, worker._worker_loop)
-            self.starting.set(worker, "_worker_loop", main)
-            self._launching = self._token
+            self._launching = next(self._unused_tokens)
+            main = WorkerMain(self._inbox.writer, self._launching, self._origin, self._sample_workers, worker_module)
+            self.starting.set(sys.modules[worker_module], "_worker_loop", main)
 
     def after_pass_began(self, iterator: Any, seconds: float) -> None:
         self.starting.undo()
         token, self._launching = self._launching, None
         if isinstance(iterator, data.dataloader._BaseDataLoaderIter):
             current = self.pass_of(iterator)
+            if current is self._earlier_pass:  # no workers were started just now
+                token = current.early_token
             log = current.log or self._attach(current, iterator, watched=token is not None)
             current.exact, current.alive, current.first = True, True, True
+            current.made_early = False
+            current.early_token = None
             current.restarted = token is not None and log.passes > 0
             log.passes += 1
             self._charge(current, log, seconds)
             if token is not None:
+                self._token = token
                 self._tokens[token] = log
-                self._tokens.pop(token - MAX_TOKENS, None)
+                if len(self._tokens) > MAX_TOKENS:
+                    del self._tokens[next(iter(self._tokens))]
+
+    def before_state_dict(self, worker_module: str, args: tuple[Any, ...], _: object) -> Any:
+        """A stateful loader that is asked for its state before a pass makes that pass's iterator at once."""
+        loader = args[0]
+        if passive.attribute(loader, "_iterator") is not None:
+            return None
+        self.before_pass(loader, worker_module)
+        return loader
+
+    def after_state_dict(self, loader: Any, _: object) -> None:
+        self.starting.undo()
+        token, self._launching = self._launching, None
+        if (iterator := passive.attribute(loader, "_iterator")) is not None:
+            current = self.pass_of(iterator)
+            current.made_early = True
+            current.early_token = token
 
     def _attach(self, current: Pass, iterator: Any, watched: bool) -> Log:
-        loader = _describe(iterator, source.user_line(sys._getframe()))
-        key = (loader.dataset, loader.used_at, loader.batch_size, loader.num_workers, loader.length)
+        loader = _describe(iterator, source.user_line(sys._getframe()), self.lengths)
+        key = _key(loader, id(iterator._dataset))
+        if key not in self._logs and (loader.length is not None or loader.iterable):
+            key = _key(loader)
         if key not in self._logs and len(self._logs) >= MAX_LOADERS:
             key = next(reversed(self._logs))
-        log = current.log = self._logs.setdefault(key, Log(loader))
-        log.trained, log.latest = log.trained or bool(log.latest and log.latest.trained), current
+        log = self._logs.setdefault(key, Log(loader))
+        log.follow(current)
         current.exact, current.batch_size = not loader.num_workers, loader.batch_size
         if loader.num_workers and not watched:
             log.unseen = {process.pid: (perf_counter(), scheduled(str(process.pid))) for process in iterator._workers}
@@ -222,6 +302,8 @@ class Loaders:
         log, stopwatch, self._stopwatch = current.log, self._stopwatch, None
         if stopwatch:
             self._files.stop_counting()
+        if log.loader.length is None and not log.loader.iterable:
+            log = self._learn_length(iterator, current, log, ended)
         if ended:
             current.alive = False
             log.wait_s += seconds
@@ -246,6 +328,35 @@ class Loaders:
             self._charge(current, log, seconds)
         else:
             log.add_batches([seconds], max(0, size))
+
+    def _learn_length(self, iterator: Any, current: Pass, log: Log, ended: bool) -> Log:
+        """Stock samplers ask for the data set's length only at the first fetch. Returns the log to go on with."""
+        length = self.lengths.of(iterator._index_sampler)
+        if length is None and ended and sys.exc_info()[0] is StopIteration:
+            length = iterator._num_yielded
+        if length is None:
+            return log
+        log.loader = replace(log.loader, length=length)
+        return log if log.batches or log.loader.num_workers else self._file_by_length(current, log)
+
+    def _file_by_length(self, current: Pass, log: Log) -> Log:
+        """Give a log that has no batch yet the key that it would have had, which an earlier log may hold."""
+        key = _key(log.loader)
+        earlier = self._logs.get(key, log)
+        if earlier is not log:
+            earlier.passes += log.passes
+            earlier.wait_s += log.wait_s
+            earlier.follow(current)
+        self._logs = {name: other for name, other in self._logs.items() if other is not log} | {key: earlier}
+        return earlier
+
+    def after_len(self, loader: Any, length: object) -> None:
+        """Someone else has called `len(loader)`."""
+        sampler = passive.attribute(loader, "batch_sampler")
+        if sampler is None:
+            sampler = passive.attribute(loader, "sampler")
+        if type(length) is int:
+            self.lengths.remember(sampler, length)
 
     def after_shutdown(self, seconds: float) -> None:
         """Workers were stopped because their iterator, most likely the latest, was dropped halfway."""

@@ -104,11 +104,11 @@ class Loop:
             self.stepper.fetching(self.clock.since)
         return own, perf_counter()
 
-    def before_pass(self, args: Args, _: Kwargs) -> tuple[bool, float] | None:
+    def before_pass(self, worker_module: str, args: Args, _: Kwargs) -> tuple[bool, float] | None:
         if (self._inside or self.clock.state == states.DATA) and get_ident() == self.thread:
             return None
         token = self._begin_loading()
-        self.loaders.before_pass(args[0])
+        self.loaders.before_pass(args[0], worker_module)
         return token
 
     def after_pass(self, token: tuple[bool, float], iterator: Any) -> None:
@@ -150,6 +150,10 @@ class Loop:
                 tracker.finish()
             if tracker.gone and log:
                 log.unused, self.tracker = tracker.unused, None
+
+    def before_swap(self, *_: Any) -> None:
+        if self.tracker:
+            self.tracker.finish()
 
     def before_stop(self, args: Args, _: Kwargs) -> tuple[str, float] | None:
         if self._inside or self.clock.state == states.DATA or get_ident() != self.thread:

@@ -14,12 +14,17 @@ from torch.utils.data import dataloader
 
 from nbgpudiag.measure import modules
 from nbgpudiag.measure.dynamo import shielded, skipped
+from nbgpudiag.measure.loaders import LIBRARIES
 from nbgpudiag.measure.loop import ENDED, Loop
 from nbgpudiag.measure.patches import InstanceMethod, Patches
 from nbgpudiag.measure.ranks.waits import Waits
 
 _COPIES = ("to", "cuda", "copy_")
 _SYNCS = ("item", "cpu", "tolist", "nonzero", "__bool__", "__float__", "__int__", "__repr__")
+
+
+def _nothing(*_: Any) -> None:
+    """For a probe with nothing to do after the call."""
 
 
 class _CardMethod(InstanceMethod):
@@ -38,6 +43,7 @@ class Probes:
 
     def __init__(self, loop: Loop, on_error: Callable[[Exception], None]) -> None:
         self._loop, self._on_error, self._patches = loop, on_error, Patches()
+        self._libraries_left = list(LIBRARIES)
         self._details: list[tuple[Any, str, Any, Any]] = []
         self._detail_patches, self._detail_on, self._always_detail = Patches(), True, False
 
@@ -68,8 +74,11 @@ class Probes:
 
     def install(self) -> None:
         loop, iterator = self._loop, dataloader._BaseDataLoaderIter
-        self._wrap(dataloader.DataLoader, "__iter__", loop.before_pass, loop.after_pass)
-        self._wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", loop.before_stop, loop.after_stop)
+        self._install_for_loaders()
+        # Every loader's constructor calls this, so a library that the cell itself imports is noticed in time.
+        self._wrap(dataloader.DataLoader, "check_worker_number_rationality", self._install_for_loaders, _nothing)
+        self._wrap(dataloader.DataLoader, "__len__", lambda args, _: args[0], loop.loaders.after_len)
+        self._wrap(torch.utils, "swap_tensors", loop.before_swap, _nothing)
         fetch, backward = iterator.__next__, vars(torch.autograd)["_engine_run_backward"]
         full = self._around(fetch, loop.before_fetch, loop.after_fetch)
         self._patches.set(iterator, "__next__", loop.cruise.fetching(fetch, full, self._safe(loop.cruise_fetch_failed)))
@@ -80,6 +89,37 @@ class Probes:
         for name, listener in (("__enter__", loop.optimizer_begins), ("__exit__", loop.optimizer_ends)):
             self._add_detail(record_function, name, self._for_optimizers(getattr(record_function, name), listener))
         modules.listen(self._safe(loop.before_forward), self._safe(loop.after_forward))
+
+    def _install_for_loaders(self, *_: Any) -> None:
+        """For each library of loaders that has been imported since the last call."""
+        loop = self._loop
+        for library in list(self._libraries_left):
+            module = sys.modules.get(library.module)
+            loader = getattr(module, library.loader, None)
+            worker_iterator = getattr(module, library.worker_iterator, None)
+            if loader is None or worker_iterator is None:
+                continue
+            self._libraries_left.remove(library)
+            self._wrap(loader, "__iter__", functools.partial(loop.before_pass, library.worker_module), loop.after_pass)
+            self._wrap(worker_iterator, "_shutdown_workers", loop.before_stop, loop.after_stop)
+            if "state_dict" in vars(loader):
+                before = functools.partial(loop.loaders.before_state_dict, library.worker_module)
+                self._wrap(loader, "state_dict", before, loop.loaders.after_state_dict)
+            self._patches.set(sys.modules[library.sampler_module], "len", self._watched_len())
+
+    def _watched_len(self) -> Callable[[Any], int]:
+        """Stands in for `len` among the stock samplers, which ask the user's data set for its length anyway."""
+        remember = self._safe(self._loop.loaders.lengths.remember)
+
+        @skipped
+        def probe(sized: Any) -> int:
+            __tracebackhide__ = True
+            length = len(sized)
+            if type(sized) is not list:
+                remember(sized, length)
+            return length
+
+        return probe
 
     def _counting(self, original: Any) -> Callable[..., Any]:
         """The sampler's list of rows gives a batch's size, whatever shape the batch has."""

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from nbgpudiag.measure import batches, clues, cuda, dynamo, source
+from nbgpudiag.measure import batches, clues, cuda, dynamo, parts, passive, source
 from nbgpudiag.record.model import Clue, Model
 
 MAX_MODULES = 64
@@ -35,19 +35,23 @@ class Program:
         if isinstance(subject, torch.nn.Module):
             if id(subject) not in self._parameters and len(self._parameters) < MAX_MODULES:
                 owner = source.local_variables(frame).get("self") if frame.f_code.co_name == "forward" else None
-                self._parameters[id(subject)] = size = _count(owner if isinstance(owner, torch.nn.Module) else subject)
+                size = _count(owner if passive.is_a(owner, torch.nn.Module) else subject)
+                self._parameters[id(subject)] = size
                 if size > (model.parameters or 0) or not model.called_at:
                     caller = next(f for f in source.stack(frame) if f.f_code.co_name != "forward" or not f.f_back)
                     model = replace(model, parameters=size or None, called_at=source.locate(caller))
                 model = replace(model, compiled=model.compiled or dynamo.is_compiled(subject))
             if torch.is_autocast_enabled() and not model.autocast:
                 model = replace(model, autocast=True)
-            tensor = next(subject.parameters(), None)
+            tensor = next(parts.parameters(subject), None)
         else:
             tensor = next(batches.tensors(subject), None)
         # The model counts as being on the CPU only if nothing was ever computed elsewhere.
-        if tensor is not None and model.device in (None, "cpu") and str(tensor.device) != model.device:
-            model = replace(model, device=str(tensor.device))
+        if tensor is not None and model.device in (None, "cpu"):
+            with batches.without_subclass_code():
+                device = str(passive.attribute(tensor, "device") or "cpu")
+            if device != model.device:
+                model = replace(model, device=device)
         self.model = model
         for name, pattern in clues.switches((model.device or "").startswith("cuda")):
             if name not in self.clues:
@@ -72,5 +76,7 @@ class Program:
         return now
 
 
-def _count(module: torch.nn.Module) -> int:
-    return sum(p.numel() for p in module.parameters() if not torch.nn.parameter.is_lazy(p))
+def _count(module: Any) -> int:
+    made = (tensor for tensor in parts.parameters(module) if not torch.nn.parameter.is_lazy(tensor))
+    with batches.without_subclass_code():
+        return sum(torch.Tensor.numel(tensor) for tensor in made)

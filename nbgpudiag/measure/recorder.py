@@ -19,8 +19,10 @@ from nbgpudiag.measure import cuda, dynamo, effort, machine, source, utilization
 from nbgpudiag.measure.bursts import Bursts
 from nbgpudiag.measure.clock import OTHER, Clock
 from nbgpudiag.measure.course import Course
+from nbgpudiag.measure.errors import describe_error
 from nbgpudiag.measure.files import FileFinder
 from nbgpudiag.measure.halt import Halt, settle
+from nbgpudiag.measure.limits import LimitKeeper
 from nbgpudiag.measure.lines import Lines
 from nbgpudiag.measure.loaders import Loaders
 from nbgpudiag.measure.loop import Loop
@@ -65,6 +67,7 @@ class Recorder:
         self._storage: Storage | None = None
         self._limits: tuple[float | None, float | None] = None, None
         self._ended_at: float | None = None
+        self._error: BaseException | None = None
         self._done = threading.Event()
         self.record = Record(0.0, "interrupted")
 
@@ -78,6 +81,7 @@ class Recorder:
         self._course = Course(self._bursts, self._lines, steps, seconds, on_step)
         self._loop = Loop(self.clock, self._loaders, self._course, self._inspect, self._probe_failed)
         self._probes = Probes(self._loop, self._probe_failed)
+        self._limit_keeper = LimitKeeper(self._course)
         self._team = Team(self, self._probes.install_for_ranks, steps, seconds or math.inf)
         self._watcher = threading.Thread(target=self._watch, name="nbgpudiag-watch", daemon=True)
 
@@ -136,16 +140,15 @@ class Recorder:
     ) -> bool:
         if os.getpid() != self._pid:  # a forked child is unwinding through its parent's block
             return False
-        unwinding = settle()
-        if error is None and isinstance(unwinding, Halt):  # swallowed by the block's last statement
-            error = unwinding
+        self._error = error
         tasks: list[tuple[str, Callable[[], object]]] = [
+            ("A trace function could not be removed", self._settle),
             ("A probe could not be removed", self._disarm),
             ("The GPU could not be waited for", self._drain),
             ("A thread could not be stopped", self._stop_threads),
             ("The last steps are missing", self._close_books),
             ("The workers' last samples are missing", self._loaders.read_inbox),
-            ("The report is incomplete", lambda: self._make_record(error)),
+            ("The report is incomplete", lambda: self._make_record(self._error)),
             ("The ranks' reports are missing", self._add_ranks),
             ("A socket could not be closed", self._loaders.close),
         ]
@@ -157,9 +160,15 @@ class Recorder:
             except BaseException as caught:
                 interrupt = caught
         self.record = replace(self.record, notes=tuple(self._notes))
-        if interrupt and not error:
+        self._error = None  # its traceback holds the user's variables
+        if interrupt is not None and error is None:
             raise interrupt
         return isinstance(error, Halt)
+
+    def _settle(self) -> None:
+        unwinding = settle()
+        if self._error is None and isinstance(unwinding, Halt):  # swallowed by the block's last statement
+            self._error = unwinding
 
     def _attempt(self, loss: str, task: Callable[[], object]) -> None:
         try:
@@ -167,7 +176,7 @@ class Recorder:
         except Exception as error:
             if dynamo.from_signal_handler(error):
                 raise
-            self.note(f"{loss} ({_describe(error)}).")
+            self.note(f"{loss} ({describe_error(error)}).")
 
     def _disarm(self, forked: bool = False) -> None:
         Recorder._active = None
@@ -175,6 +184,7 @@ class Recorder:
         if not forked:
             self._attempt("The last steps are missing", self._loop.cruise.land)
         self._probes.remove()
+        self._limit_keeper.remove()
         self._lines.sampler.resting = True
         self._lines.sampler.ticker.stop(forked)
         if self._loop.tracker:
@@ -200,8 +210,8 @@ class Recorder:
         self._course.finish(stepper.step, stepper.cut or self.clock.since, self._ended_at or perf_counter())
 
     def _make_record(self, error: BaseException | None) -> None:
-        outcome: Outcome = "failed" if error else "finished"
-        message = error and _describe(error)
+        outcome: Outcome = "finished" if error is None else "failed"
+        message = None if error is None else describe_error(error)
         if isinstance(error, Halt):
             outcome, message = "stopped", self._course.stop_reason
         elif isinstance(error, KeyboardInterrupt):
@@ -216,12 +226,16 @@ class Recorder:
         self._notes = dict.fromkeys(self.record.notes) | self._notes
 
     def _probe_failed(self, error: Exception) -> None:
-        self.note(f"Measuring stopped after {self._course.steps} steps: a probe failed ({_describe(error)}).")
+        if not self._loop.armed:  # a probe that was under way at the first failure
+            return
+        self._loop.armed = False
         with suppress(Exception):
             self._loop.cruise.land()
+        self.note(f"Measuring stopped after {self._course.steps} steps: a probe failed ({describe_error(error)}).")
         self._loaders.starting.undo()
         self._files.stop_counting()
         self._probes.remove()
+        self._limit_keeper.install(self._loop.thread, self._loaders.any_seen())
 
     def _watch(self) -> None:
         wait_s = 0.02
@@ -230,7 +244,7 @@ class Recorder:
                 wait_s = self._lines.glance()
                 self._loaders.read_inbox()
         except Exception as error:
-            self.note(f"Time by line is incomplete ({_describe(error)}).")
+            self.note(f"Time by line is incomplete ({describe_error(error)}).")
 
     # What the loop reports
 
@@ -312,12 +326,6 @@ class Recorder:
             no_cuda_reason=self._monitor.no_cuda_reason,
             versions=self._machine.versions | driver,
         )
-
-
-def _describe(error: BaseException) -> str:
-    with suppress(Exception):
-        return f"{type(error).__name__}: {error}"[:2000].removesuffix(": ")
-    return type(error).__name__
 
 
 def _disarm_in_child() -> None:

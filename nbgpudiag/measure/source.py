@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from nbgpudiag.measure import reloaded
+from nbgpudiag.measure import passive, reloaded
 from nbgpudiag.record.model import Location
 
 Line = tuple[str, int]  # a compiled file name and a line number: cheap to take, and named later
@@ -54,6 +54,13 @@ def package_of(filename: str) -> str | None:
     return "python" if path.startswith("<") or path.endswith(".pyx") else None
 
 
+def is_users_class(kind: type) -> bool:
+    if kind.__module__ == "builtins":
+        return False
+    filename = passive.attributes(sys.modules.get(kind.__module__)).get("__file__")
+    return not isinstance(filename, str) or package_of(filename) is None
+
+
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
     """`frame` and its callers, innermost first."""
     while frame is not None:
@@ -68,7 +75,8 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
         return {}
     found = dict(held)
     if type(held) is dict and sys.getrefcount(held) <= 3 and not (sys.gettrace() or sys.getprofile()):
-        for name in frame.f_code.co_varnames:  # nobody else has it from locals(), and no debugger writes it back
+        code = frame.f_code  # nobody else has the copy from locals(), and no debugger writes it back
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             held.pop(name, None)
     return found
 

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nbgpudiag.measure import batches, dynamo, source
+from nbgpudiag.measure import batches, dynamo, parts, source
 
 STEPS = 3
 _METADATA = frozenset({"__get__", "size", "dim", "numel", "__len__", "element_size", "is_pinned", "is_floating_point"})
@@ -34,13 +34,14 @@ class Tracker(TorchFunctionMode):
 
     def follow(self, batch: Any) -> None:
         """Called at a fetch, when no batch is waiting to be used."""
-        parts, self._followed = list(batches.leaves(batch)), self._followed + 1
+        leaves = list(batches.leaves(batch))
+        self._followed += 1
         if self.clean_steps >= STEPS:
             self.unused = True
-        if self.unused or not all(type(part) is torch.Tensor for part in parts):
+        if self.unused or not all(type(leaf) is torch.Tensor for leaf in leaves):
             self.finish()
         elif not self.done and (self._pushed or not _get_current_function_mode_stack()):
-            self._derived.update((part, True) for part in parts)
+            self._derived.update((leaf, True) for leaf in leaves)
             if not self._pushed:
                 self._pushed = True
                 _push_mode(self)
@@ -55,6 +56,8 @@ class Tracker(TorchFunctionMode):
         if self._followed > 1:  # in the first step all are new
             self.done = any(t not in self._derived and self._versions.get(t) != _version(t) for t in inputs)
         result = func(*args, **(kwargs or {}))
+        if self.done:
+            return result
         outputs = list(batches.tensors(result))
         self._versions.update((tensor, _version(tensor)) for tensor in inputs + outputs)
         if any(tensor in self._derived for tensor in inputs):
@@ -66,7 +69,12 @@ class Tracker(TorchFunctionMode):
 
     def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         # A mode turns attention's inference fast path off, and cannot see into TorchScript or compiled code.
-        if self.done or self._reads(inputs) or dynamo.is_compiled(module) or any(map(_opaque, module.modules())):
+        if (
+            self.done
+            or self._reads(inputs)
+            or dynamo.is_compiled(module)
+            or any(map(_opaque, parts.submodules(module)))
+        ):
             self.finish()
 
     def before_backward(self, losses: Any) -> None:
@@ -79,6 +87,8 @@ class Tracker(TorchFunctionMode):
     def finish(self) -> None:
         """Safe to repeat: the mode is off the stack while one of its own calls, such as `backward`, runs."""
         self.done = True
+        self._derived.clear()  # `torch.utils.swap_tensors` refuses a tensor that has a weak reference
+        self._versions.clear()
         if self._pushed and self in (modes := _get_current_function_mode_stack()):
             for _ in modes:
                 _pop_mode()
@@ -94,7 +104,8 @@ class Tracker(TorchFunctionMode):
 
 def _version(tensor: torch.Tensor) -> int:
     """Counts changes in place, except an optimizer's."""
-    return 0 if tensor.requires_grad or tensor.is_inference() else int(tensor._version)
+    with batches.without_subclass_code():
+        return 0 if tensor.requires_grad or tensor.is_inference() else int(tensor._version)
 
 
 def _opaque(module: torch.nn.Module) -> bool:

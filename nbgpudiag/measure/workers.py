@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import pickle
 import socket
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data._utils import fetch, worker
+from torch.utils.data._utils import fetch
 
 from nbgpudiag.measure import activity, source, ticker
 from nbgpudiag.measure.dynamo import shielded
@@ -55,21 +56,21 @@ class Inbox:
 
 
 class WorkerMain:
-    """Stands in for PyTorch's worker loop while a loader starts its workers."""
+    """Stands in for the `_worker_loop` of `module` while a loader starts its workers."""
 
-    def __init__(
-        self, channel: socket.socket, token: int, origin: float, sample: bool, loop: Callable[..., None] | None = None
-    ) -> None:
-        self._channel, self._token, self._origin, self._sample, self._loop = channel, token, origin, sample, loop
+    def __init__(self, channel: socket.socket, token: int, origin: float, sample: bool, module: str) -> None:
+        self._channel, self._token, self._origin, self._sample = channel, token, origin, sample
+        self._module = module
+        self._loop = importlib.import_module(module)._worker_loop
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerMain, (self._channel, self._token, self._origin, self._sample)
+        return WorkerMain, (self._channel, self._token, self._origin, self._sample, self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         watch = _Watch(self._channel, self._token, self._origin)
         shielded(watch.start, watch.stop)(self._sample)
         try:
-            (self._loop or worker._worker_loop)(*args, **kwargs)
+            self._loop(*args, **kwargs)
         finally:
             shielded(watch.send, watch.stop)()
             watch.stop()

@@ -149,7 +149,8 @@ def test_an_interrupt_lands_in_a_stack_sample(monkeypatch):
 
     def wait_for_a_tick():
         monkeypatch.setattr("nbgpudiag.measure.stacks.Sampler.take", interrupt)
-        time.sleep(60)
+        for _ in range(6000):
+            time.sleep(0.01)
 
     with pytest.raises(KeyboardInterrupt), nbgpudiag.profile() as session:
         Job().train(wait_for_a_tick)
