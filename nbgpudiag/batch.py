@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbgpudiag.loading import merge_folder
-from nbgpudiag.record import files, storage
+from nbgpudiag.measure.errors import describe_error
+from nbgpudiag.record import storage
 from nbgpudiag.record.model import Member, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.run import Run
@@ -61,7 +62,7 @@ class Job:
             self._folder.mkdir(0o777 if save else 0o700, parents=True, exist_ok=True)
             self._path = self._folder / f"rank-{member.rank}.json"
         if self._path:
-            files.check_target(self._path)
+            storage.check_replaceable(self._path)
         if self._folder:
             self._deliver(Record(0.0, "running"))  # or an earlier job's file could pass for this rank's
 
@@ -96,21 +97,21 @@ class Job:
         elif os.getpid() == self._pid:
             failed = error is not None and (not isinstance(error, SystemExit) or bool(error.code))
             notes = self._notes or ["The script did not import PyTorch, so nothing was measured."]
-            cause = f"{type(error).__name__}: {error}" if failed else None
+            cause = describe_error(error) if error is not None and failed else None
             self._deliver(Record(time.time() - self._began, "failed" if failed else "finished", cause, notes=(*notes,)))
 
     def _deliver(self, record: Record) -> None:
-        """Nothing that fails here may change the job's exit status."""
+        """Nothing that fails here may change the job's exit status, or replace a file that the script wrote."""
         if self._member and not record.ranks:
             record = replace(record, member=self._member)
         if record.outcome == "running":
             if self._path:
-                storage.save(Report(record, ()), self._path, durable=False)
+                storage.save(Report(record, ()), storage.check_replaceable(self._path), durable=False)
             return
         run = Run(record)
         try:
             if self._path:
-                run.save(self._path)
+                run.save(storage.check_replaceable(self._path))
         except Exception as error:
             _say(f"nbgpudiag: the report was not saved: {error}", 2)
             self._prints, self._folder = True, None

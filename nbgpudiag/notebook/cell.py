@@ -15,6 +15,7 @@ from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 
+from nbgpudiag.measure.halt import Halt
 from nbgpudiag.measure.patches import Patches
 from nbgpudiag.notebook.quiet import quiet
 
@@ -123,13 +124,27 @@ def _wait_for(coroutine: Coroutine[Any, Any, object]) -> object:
             asyncio._enter_task(outer, task)
 
 
+def hiding_halt(shell: Any) -> Patches:
+    """`%run` catches everything and shows it. Until these patches are undone, it shows nothing for a `Halt`."""
+    original = shell.showtraceback
+
+    def show(*args: Any, **kwargs: Any) -> None:
+        if not isinstance(sys.exc_info()[1], Halt):
+            original(*args, **kwargs)
+
+    patches = Patches()
+    patches.set(shell, "showtraceback", show)
+    return patches
+
+
 def show_as_plain(shell: Any, error: BaseException) -> None:
     """When IPython shows this error, leave out the magic's call and our own frames."""
     patches, original = Patches(), shell.showtraceback
 
     def show(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
-        if exc_tuple is None and (shown := sys.exc_info()[1]) and _raised and shown is _raised[0]:
-            shown.__traceback__ = _users_frames(shown)
+        shown = sys.exc_info()[1]
+        if exc_tuple is None and _raised and shown is _raised[0]:
+            BaseException.with_traceback(shown, _users_frames(shown))  # its class may forbid assignment
             exc_tuple = type(shown), shown, shown.__traceback__
             if shown.__traceback__ is None:  # or before Python 3.11, IPython shows the frames that compiled the body
                 kwargs["running_compiled_code"] = False

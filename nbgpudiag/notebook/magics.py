@@ -11,6 +11,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 
 from nbgpudiag.notebook import options
 from nbgpudiag.notebook.cell import CALL, Cell, show_as_plain
+from nbgpudiag.notebook.words import split
 from nbgpudiag.run import Run, last_run
 
 
@@ -32,7 +33,7 @@ class GpuDiagMagics(Magics):
             return self._run_async(chosen, cell)
         try:
             body = Cell(self.shell, cell)
-            with profiling.profiled(self.shell, chosen, body):
+            with profiling.Profiled(self.shell, chosen, body):
                 return body.run()
         except BaseException as error:
             show_as_plain(self.shell, error)
@@ -46,7 +47,7 @@ class GpuDiagMagics(Magics):
 
         try:
             body = Cell(self.shell, cell)
-            with profiling.profiled(self.shell, chosen, body):
+            with profiling.Profiled(self.shell, chosen, body):
                 return await body.run_async()
         except BaseException as error:
             show_as_plain(self.shell, error)
@@ -54,7 +55,7 @@ class GpuDiagMagics(Magics):
         return None
 
     def _named(self, line: str) -> Run:
-        words = options.words(line)
+        words = split(line)
         if len(words) > 1 or (words and words[0].startswith("-")):
             raise UsageError("%gpudiag [NAME] shows a run again. To measure a cell, begin it with %%gpudiag.")
         if not words:

@@ -6,8 +6,6 @@ import argparse
 import keyword
 import math
 import os
-import re
-import shlex
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +14,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbgpudiag.record.files import check_target
+from nbgpudiag.notebook.words import split
+from nbgpudiag.record.storage import check_replaceable
 
 AWAITED = "--awaited"  # added by our input transformer, together with the `await` before the magic's call
 
@@ -69,7 +68,7 @@ def _changes(text: str) -> dict[str, Any]:
 def _destination(text: str) -> Path:
     """Absolute, because the cell may change the working directory."""
     try:
-        path = check_target(os.path.expandvars(text))
+        path = check_replaceable(os.path.expandvars(text))
         tempfile.TemporaryFile(dir=path.parent).close()  # permissions do not show a read-only or special file system
     except (OSError, RuntimeError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"cannot write {text}: {getattr(error, 'strerror', error)}") from None
@@ -96,15 +95,5 @@ _add("--sampler", choices=("timer", "thread"), help="how lines are sampled; the 
 _add(AWAITED, action="store_true", help=argparse.SUPPRESS)
 
 
-def words(line: str) -> list[str]:
-    """Split as a shell would, up to a comment. Backslashes stay, for Windows paths."""
-    lexer = shlex.shlex(re.split(r"(?:^|\s)#", line)[0], posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
-    try:
-        return list(lexer)
-    except ValueError as error:
-        raise UsageError(f"{error} in {line.strip()!r}") from None
-
-
 def parse(line: str) -> Options:
-    return PARSER.parse_args(words(line), Options())
+    return PARSER.parse_args(split(line), Options())

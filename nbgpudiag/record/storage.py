@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from nbgpudiag.record import codec, files
@@ -15,6 +17,7 @@ from nbgpudiag.record.results import Report
 
 FORMAT, VERSION = "nbgpudiag", 1
 MAX_BYTES = 256 * 2**20
+_HEAD_CHARS = 1 << 20  # a saved run names its format well within this, even with its keys sorted
 
 
 def save(report: Report, path: str | os.PathLike[str], *, durable: bool = True) -> Path:
@@ -24,6 +27,29 @@ def save(report: Report, path: str | os.PathLike[str], *, durable: bool = True) 
 
 def is_report(head: str) -> bool:
     return re.search(rf'"format"\s*:\s*"{FORMAT}"', head) is not None
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> Path:
+    """As `files.check_target`, and raises FileExistsError for a file that is neither empty nor a saved run."""
+    target = files.check_target(path)
+    if target.exists() and target.stat().st_size and not _is_saved_run(target):
+        message = "This file is not a saved run, so a report will not replace it; choose another name"
+        raise FileExistsError(errno.EEXIST, message, str(path))
+    return target
+
+
+def _is_saved_run(path: Path) -> bool:
+    """Of any version, and also if it is cut short. A file that only quotes a run, or lists several, is not one."""
+    with suppress(BadFile), files.reading(path) as text:
+        head = text.read(_HEAD_CHARS)
+        if not is_report(head):
+            return False
+        try:
+            document = json.loads(head + text.read(MAX_BYTES))
+        except json.JSONDecodeError as error:
+            return error.msg != "Extra data" and head.startswith(f'{{"format":"{FORMAT}"')
+        return isinstance(document, dict) and document.get("format") == FORMAT
+    return False
 
 
 def read(path: Path, *, steps: bool = True) -> Report:

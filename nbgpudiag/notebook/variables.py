@@ -1,0 +1,94 @@
+"""Which of the notebook's variables a cell uses, itself or through the functions and classes that it reaches."""
+
+from __future__ import annotations
+
+import ast
+import dis
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from nbgpudiag.measure import passive
+
+_READS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
+_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+_WRITES = ("STORE_NAME", "DELETE_NAME")  # of the notebook's variables only outside a class body
+_RUNS_CODE = ("time", "timeit", "prun", "capture")  # magics whose argument is Python
+_UNRELATED = ("IPython", "ipykernel", "logging", "nbgpudiag")  # their objects lead to everything in the process
+MAX_OBJECTS = 10_000  # nearest first; this many take some 50 ms
+MAX_ITEMS = 64  # of a container: a list of callbacks or transforms is short, and one of data holds no code
+
+
+def used_by(source: str, namespace: dict[str, Any]) -> set[str]:
+    """The names that `source`, a cell after IPython's transformers, may read or assign. None of it is run."""
+    used = _names_in_source(source)
+    pending = deque(namespace[name] for name in used if name in namespace)
+    seen: dict[int, object] = {id(namespace): namespace}  # holds each value, so that its id is not given to another
+    while pending and len(seen) < MAX_OBJECTS:
+        value = pending.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) is FunctionType and value.__globals__ is namespace:
+            names = _global_names(value.__code__) - used
+            used.update(names)
+            pending.extendleft(namespace[name] for name in names if name in namespace)
+        pending.extend(_parts(value, namespace.get("__name__")))
+    return used
+
+
+def _names_in_source(source: str) -> set[str]:
+    try:
+        tree = ast.parse(source)
+        code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except SyntaxError:  # such as a magic's options
+        return set()
+    names = _global_names(code)
+    names.update(op.argval for op in dis.get_instructions(code) if op.opname in _WRITES)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(magic), *texts]):
+                for text in texts:
+                    if magic in _RUNS_CODE and isinstance(text, ast.Constant):
+                        names.update(_names_in_source(str(text.value)))
+    return names
+
+
+def _global_names(code: CodeType) -> set[str]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in _READS + _GLOBAL_WRITES}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names.update(_global_names(constant))
+    return names
+
+
+def _parts(value: Any, notebook_module: object) -> Iterator[object]:
+    """What may run when `value` is used."""
+    kind = type(value)
+    if kind is FunctionType:
+        yield from vars(value).values()  # a decorator's `__wrapped__`
+        yield value.__defaults__
+        for cell in value.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:  # not yet assigned
+                continue
+    elif kind is MethodType:
+        yield from (value.__func__, value.__self__)
+    elif kind is staticmethod or kind is classmethod:
+        yield value.__func__
+    elif kind is property:
+        yield from (value.fget, value.fset)
+    elif kind is partial:
+        yield from (value.func, value.args, value.keywords)
+    elif issubclass(kind, type):
+        for base in value.__mro__:
+            if vars(base).get("__module__") == notebook_module:
+                yield from vars(base).values()
+    elif issubclass(kind, dict | list | tuple):
+        yield from passive.items(value, MAX_ITEMS)
+    elif kind.__module__ != "builtins" and not str(kind.__module__).startswith(_UNRELATED):
+        yield kind
+        yield from passive.attributes(value).values()
