@@ -81,6 +81,13 @@ class Lines:
         self._thread, self._by_thread, self.sampler.resting = thread, True, True
         self._note(f"Lines were sampled from a thread, as {reason}. That understates time in pure Python code.")
 
+    def note_late_ticks(self) -> None:
+        if self.sampler.ticker.ticks_were_late and not self._by_thread:
+            self._note(
+                "A FUSE, SMB or similar drive is mounted, so lines were sampled without interrupting any call. "
+                "That understates short stretches of pure Python code."
+            )
+
     def _fail(self, error: Exception) -> None:
         self.sampler.resting, self._by_thread = True, False
         self._note(f"Time by line is incomplete: sampling failed ({type(error).__name__}: {error}).")

@@ -40,6 +40,7 @@ class MountWatcher:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.interruptible = True  # also where the table cannot be read
+        self.ever_interruptible = False
         self.thread = threading.Thread(target=self._watch, name="nbgpudiag-mounts", daemon=True)
         self._on_change = on_change
         self._table: BinaryIO | None = None
@@ -60,6 +61,8 @@ class MountWatcher:
             with suppress(OSError, ValueError, IndexError):
                 self._table.seek(0)
                 self.interruptible = any_interruptible(self._table.read().decode("ascii", "replace"))
+        if self.interruptible:
+            self.ever_interruptible = True
 
     def _watch(self) -> None:
         poller = select.poll()

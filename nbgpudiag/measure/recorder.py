@@ -206,6 +206,7 @@ class Recorder:
         self._monitor.stop()
 
     def _close_books(self) -> None:
+        self._lines.note_late_ticks()
         stepper = self._loop.stepper
         self._course.finish(stepper.step, stepper.cut or self.clock.since, self._ended_at or perf_counter())
 

@@ -104,6 +104,11 @@ class Ticker:
         if self._mounts.interruptible:  # asked again, as the watcher's thread may have run meanwhile
             self._relay()
 
+    @property
+    def ticks_were_late(self) -> bool:
+        """Whether ticks in pure Python code had to wait for the GIL to change hands. Python 3.13 needs no such wait."""
+        return self._mounts.ever_interruptible and sys.version_info < (3, 13)
+
     def _relay(self) -> None:
         self._direct.set(0)
         self._relayed.set(self._latest_wait_s)

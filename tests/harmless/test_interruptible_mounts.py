@@ -1,6 +1,7 @@
 """On a mount that fails a call when a signal arrives, files behave as they do without profiling."""
 
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -62,9 +63,10 @@ def test_files_are_read_and_their_lines_still_sampled(mount, workers):
 
 
 def test_a_mount_that_appears_during_the_cell(mount):
-    with nbgpudiag.profile():
+    with nbgpudiag.profile() as session:
         sizes = [size_of(path) for path in mount()]
     assert sizes == [4] * FILES
+    assert any("drive is mounted" in note for note in session.run.record.notes) == (sys.version_info < (3, 13))
 
 
 @pytest.mark.parametrize(

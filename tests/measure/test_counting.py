@@ -422,7 +422,7 @@ def test_compiled_code_is_not_broken_or_compiled_again(what, profiled_first):
     graphs, session = compilations(profiled_first, not profiled_first, True)
     assert graphs == compilations(False)[0]
     assert session.run.steps.samples[session.run.steps.training].tolist() == [4] * 11
-    assert not session.run.record.notes
+    assert not [note for note in session.run.record.notes if "drive is mounted" not in note]
 
 
 @pytest.mark.parametrize("name", [name for name in LOOPS if name not in ("lightning", "hugging_face_trainer")])
