@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     import pandas as pd
 
-    from nbgpudiag.whatif.progress import Watcher
+    from nbgpudiag.sandbox.deadline import Watcher
     from nbgpudiag.whatif.start import Start
 
 
@@ -91,17 +91,25 @@ class Run:
 
         return offers(self.report, self.start)
 
-    def what_if(self, **changes: Any) -> Experiment:
-        """Rerun a few steps with and without `changes`, leaving no trace, and compare samples per second."""
+    def what_if(self, *, seconds: float | None = None, **changes: Any) -> Experiment:
+        """Rerun a few steps on a copy, with and without `changes`, and compare samples per second.
+
+        `seconds` is a hard limit. Without it, the limit is 25 s, or more where the cell needs that.
+        """
         from nbgpudiag.whatif.experiment import what_if
 
-        return self._keep(what_if(self.report, self.start, changes, self.watcher))
+        return self._keep(what_if(self.report, self.start, changes, seconds, self._watcher()))
 
     def tune(self, seconds: float = 60, allow: str | Iterable[str] = ()) -> Experiment:
         """Search for the fastest combination. `allow` adds "batch_size" or "precision", which change the results."""
         from nbgpudiag.whatif.tuning import tune
 
-        return self._keep(tune(self.report, self.start, seconds, allow, self.watcher))
+        return self._keep(tune(self.report, self.start, seconds, allow, self._watcher()))
+
+    def _watcher(self) -> Watcher:
+        from nbgpudiag.sandbox.deadline import Unwatched
+
+        return self.watcher or Unwatched()
 
     def _keep(self, experiment: Experiment) -> Experiment:
         self.experiments.append(experiment)
@@ -125,9 +133,9 @@ class Run:
 
     def trace(self, steps: int = 5) -> pd.DataFrame:
         """Rerun a few steps under `torch.profiler`, isolated like a what-if, and return the filled `kernels`."""
-        from nbgpudiag.whatif import progress, tracing
+        from nbgpudiag.whatif import tracing
 
-        watcher = self.watcher or progress.Unwatched()
+        watcher = self._watcher()
         kernels, self._trace = tracing.trace(self.record, self.start, watcher, steps)
         self.record = replace(self.record, kernels=kernels)
         watcher.done()

@@ -31,6 +31,8 @@ def pytest_configure(config):
     multiprocessing.set_start_method("fork")  # the default until Python 3.14; tests of the others name them
     config.addinivalue_line("markers", "gpu: runs on a real card where there is one, and else on the simulated one")
     config.addinivalue_line("markers", "simulator: needs the simulated GPU's faults or counters; implies gpu")
+    config.addinivalue_line("markers", "places(*names, only=False): where a test's reruns happen")
+    config.addinivalue_line("markers", "frameworks: needs the libraries of `make test-frameworks`")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -59,6 +59,7 @@ class Device:
             mig=bool(mode and mode[0]) or bool(_ask("nvmlDeviceIsMigDeviceHandle", handle)),
             max_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
             capability=capability[0] + capability[1] / 10 if capability else None,
+            exclusive=_ask("nvmlDeviceGetComputeMode", handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         )
 
     def utilization(self) -> float | None:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import ast
-import asyncio
-import inspect
 import linecache
 import sys
-from collections.abc import Coroutine
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import CodeType, TracebackType
@@ -18,6 +15,7 @@ from IPython.core.displayhook import DisplayHook
 from nbgpudiag.measure.halt import Halt
 from nbgpudiag.measure.patches import Patches
 from nbgpudiag.notebook.quiet import quiet
+from nbgpudiag.sandbox.program import Program
 
 CALL = "get_ipython().run_cell_magic('gpudiag', "  # how IPython rewrites a profiled cell
 _bodies: set[str] = set()  # file names of the profiled cells' bodies
@@ -39,8 +37,8 @@ class Cell:
         self.source: str = "\n" * padding + shell.transform_cell(body)
         self.filename = shell.compile.cache(self.source, running.execution_count if running else shell.execution_count)
         _bodies.add(self.filename)
-        self._codes = self._compile(shell.transform_ast(shell.compile.ast_parse(self.source, self.filename)).body)
-        self.awaits = any(code.co_flags & inspect.CO_COROUTINE for code in self._codes)
+        statements = shell.transform_ast(shell.compile.ast_parse(self.source, self.filename)).body
+        self.program = Program(tuple(self._compile(statements)))
 
     def _compile(self, statements: list[ast.stmt]) -> list[CodeType]:
         """One statement at a time, as IPython does. Only the last can have a value."""
@@ -63,24 +61,12 @@ class Cell:
                     codes.append(compiler(ast.Module([statement], []), self.filename, "exec"))
         return codes
 
-    def run(self, pinned: dict[str, Any] | None = None) -> object:
-        """Run to the end, and return the last expression's value. `pinned` variables are set after each statement."""
-        if self.awaits:
-            return _wait_for(self.run_async(pinned))
-        value = None
-        for code in self._codes:
-            value = eval(code, self.namespace, self._shell.user_ns)
-            self.namespace.update(pinned or {})
-        return value
+    def run(self) -> object:
+        """Run to the end, and return the last expression's value."""
+        return self.program.run(self.namespace, self._shell.user_ns, {})
 
-    async def run_async(self, pinned: dict[str, Any] | None = None) -> object:
-        value = None
-        for code in self._codes:
-            value = eval(code, self.namespace, self._shell.user_ns)
-            if code.co_flags & inspect.CO_COROUTINE:
-                value = await value
-            self.namespace.update(pinned or {})
-        return value
+    async def run_async(self) -> object:
+        return await self.program.run_async(self.namespace, self._shell.user_ns, {})
 
     def quiet(self) -> AbstractContextManager[None]:
         return quiet(self._shell)
@@ -100,28 +86,6 @@ class Cell:
 def running_cell_id(shell: Any) -> str | None:
     """The front end's name for the cell that is running, which stays the same when it is run again."""
     return getattr(getattr(shell.displayhook.exec_result, "info", None), "cell_id", None)
-
-
-def _wait_for(coroutine: Coroutine[Any, Any, object]) -> object:
-    """Run on this thread in a loop of its own, with the kernel's loop, which is running below us, set aside."""
-    outer, loop = asyncio._get_running_loop(), asyncio.new_event_loop()
-    task = asyncio.current_task() if outer else None
-    try:
-        if outer and task:
-            asyncio._leave_task(outer, task)
-        asyncio._set_running_loop(None)
-        try:
-            return loop.run_until_complete(coroutine)
-        finally:
-            if left := asyncio.all_tasks(loop):
-                for other in left:
-                    other.cancel()
-                loop.run_until_complete(asyncio.wait(left, timeout=1))
-    finally:
-        loop.close()
-        asyncio._set_running_loop(outer)
-        if outer and task:
-            asyncio._enter_task(outer, task)
 
 
 def hiding_halt(shell: Any) -> Patches:

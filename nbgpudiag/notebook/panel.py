@@ -21,8 +21,9 @@ from nbgpudiag.present.folds import folds
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.run import Run
-from nbgpudiag.whatif.offers import LIMITS
-from nbgpudiag.whatif.progress import Refused
+from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.plan import kernel_reason
+from nbgpudiag.whatif.offers import invitation
 
 MOST_PANELS = 4  # each holds a run and the state that its cell started from; older ones turn static
 DOUBLE_CLICK_S = 1.0
@@ -54,13 +55,18 @@ class Panel:
         self._recorder: Recorder | None = None
         self._updates: Updates | None = None
         self._busy, self._cleared, self._progressed_at = False, False, 0.0
+        self._has_warned_of_kernel = False  # its buttons say that they are less protected
+        self._is_clicked = False  # the rerun that is under way came from a button
         self._last_click: tuple[str, float | None] = "", None
         self._update_twin = kernel.display_updater(self._kernel, self._token)
         for old in [panel for panel in _panels if panel.run]:
             if len(_panels) >= MOST_PANELS or (cell and self._cell_id and old._cell_id == self._cell_id):
                 old.close()
         self._view = widgets.View(self._token) if kernel.attended(self._kernel) else None
-        self._polls, self._awaits = self._view and kernel.ClickWatch.needs_polling(self._kernel), cell and cell.awaits
+        self._polls, self._awaits = (
+            self._view and kernel.ClickWatch.needs_polling(self._kernel),
+            cell and cell.program.awaits,
+        )
         self._twin = {"text/plain": ""}
         _panels.append(self)
         try:
@@ -167,11 +173,18 @@ class Panel:
             self._display()
         if self._view:
             self._view.say("")
-            try:
-                self._view.offer(choices(run), LIMITS, self._click)
-            except Exception as error:
-                self._view.say(f"What-ifs cannot be offered ({type(error).__name__}: {error}).")
-            self._view.enable(not self._busy)
+            self._offer()
+
+    def _offer(self) -> None:
+        run = self.run
+        if not (run and self._view):
+            return
+        try:
+            self._view.offer(choices(run), invitation(run.record, run.start) if run.start else "", self._click)
+            self._has_warned_of_kernel = bool(run.start and kernel_reason(run.record, run.start))
+        except Exception as error:
+            self._view.say(f"What-ifs cannot be offered ({type(error).__name__}: {error}).")
+        self._view.enable(not self._busy)
 
     def _end_updates(self) -> None:
         if self._updates and self._updates.is_alive() and self._updates is not threading.current_thread():
@@ -215,6 +228,7 @@ class Panel:
             if self.run and choice.action:
                 self.run.watcher, self.stopped = self, False
                 self.progress(f"{choice.name}: starting…", 0.0)
+                self._is_clicked = True
                 choice.action()
         except KeyboardInterrupt:
             message = f"{choice.name} was interrupted."
@@ -223,8 +237,10 @@ class Panel:
         except Exception as error:  # it would never reach a cell
             message = f"{choice.name} could not be run ({type(error).__name__}: {error})."
         finally:
+            self._is_clicked = False
             self._end_rerun()
             self._release(message)
+            self._offer()
 
     def _release(self, message: str) -> None:
         self._busy = False
@@ -247,6 +263,9 @@ class Panel:
         self._poll()
         return self.stopped and self._watch is not None
 
+    def allows_kernel(self) -> bool:
+        return self._has_warned_of_kernel or not self._is_clicked
+
     def done(self) -> None:
         with aloud():
             self._end_rerun()
@@ -254,6 +273,7 @@ class Panel:
                 if panel.run and panel.run is self.run:
                     try:
                         panel._draw(panel.run.report, full=True)
+                        panel._offer()
                     except Exception as error:
                         panel._release(f"The result could not be drawn ({error}); it is in run.experiments.")
 

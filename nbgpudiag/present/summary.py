@@ -23,7 +23,7 @@ MEANINGS = {
 }
 VISIBLE_SHARE = 0.005  # a smaller phase would be shown as 0 %
 MOST_EXPERIMENTS = 10  # the latest are shown; `run.experiments` has them all
-WIDE_INTERVAL = 2  # such an interval includes 1 for lack of evidence, and may hide a large gain
+WIDE_INTERVAL = 2  # a run saved in format 1 may call such an interval `no-difference`, which it does not show
 UNDECIDED = ("too-short", "no-training")
 LONGEST_TEXT = 1000  # bytes; an error message or a generated source line can run to megabytes
 
@@ -185,8 +185,9 @@ def outcome(experiment: Experiment) -> str:
     gain = f"{experiment.speedup:.{digits}f}×"
     if experiment.low is not None and experiment.high is not None:
         gain += f" ({experiment.low:.{digits}f}–{experiment.high:.{digits}f})"
-        if experiment.verdict == "no-difference" and experiment.high > WIDE_INTERVAL * experiment.low:
-            return f"too noisy to tell, {gain}"
+        is_wide = experiment.verdict == "no-difference" and experiment.high > WIDE_INTERVAL * experiment.low
+        if is_wide or experiment.verdict == "undecided":
+            return f"undecided, {gain}"
     return {"faster": gain, "slower": f"slower, {gain}"}.get(experiment.verdict, f"no measurable difference, {gain}")
 
 

@@ -163,6 +163,7 @@ class Card:
     other_processes: int | None = None
     other_load: float | None = None  # utilization that other processes cause
     capability: float | None = None  # CUDA's compute capability, such as 8.6
+    exclusive: bool = False  # it admits one process at a time
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from nbgpudiag.record.model import Location, Record
 
-Verdict = Literal["faster", "slower", "no-difference", "failed", "refused"]
+Verdict = Literal["faster", "slower", "no-difference", "undecided", "failed", "refused"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Experiment:
     code_at: Location | None = None
     before: Arm | None = None
     after: Arm | None = None
+    seconds: float | None = None  # the time that it was allowed
 
     def __repr__(self) -> str:
         gain = (
@@ -68,6 +69,7 @@ class Offer:
     caution: str | None = None  # "Changes the optimization", or the wait before the first step
     refusal: str | None = None
     primary: bool = False  # shown up front; the rest fold under More
+    seconds: float | None = None  # the time that it may take
 
 
 @dataclass(frozen=True)

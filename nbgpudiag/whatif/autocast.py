@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.source import local_variables, stack
+from nbgpudiag.sandbox.user_code import is_users
 from nbgpudiag.whatif.loaders import Replace
-from nbgpudiag.whatif.objects import is_users
 
 # Modules whose frames stand between a `with` statement and our `__enter__`.
 _PASS_THROUGH = ("nbgpudiag.", "torch.cuda.amp.autocast_mode", "contextlib")

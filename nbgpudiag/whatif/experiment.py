@@ -3,178 +3,187 @@
 from __future__ import annotations
 
 import math
-import time
+from contextlib import suppress
 from dataclasses import replace
-from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 from nbgpudiag.diagnose.findings import diagnose
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Experiment, Report
-from nbgpudiag.record.totals import Totals, main_stage, stage_totals
-from nbgpudiag.record.units import duration, number, percent
-from nbgpudiag.whatif.changes import Changes, caution, check, label, needs_epoch_end, predict
+from nbgpudiag.record.totals import Totals, main_stage
+from nbgpudiag.record.units import percent
+from nbgpudiag.sandbox.deadline import Deadline, Watcher
+from nbgpudiag.sandbox.errors import Ended, Refused, Stopped
+from nbgpudiag.sandbox.sandbox import Sandbox
+from nbgpudiag.whatif import caveats, changes, failures, time_limit
+from nbgpudiag.whatif.changes import Changes
+from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.interval import Estimate, estimate
-from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep import code_to_keep
 from nbgpudiag.whatif.offers import refusal
-from nbgpudiag.whatif.progress import Refused, Unrestored, Unwatched, Watcher
 from nbgpudiag.whatif.start import Start
-from nbgpudiag.whatif.trials import Bench, Failed, Stopped, Trial, bench, mean_throughput
+from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
-CLICK_S = 17.0  # of the promised 20; the rest is for putting everything back
-WINDOW_S = 0.5
-MOST_ROUNDS = 30
-UNSURE = 1.4  # an interval this wide says little
-UNLIKE = 1.5  # a baseline this much faster or slower than the run is pointed out
-STOPPED = "Stopped before one round had finished."
+MOST_ROUNDS = 100
+PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
+SHORTEST_TRIAL_S = 0.7  # enough for warm-up and the timed window
+NEXT_ROUND = 1.1  # it is begun if it fits while taking this many times as long as the last
+_NOT_OF_THE_LOOP = ("too-short", "slowdown", "memory-growth", "gpu-unused")  # in so short a run, these mislead
 
 
-def what_if(report: Report, start: Start | None, changes: Changes, watcher: Watcher | None) -> Experiment:
-    changes, deadline = check(changes), perf_counter() + CLICK_S
-    blank = Experiment(changes, "refused", label=label(report.record, changes))
-    if reason := refusal(report.record, start, changes):
+class Round(NamedTuple):
+    before: Trial
+    after: Trial
+
+
+def what_if(report: Report, start: Start | None, asked: Changes, seconds: float | None, watcher: Watcher) -> Experiment:
+    """Raises ValueError for a bad change or time limit. Without `seconds`, the limit is the one that suits the cell."""
+    record = report.record
+    asked = changes.check(asked)
+    if seconds is not None:
+        seconds = time_limit.check(seconds)
+    blank = Experiment(asked, "refused", label=changes.label(record, asked))
+    if reason := refusal(record, start, asked):
         return replace(blank, reason=reason)
-    blank = replace(blank, predicted=predict(report.record, changes))
+    assert start
+    growth = changes.step_growth(record, asked)
+    deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
+    deadline.seconds = seconds or time_limit.for_what_if(record, start, growth)
+    blank = replace(blank, predicted=changes.predict(record, asked), seconds=deadline.seconds)
+    values = changes.values(asked)
     try:
-        with bench(report, start, watcher or Unwatched(), changes.get("variables")) as table:
-            if unread := [name for name in changes.get("variables", ()) if name not in table.box.snapshot.reach.read]:
-                plain = ", ".join(table.box.start.plain_names()) or "no plain value"
-                raise Refused(
-                    f"The cell never reads `{unread[0]}`, so changing it now would change nothing. Move the lines "
-                    f"that use it into the cell. It reads: {plain}."
-                )
-            return compare(table, blank, deadline)
+        with Sandbox(record, start, deadline, values=values, growth=growth, workers=changes.needs_loader(asked)) as box:
+            _check_are_read(values, box)
+            return compare(TrialRunner(report, box), blank, deadline.seconds)
     except Exception as error:
-        return without_result(blank, error)
+        return failures.without_result(blank, error)
 
 
-def without_result(blank: Experiment, error: Exception) -> Experiment:
-    if isinstance(error, Unrestored):
-        raise error
-    reason = STOPPED if isinstance(error, Stopped) else str(error)
-    if not isinstance(error, Refused | Failed | Stopped):
-        reason = (
-            f"nbgpudiag could not make the rerun ({error!r}). Your state is as it was. Please report this as a bug."
-        )
-    return replace(blank, verdict="refused" if isinstance(error, Refused) else "failed", reason=reason)
+def _check_are_read(variables: Changes, sandbox: Sandbox) -> None:
+    for name in variables:
+        if name not in sandbox.variables_read():
+            plain = ", ".join(sandbox.start.plain_names()) or "no plain value"
+            raise Refused(
+                f"The cell never reads `{name}`, so changing it now would change nothing. Move the lines "
+                f"that use it into the cell. It reads: {plain}."
+            )
 
 
-def compare(table: Bench, blank: Experiment, deadline: float) -> Experiment:
-    """The change goes first, so that one which fails does so at once; after that the order alternates."""
-    changes, began = blank.changes, perf_counter()
-    table.share = lambda: min(1.0, (perf_counter() - began) / max(1.0, deadline - began))
-    table.across_epochs |= needs_epoch_end(changes)
-    before: list[Trial] = []
-    after: list[Trial] = []
-    notes: list[str] = []
-    most_s, result = max(0.7, (deadline - began) / 8), None
-    while len(after) < MOST_ROUNDS:
-        pair = {}
-        try:
-            for changed in (True, False) if len(after) % 2 == 0 else (False, True):
-                table.status = f"Round {len(after) + 1}: {blank.label if changed else 'as it is'}"
-                pair[changed] = table.trial(changes if changed else {}, WINDOW_S, most_s)
-        except Stopped:
-            if not after:
-                raise
-            notes.append("Stopped early.")
-            break
-        if not after:
-            _check_batch(table, changes, pair[False], pair[True])
-            deadline += min(pair[False].preamble_s, pair[True].preamble_s)  # that much is promised on top
-        elif pair[False].cached != before[-1].cached or pair[False].cached != pair[True].cached:
-            if len(after) > 1 or not pair[False].cached:  # the unread files have run out
-                break
-            before, after = [], []
-        before.append(pair[False])
-        after.append(pair[True])
-        result = _estimate(before, after)
-        if result.clear or perf_counter() + 1.1 * (pair[False].seconds + pair[True].seconds) > deadline:
-            break
-    assert result
-    if not table.counts_samples and ({"batch_size", "variables"} & changes.keys()):
+def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment:
+    """Measure `blank`'s changes, for at most `most_s` or until the sandbox's deadline, and fill in the result."""
+    record = runner.record
+    runner.across_epochs |= changes.needs_epoch_end(blank.changes)
+    rounds = _run_rounds(runner, blank, most_s)
+    result = _estimate(rounds)
+    before = _arm(runner, [one.before for one in rounds])
+    after = _arm(runner, [one.after for one in rounds])
+    notes = ["Stopped early."] if runner.sandbox.deadline.stopped else []
+    if result.verdict == "undecided":
+        notes.append("The timings varied too much to tell: the machine is busy, or the reruns were few.")
+    if not runner.counts_samples and changes.may_resize_batches(blank.changes):
         notes.append("The samples in a step could not be counted, so this compares steps per second.")
-    if result.verdict == "no-difference" and result.high > UNSURE * result.low:
-        notes.append("The timings varied too much to tell: the machine is busy, or the reruns were few. Try again.")
-    old, new = _arm(table, before), _arm(table, after)
-    text, place = code_to_keep(_facts(table), changes) if result.verdict == "faster" else (None, None)
-    notes += [*_fairness(table, blank, old), *_epochs(table, old, new), caution(table.record, changes) or ""]
-    figures: dict[str, Any] = {"speedup": result.speedup, "low": result.low, "high": result.high}
-    reason = " ".join(filter(None, notes)) or None
+    notes += caveats.about_copy(record, rounds[0].before.record)
+    notes += caveats.about_evaluation(runner)
+    notes += caveats.about_speed(runner, before, blank.predicted)
+    notes += caveats.about_job(record, before, after)
+    notes += [changes.caution(record, blank.changes) or "", *runner.sandbox.notes()]
+    code, code_at = code_to_keep(runner.facts, blank.changes) if result.verdict == "faster" else (None, None)
     return replace(
-        blank, verdict=result.verdict, reason=reason, code=text, code_at=place, before=old, after=new, **figures
+        blank,
+        verdict=result.verdict,
+        speedup=result.speedup,
+        low=result.low,
+        high=result.high,
+        reason=" ".join(note for note in notes if note) or None,
+        code=code,
+        code_at=code_at,
+        before=before,
+        after=after,
     )
 
 
-def _facts(table: Bench) -> Facts:
-    cell = table.box.start.cell
-    return Facts(
-        table.record, table.findings, cell.sources(), cell.source, table.loader_names, table.made_at, table.packages
-    )
+def _run_rounds(runner: TrialRunner, blank: Experiment, most_s: float) -> list[Round]:
+    """At least one round, or an error."""
+    deadline = runner.sandbox.deadline
+    spare_s = max(0.0, deadline.left_s - most_s)
+    runner.sandbox.prepare()
+    trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
+    rounds: list[Round] = []
+    while len(rounds) < MOST_ROUNDS:
+        try:
+            latest = _run_round(runner, blank, len(rounds) + 1, trial_s)
+        except Ended:
+            if not rounds:
+                raise
+            break
+        if not rounds:
+            _check_took_effect(runner, blank.changes, latest)
+        elif len({rounds[-1].before.cached, latest.before.cached, latest.after.cached}) > 1:
+            # The unread files have run out. Keep the cold rounds if there are two, or else begin again warm.
+            if len(rounds) > 1 or not latest.before.cached:
+                break
+            rounds.clear()
+        rounds.append(latest)
+        next_round_s = NEXT_ROUND * (latest.before.seconds + latest.after.seconds)
+        is_first = len(rounds) == 1  # it pays for imports and compiling, so the second is always tried
+        if _estimate(rounds).clear or (not is_first and next_round_s > deadline.left_s - spare_s):
+            break
+    return rounds
 
 
-def _estimate(before: list[Trial], after: list[Trial]) -> Estimate:
-    pairs = list(zip(before, after))
-    return estimate([b.throughput / a.throughput for a, b in pairs], [math.hypot(a.error, b.error) for a, b in pairs])
+def _run_round(runner: TrialRunner, blank: Experiment, number: int, trial_s: float) -> Round:
+    """The change goes first, so that one which fails does so at once. After that the order alternates."""
+
+    def baseline() -> Trial:
+        runner.sandbox.deadline.announce(f"Round {number}: as it is")
+        return runner.trial({}, trial_s)
+
+    def changed() -> Trial:
+        runner.sandbox.deadline.announce(f"Round {number}: {blank.label}")
+        return runner.trial(blank.changes, trial_s)
+
+    if number % 2 == 0:
+        before = baseline()
+        return Round(before, changed())
+    try:
+        after = changed()
+    except Failed:
+        if number == 1 and blank.changes:
+            with suppress(Ended):
+                baseline()  # if this fails too, the change is not to blame
+        if runner.sandbox.deadline.stopped:
+            raise Stopped from None
+        raise
+    return Round(baseline(), after)
 
 
-def _check_batch(table: Bench, changes: Changes, before: Trial, after: Trial) -> None:
-    asked = changes.get("batch_size", 0)
-    differs = asked and table.loader and asked != table.loader.batch_size and abs(asked / before.batch - 1) > 0.2
-    if differs and table.counts_samples and abs(after.batch / before.batch - 1) < 0.02:
-        raise Refused(
-            f"The batches stayed at {number(after.batch)} samples: the sampler fixed them when it was made, or they "
-            "hold all of the data. Build the loader inside the cell from a variable, and try variables={'NAME': value}."
-        )
+def _check_took_effect(runner: TrialRunner, asked: Changes, first: Round) -> None:
+    if runner.counts_samples:
+        for change, value in changes.selected(asked):
+            if reason := change.had_no_effect(value, runner.record, first.before.batch, first.after.batch):
+                raise Refused(reason)
 
 
-def _arm(table: Bench, trials: list[Trial]) -> Arm:
+def _estimate(rounds: list[Round]) -> Estimate:
+    ratios = [after.throughput / before.throughput for before, after in rounds]
+    return estimate(ratios, [math.hypot(before.error, after.error) for before, after in rounds])
+
+
+def _arm(runner: TrialRunner, trials: list[Trial]) -> Arm:
     throughput = mean_throughput(trials)
-    totals = Totals.of(span for t in trials for span in t.record.spans if span.stage == main_stage(t.record))
-    phases = {
-        name: totals.share(name) / throughput for name in PHASES if totals.phases[name] or name != "communication"
-    }
+    spans = [span for trial in trials for span in trial.record.spans if span.stage == main_stage(trial.record)]
+    totals = Totals.of(spans)
+    names = [name for name in PHASES if totals.phases[name] or name != "communication"]
+    phases = {name: totals.share(name) / throughput for name in names}
+    samples = runner.epoch_samples if runner.counts_samples else None
+    return Arm(throughput, phases, _bottleneck(trials, totals), samples / throughput if samples else None)
+
+
+def _bottleneck(trials: list[Trial], totals: Totals) -> str:
     typical = sorted(trials, key=lambda trial: trial.throughput)[len(trials) // 2].record
-    # What the cell does before its loop, and trends, look large in so short a run.
-    findings = diagnose(replace(typical, spans=tuple(span for span in typical.spans if span.stage != "outside")))
-    found = next((f for f in findings if f.id not in ("too-short", "slowdown", "memory-growth", "gpu-unused")), None)
-    largest = max(phases, key=lambda name: phases[name])
-    bottleneck = found.title if found else f"{largest.capitalize()} takes {percent(totals.share(largest))} of a step"
-    samples = table.epoch_samples if table.counts_samples else None
-    return Arm(throughput, phases, bottleneck, samples / throughput if samples else None)
-
-
-def _fairness(table: Bench, blank: Experiment, baseline: Arm) -> list[str]:
-    """Where the baseline is not the run that the user saw."""
-    notes, record, recorded = [], table.record, table.loop
-    for name in table.box.moved:
-        notes.append(f"`{name}` has been rebound since the run; the rerun used the value that the run had.")
-    evaluating = stage_totals(record, "evaluation").seconds if table.training else 0.0
-    if not table.whole_passes and evaluating > 0.15 * (evaluating + recorded.seconds):
-        notes.append(
-            f"Evaluation, {percent(evaluating / (evaluating + recorded.seconds))} of the loop, is not in this figure."
-        )
-    if not recorded.throughput or not table.counts_samples:
-        return notes
-    rates = f"{number(baseline.throughput)} samples/s, against {number(recorded.throughput)} in the run"
-    if table.waits_for_files and baseline.phases["data"] * 2 < recorded.phases["data"] / recorded.samples:
-        gain = f", and should gain about {blank.predicted:.1f}× from this change" if blank.predicted else ""
-        notes.append(
-            f"The files are cached now: the baseline made {rates}. A fresh job will see the run's speed{gain}."
-        )
-    elif baseline.throughput > UNLIKE * recorded.throughput:
-        notes.append(
-            f"The baseline made {rates}: caches are warm, and a short rerun has no loggers, output or late "
-            "checkpoints. The whole cell will gain less."
-        )
-    elif baseline.throughput * UNLIKE < recorded.throughput and not table.whole_passes:
-        notes.append(f"The baseline made only {rates}, so the machine is busier now.")
-    return notes
-
-
-def _epochs(table: Bench, old: Arm, new: Arm) -> list[str]:
-    ends_at = table.record.machine.job_ends_at
-    if not (ends_at and old.epoch_s and new.epoch_s) or (left_s := ends_at - time.time()) <= 0:
-        return []
-    epochs = f"{number(left_s / old.epoch_s)} epochs as it is, and {number(left_s / new.epoch_s)} with the change"
-    return [f"The job has {duration(left_s)} left: {epochs}."]
+    in_the_loop = tuple(span for span in typical.spans if span.stage != "outside")
+    for finding in diagnose(replace(typical, spans=in_the_loop)):
+        if finding.id not in _NOT_OF_THE_LOOP:
+            return finding.title
+    largest = max(PHASES, key=totals.share)
+    return f"{largest.capitalize()} takes {percent(totals.share(largest))} of a step"

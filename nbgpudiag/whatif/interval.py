@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 from nbgpudiag.record.results import Verdict
 
 NOTICEABLE = 0.03
+WORTH_KNOWING = 1.15  # an interval that holds both 1 and a gain or loss this large decides nothing
 # Student's t for 98 %, by degrees of freedom. Wider than 95 %, because the result is looked at after every round.
 _T = (31.82, 6.96, 4.54, 3.75, 3.36, 3.14, 3.00, 2.90, 2.82, 2.76, 2.72, 2.68, 2.65)
 
@@ -24,14 +25,15 @@ class Estimate:
     @property
     def verdict(self) -> Verdict:
         if self.low <= 1 <= self.high or abs(self.speedup - 1) < NOTICEABLE:
-            return "no-difference"
+            is_wide = self.high > WORTH_KNOWING or self.low < 1 / WORTH_KNOWING
+            return "undecided" if is_wide else "no-difference"
         return "faster" if self.speedup > 1 else "slower"
 
     @property
     def clear(self) -> bool:
         """More rounds would neither change the verdict nor much the figure."""
         margin = self.high / self.speedup - 1
-        if self.rounds < 3:
+        if self.rounds < 3 or self.verdict == "undecided":
             return False
         if self.verdict == "no-difference":
             return margin < NOTICEABLE + 0.01

@@ -22,7 +22,7 @@ from nbgpudiag.measure.passive import attribute
 from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.source import locate
 from nbgpudiag.record.model import Location, Record
-from nbgpudiag.whatif.scope import refuse
+from nbgpudiag.sandbox.effects.scope import refuse
 
 # Called as `replace(owner, name, instead)`: patches a function for the rerun's threads, until the rerun ends.
 Replace = Callable[[Any, str, Callable[..., Any]], None]
@@ -260,6 +260,8 @@ class _ReorderedSampler:
         self._sampler = sampler
         self._loaders = loaders
         self._repeat_to = repeat_to
+        if batch_size := attribute(sampler, "batch_size"):  # the recorder reads only stored attributes
+            self.batch_size = batch_size
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sampler, name)

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader
 from nbgpudiag.measure.loaders import core_dataset
 from nbgpudiag.measure.passive import attribute, attributes, is_a, items
 from nbgpudiag.measure.patches import Patches
-from nbgpudiag.whatif.objects import is_users
+from nbgpudiag.sandbox.user_code import is_users
 
 
 class Blocked(enum.Enum):

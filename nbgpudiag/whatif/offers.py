@@ -6,23 +6,34 @@ from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Offer, Report
 from nbgpudiag.record.units import duration
-from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, predict
+from nbgpudiag.sandbox import plan, sandbox
+from nbgpudiag.whatif import time_limit
+from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, predict, step_growth
 from nbgpudiag.whatif.changes.base import Button
-from nbgpudiag.whatif.rerun import why_not
 from nbgpudiag.whatif.start import Start
 
-LIMITS = (
-    "A what-if reruns a few steps of your cell, for up to 20 s, and puts your variables, model and files back. "
-    "It cannot undo network calls, or writes by native code that it does not know."
-)
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
+
+
+def invitation(record: Record, start: Start) -> str:
+    """What to know before pressing any of the buttons."""
+    limit = duration(time_limit.for_what_if(record, start, 1.0))
+    text = f"A what-if reruns a few steps of your cell on a copy, for up to {limit}."
+    if reason := plan.kernel_reason(record, start):
+        return (
+            f"{text} {reason}, so that happens inside the kernel, where it is less protected: the system does not "
+            "block unknown writers, and the time limit may be overrun."
+        )
+    if not plan.is_confined():
+        return f"{text} Your variables and model stay as they are. {sandbox.UNCONFINED}"
+    return f"{text} Your variables, model and files stay as they are, and nothing is uploaded."
 
 
 def refusal(record: Record, start: Start | None, changes: Changes) -> str | None:
     """Say why a what-if with these changes would be refused, as far as that is known without trying."""
     if start and (reason := obstacle(record, changes, start.obstacles)):
         return reason
-    return why_not(start)
+    return sandbox.obstacle(start)
 
 
 def offers(report: Report, start: Start | None) -> list[Offer]:
@@ -35,17 +46,36 @@ def offers(report: Report, start: Start | None) -> list[Offer]:
 def _offer(change: Change, button: Button, record: Record, start: Start | None) -> Offer:
     changes = {change.key: button.value}
     notes = [caution(record, changes), _wait_note(record)]
-    warning = " ".join(note for note in notes if note) or None
     if reason := refusal(record, start, changes) or button.useless:
-        return Offer(button.name, changes, caution=warning, refusal=reason, primary=button.primary)
+        return Offer(button.name, changes, caution=_joined(notes), refusal=reason, primary=button.primary)
+    assert start
+    growth = step_growth(record, changes)
+    seconds = time_limit.for_what_if(record, start, growth)
+    if seconds > time_limit.for_what_if(record, start, 1.0):
+        notes.append(f"Takes up to {duration(seconds)}.")
     return Offer(
         button.name,
         changes,
         detail=change.detail(button.value, record),
         predicted=predict(record, changes),
-        caution=warning,
+        caution=_joined([*notes, *sandbox_cautions(record, start, growth)]),
         primary=button.primary,
+        seconds=seconds,
     )
+
+
+def sandbox_cautions(record: Record, start: Start, growth: float = 1.0) -> list[str]:
+    """What any button that reruns the cell must say."""
+    cautions = []
+    if plan.must_park(record, start, growth):
+        cautions.append("Your tensors wait on the host meanwhile.")
+    if plan.kernel_reason(record, start):
+        cautions.append("Less protected: it runs inside the kernel.")
+    return cautions
+
+
+def _joined(notes: list[str | None]) -> str | None:
+    return " ".join(note for note in notes if note) or None
 
 
 def _wait_note(record: Record) -> str | None:

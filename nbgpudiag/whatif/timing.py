@@ -12,14 +12,12 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.recorder import Halt
+from nbgpudiag.measure.halt import Halt
 from nbgpudiag.whatif.loaders import Loaders
 
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %
 SHORTEST_STEP_S = 1e-5  # no step is really shorter; it bounds a block's size
 POLL_S = 2e-4  # between looks at a CUDA event: short against a block
-# In warm-up the allocator grows, cuDNN chooses its algorithms, and forked pages are copied.
-WARM_UP_S = 0.12
 WARM_UP_STEPS = 3
 LONG_STEP_S = 0.4  # after a step this long, one more is all the warm-up that can be afforded
 LEAST_STEPS = 8  # in a window, while there is time
@@ -36,6 +34,7 @@ class Pace:
     window_s: float
     most_s: float
     step_s: float  # as recorded
+    warm_up_s: float
     training: bool = True  # false for a cell that only evaluates
     whole_passes: bool = False  # epochs are so short that they are timed whole, with their ends
     most_steps: float = math.inf
@@ -158,7 +157,7 @@ class Stopwatch:
         step_s = elapsed_s / (self.steps - 1) if self.steps > 1 else self._pace.step_s
         if not self._backlog_dropped:
             slow = step_s > LONG_STEP_S
-            warm = self.steps >= WARM_UP_STEPS - 1 and elapsed_s >= WARM_UP_S
+            warm = self.steps >= WARM_UP_STEPS - 1 and elapsed_s >= self._pace.warm_up_s
             if not slow and not warm:
                 return
             self._backlog_dropped = True

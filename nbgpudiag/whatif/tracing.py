@@ -1,19 +1,67 @@
-"""`run.trace()`: a few steps of the cell again, isolated like a what-if and under `torch.profiler`."""
+"""`run.trace()`: a few steps of the cell again, in the sandbox and under `torch.profiler`."""
 
 from __future__ import annotations
 
-from nbgpudiag.measure.recorder import Halt
+from dataclasses import dataclass
+
+from nbgpudiag.measure.halt import Halt
 from nbgpudiag.measure.trace.capture import Capture, profiler_is_on
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole
-from nbgpudiag.whatif.progress import Refused, Watcher
-from nbgpudiag.whatif.rerun import isolated_steps
+from nbgpudiag.record.units import duration
+from nbgpudiag.sandbox.deadline import Deadline, Watcher
+from nbgpudiag.sandbox.effects.file_overlay import FileView
+from nbgpudiag.sandbox.errors import Crashed, OutOfTime, Refused, Stopped
+from nbgpudiag.sandbox.rerun import Rerun
+from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
+from nbgpudiag.whatif import failures, time_limit
 from nbgpudiag.whatif.start import Start
 
 MAX_STEPS = 200
-_WARM_UP_STEPS = 3  # cuDNN's choice of algorithms and the allocator's growth are over by then
+WARM_UP_STEPS = 2  # cuDNN's choice of algorithms and the allocator's growth are over by then
+OTHER_STEPS = 3  # the first, CUPTI's own warm-up, and one whose start ends the last that is traced
+TRACING_COST = 4  # a traced step, with its share of writing and reading the trace, against a plain one
+PROFILER_START_S = 15.0  # its first start imports PyTorch's compiler, and CUPTI has been seen to stall for 5 s
 _OTHER_PROFILER = "torch.profiler is already on, and starting it again would empty its trace. Stop that one first."
+
+
+@dataclass(frozen=True)
+class _TracedRerun:
+    """A task for `Sandbox.run`. It returns the summary and the gzipped trace, or else the rerun's record."""
+
+    steps: int
+    warm_up_steps: int
+    trains: bool
+    on_gpu: bool
+
+    def __call__(self, rerun: Rerun) -> tuple[Kernels, bytes] | Record:
+        capture = Capture(self.on_gpu)
+        turns = 0
+        meets_another = False
+
+        def on_step(training: bool, samples: int) -> None:
+            nonlocal turns, meets_another
+            meets_another = turns <= self.warm_up_steps and profiler_is_on()
+            if not meets_another and (training == self.trains or turns > self.warm_up_steps):
+                if turns >= self.warm_up_steps:
+                    capture.turn()
+                turns += 1
+            if meets_another or capture.steps == self.steps:
+                capture.stop()
+                raise Halt
+
+        with capture:
+            record = rerun.run(on_step)
+            if meets_another:
+                raise Refused(_OTHER_PROFILER)
+            return capture.finish() if capture.steps else record
+
+
+def limit_s(record: Record, start: Start, steps: int) -> float:
+    return PROFILER_START_S + time_limit.for_reruns(
+        record, start, 1, WARM_UP_STEPS + OTHER_STEPS + TRACING_COST * steps
+    )
 
 
 def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> tuple[Kernels, bytes]:
@@ -22,37 +70,35 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
         raise ValueError(f"steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r}.")
     if record.member:
         raise Refused("Several ranks cannot be rerun safely. Trace them with torch.profiler, and load its folder.")
-    if start is None:
-        raise Refused("This run has no cell to rerun: it was loaded, or came from profile(). Use %%gpudiag.")
+    if reason := obstacle(start):
+        raise Refused(reason)
     if profiler_is_on():
         raise Refused(_OTHER_PROFILER)
+    assert start
     trains = any(record.steps.training)
     available = sum(record.steps.training) if trains else whole(record).steps
-    waiting = max(0, min(_WARM_UP_STEPS - 1, available - steps - 3))
-    capture, turns = Capture(record.on_gpu), 0
-    refusal: str | None = None
+    task = _TracedRerun(steps, max(0, min(WARM_UP_STEPS, available - steps - OTHER_STEPS)), trains, record.on_gpu)
+    deadline = Deadline(limit_s(record, start, steps), watcher)
+    deadline.status = "Tracing kernels"
+    try:
+        with Sandbox(record, start, deadline) as sandbox:
+            result = _run(task, sandbox)
+    except Stopped:
+        raise Refused("The trace was stopped.") from None
+    except OutOfTime:
+        raise Refused(f"The trace did not finish within {duration(deadline.seconds)}. Trace fewer steps.") from None
+    except Crashed as error:
+        raise Refused(failures.reason_for(error, deadline.seconds)) from None
+    if isinstance(result, Record):
+        cause = f"failed ({result.error})" if result.outcome == "failed" else "has too few steps; it needs four"
+        raise Refused(f"Nothing could be traced: the cell {cause}.")
+    return result
 
-    def on_step(training: bool, samples: int) -> None:
-        nonlocal turns, refusal
-        if watcher.should_stop():
-            refusal = "The trace was stopped."
-        elif turns <= waiting and profiler_is_on():
-            refusal = _OTHER_PROFILER
-        elif training == trains or turns > waiting:
-            if turns >= waiting:
-                capture.turn()
-            turns += 1
-            watcher.progress("Tracing kernels", turns / (waiting + steps + 3))
-        if refusal or capture.steps == steps:
-            capture.stop()
-            raise Halt
 
-    watcher.progress("Starting the profiler", 0.0)
-    with capture:
-        rerun = isolated_steps(start, on_step)
-        if refusal:
-            raise Refused(refusal)
-        if not capture.steps:
-            cause = f"failed ({rerun.error})" if rerun.outcome == "failed" else "has too few steps; it needs four"
-            raise Refused(f"Nothing could be traced: the cell {cause}.")
-        return capture.finish()
+def _run(task: _TracedRerun, sandbox: Sandbox) -> tuple[Kernels, bytes] | Record:
+    result = sandbox.run(task, FileView())
+    if isinstance(result, Record) and failures.is_out_of_gpu_memory(result.error) and sandbox.make_room():
+        result = sandbox.run(task, FileView())
+    if isinstance(result, Record) and not result.steps.training:  # it may have resumed from the run's last checkpoint
+        result = sandbox.run(task, FileView(hide_after=sandbox.start.time))
+    return result

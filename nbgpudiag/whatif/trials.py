@@ -3,42 +3,38 @@
 from __future__ import annotations
 
 import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean, stdev
 from time import perf_counter
 from typing import Any
 
 from nbgpudiag.diagnose.predict import main_loader
-from nbgpudiag.measure.recorder import Halt
-from nbgpudiag.record.model import Location, Record
+from nbgpudiag.record.model import Record, Steps
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady
-from nbgpudiag.whatif import obstacles
-from nbgpudiag.whatif.changes import Changes, needs_loader, timed_card
-from nbgpudiag.whatif.containment import callers
-from nbgpudiag.whatif.loaders import Loaders, Reading
-from nbgpudiag.whatif.progress import Refused, Watcher
-from nbgpudiag.whatif.rerun import Sandbox, sandbox
-from nbgpudiag.whatif.scope import outside
-from nbgpudiag.whatif.start import Start
-from nbgpudiag.whatif.timing import Block, Pace, Stopwatch
+from nbgpudiag.sandbox.effects.file_overlay import FileView
+from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.sandbox import Sandbox
+from nbgpudiag.whatif import failures, obstacles
+from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, step_growth, without_values
+from nbgpudiag.whatif.failures import Failed
+from nbgpudiag.whatif.loaders import Reading
+from nbgpudiag.whatif.source_edit import Facts
+from nbgpudiag.whatif.timed_rerun import TimedRerun, Timing
+from nbgpudiag.whatif.timing import Block, Pace
 
-SHORT_EPOCH_S, SHORT_EPOCH_STEPS = 0.8, 4  # up to either, epochs are timed whole
-STALLS = 0.1  # with this share of the loop in rare pauses, reruns are made longer, to meet them
+WINDOW_S = 0.5  # of steady steps in each rerun
+WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
+# Epochs up to either size are timed whole, since their ends matter. The run must have shown a few of them.
+SHORT_EPOCH_S = 0.8
+SHORT_EPOCH_STEPS = 4
+LEAST_EPOCHS = 3
+STALLED_SHARE = 0.1  # with this share of the loop in rare pauses, reruns are made longer, to meet them
+STALLED_WINDOWS = 4
 COPYING_S = 1.5  # spent on filling the local copy
-
-
-class Failed(Exception):
-    """The cell could not run with these changes."""
-
-
-class Stopped(Exception):
-    """The user pressed Stop."""
+TURNOVERS = 2  # timed for each set of changes; the shorter counts
+ERROR_PARTS = 4  # a window is cut into this many, whose spread gives its error
+UNKNOWN_ERROR = 0.1  # of a single block
 
 
 @dataclass(frozen=True)
@@ -48,82 +44,53 @@ class Trial:
     batch: float  # samples a step
     record: Record
     seconds: float  # all that it took
-    preamble_s: float  # of that, before the first step
     cached: bool  # it had to read files that were read before
 
 
-@contextmanager
-def bench(report: Report, start: Start | None, watcher: Watcher, variables: Any = None) -> Iterator[Bench]:
-    with sandbox(start, watcher.should_stop, variables, to_host=not report.record.on_gpu) as box:
-        made = Bench(report, box, watcher)
-        try:
-            yield made
-        finally:
-            if made.mirror:
-                shutil.rmtree(made.mirror, ignore_errors=True)
+class TrialRunner:
+    """Runs trials in a sandbox, and keeps what one must know of the others."""
 
-
-class Bench:
-    def __init__(self, report: Report, box: Sandbox, watcher: Watcher) -> None:
-        self.findings = report.findings
-        self.record, self.box, self._watcher = report.record, box, watcher
-        record, self.loader = report.record, main_loader(report.record)
-        self.loop, loader = steady(record), self.loader
+    def __init__(self, report: Report, sandbox: Sandbox) -> None:
+        record = report.record
+        self.report = report
+        self.record = record
+        self.sandbox = sandbox
+        self.loader = main_loader(record)
         self.training = main_stage(record) != "evaluation" and any(record.steps.training)
-        passes = loader.passes if loader else 0
-        looping_s = sum(stage_totals(record, stage).seconds for stage in ("training", "evaluation"))
-        self.whole_passes = bool(
-            loader
-            and passes >= 3
-            and (looping_s / passes <= SHORT_EPOCH_S or loader.batches / passes <= SHORT_EPOCH_STEPS)
-        )
+        self.whole_passes = self._has_short_epochs()
         self.waits_for_files = any(finding.id == "slow-storage" for finding in report.findings)
-        unread = loader and passes == 1 and loader.batches < (loader.length or 0)
-        self._reading = Reading(loader.samples) if loader and unread and self.waits_for_files else None
-        stalled_s = sum(sum(span.stalls.values()) for span in record.spans if span.stage == main_stage(record))
-        self._stalls = stalled_s > STALLS * self.loop.seconds
-        self._turnovers: dict[str, list[float]] = {}
-        self._copied: dict[Any, tuple[list[Any], int]] = {}  # by batch size: the batches in the local copy
-        self.mirror: str | None = None
-        self.across_epochs = passes > 1
-        self.counts_samples, self._proven = True, False
-        self.packages: set[str] = set()  # those that the loop runs in
-        self.loader_names: list[str] = []
-        self.made_at: Location | None = None
-        self.status = ""
-        self.share: Callable[[], float] = float
+        self.across_epochs = bool(self.loader and self.loader.passes > 1)
+        self.counts_samples = True
+        self._outline = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
+        self._reading = self._unread_rows()
+        self._hide_after: float | None = None
+        self._has_made_steps = False
+        self._turnovers: dict[str, list[float]] = {}  # by the changes
+        self._copied: dict[float, Timing] = {}  # by the growth of a batch: the rerun that filled the local copy
+        self._latest: Timing | None = None
 
-    def trial(self, changes: Changes, window_s: float, most_s: float) -> Trial:
-        """Raises Refused, Failed or Stopped."""
-        window_s *= 4 if self._stalls else 1
-        began, pace = perf_counter(), Pace(window_s, most_s, self.loop.step_s or 0.0, self.training, self.whole_passes)
-        replay: list[Any] = []
-        if changes.get("local_data"):
-            replay, steps = self._copy_files(changes, pace)
-            began, pace = perf_counter(), pace if replay else replace(pace, most_steps=steps)
-        loaders, watch, record, extra_s = self._run(changes, pace, replay)
-        blocks = watch.steady()
-        if not blocks:
-            raise Failed(
-                f"The rerun made {watch.steps} training steps, too few to time. Give the cell more data or epochs."
-            )
-        seconds, samples = sum(block.seconds for block in blocks), sum(block.samples for block in blocks)
-        steps = sum(block.steps for block in blocks)
-        self.counts_samples &= watch.counts_samples
-        if extra_s and self.loader:
-            # The first batch's own loading is in the steps already, as far as they wait for data.
-            waited_s = (
-                seconds / steps * changes.get("num_workers", self.loader.num_workers) * steady(record).share("data")
-            )
-            seconds += max(0.0, extra_s - waited_s) * samples / (self.epoch_samples or math.inf)
-        cached = bool(loaders.reading and loaders.reading.ran_out)
-        preamble_s = watch.first_s - watch.began_s - seconds / steps
-        # Warm-up, and the batches that were thrown away, are no part of the breakdown.
-        spans = tuple(span for span in record.spans if span.start_s >= watch.warm_s - watch.began_s)
-        record = replace(record, spans=spans) if any(span.steps for span in spans) else record
-        return Trial(
-            samples / seconds, _error(blocks), samples / steps, record, perf_counter() - began, preamble_s, cached
-        )
+    def _has_short_epochs(self) -> bool:
+        loader = self.loader
+        if loader is None or loader.passes < LEAST_EPOCHS:
+            return False
+        looping_s = sum(stage_totals(self.record, stage).seconds for stage in ("training", "evaluation"))
+        return looping_s / loader.passes <= SHORT_EPOCH_S or loader.batches / loader.passes <= SHORT_EPOCH_STEPS
+
+    def _unread_rows(self) -> Reading | None:
+        """Where the run waited for files and left some unread, the reruns read those, which no cache holds."""
+        loader = self.loader
+        if loader and self.waits_for_files and loader.passes == 1 and loader.batches < (loader.length or 0):
+            return Reading(loader.samples)
+        return None
+
+    @property
+    def facts(self) -> Facts:
+        """For the code to keep. There must have been a trial."""
+        cell = self.sandbox.start.cell
+        latest = self._latest
+        assert latest
+        about_loader = latest.loader_names, latest.loader_made_at
+        return Facts(self.record, self.report.findings, cell.sources(), cell.source, *about_loader, latest.packages)
 
     @property
     def epoch_samples(self) -> float | None:
@@ -136,110 +103,113 @@ class Bench:
             return loader.length * loader.samples / loader.batches
         return loader.samples if self.record.outcome == "finished" else None
 
-    def _run(self, changes: Changes, pace: Pace, replay: list[Any]) -> tuple[Loaders, Stopwatch, Record, float]:
-        loaders, watch, record = self._once(changes, pace, replay)
-        if not (self._proven or watch.steps > 1 or "OutOfMemory" in (record.error or "")):
-            self.box.hide_after = self.box.start.time  # it may have resumed from the run's own last checkpoint
-            if (again := self._once(changes, pace, replay))[1].steps > 1:
-                loaders, watch, record = again
-            else:
-                self.box.hide_after = None
-        self._proven |= watch.steps > 1
-        if record.outcome == "failed":
-            raise _explained(record, changes)
-        if loaders.fed_id is None and needs_loader(changes):
+    def trial(self, changes: Changes, most_s: float) -> Trial:
+        """`most_s` is as in `Pace`. Raises Failed, and what `Sandbox.run` raises."""
+        task = TimedRerun(self._outline, without_values(changes), self._pace(most_s), self._reading)
+        if reads_local_copy(changes):
+            task = self._after_copying_files(task)
+        turnovers = self._turnovers.setdefault(repr(task.changes), [])
+        times_turnover = self.across_epochs and not self.whole_passes and len(turnovers) < TURNOVERS
+        began_s = perf_counter()
+        timing = self._run(replace(task, times_turnover=times_turnover))
+        if times_turnover:
+            turnovers.append(timing.turnover_s)
+        if not timing.blocks:
+            raise Failed(
+                f"The rerun made {timing.steps} training steps, too few to time. Give the cell more data or epochs."
+            )
+        self.counts_samples &= timing.counts_samples
+        seconds = sum(block.seconds for block in timing.blocks)
+        samples = sum(block.samples for block in timing.blocks)
+        steps = sum(block.steps for block in timing.blocks)
+        restart_s = self._restart_s(min(turnovers, default=0.0), timing.record, seconds / steps)
+        seconds += restart_s * samples / (self.epoch_samples or math.inf)
+        cached = bool(timing.reading and timing.reading.ran_out)
+        elapsed_s = perf_counter() - began_s
+        return Trial(samples / seconds, _error(timing.blocks), samples / steps, timing.record, elapsed_s, cached)
+
+    def _pace(self, most_s: float) -> Pace:
+        loop = steady(self.record)
+        stage = main_stage(self.record)
+        stalled_s = sum(sum(span.stalls.values()) for span in self.record.spans if span.stage == stage)
+        window_s = WINDOW_S * STALLED_WINDOWS if stalled_s > STALLED_SHARE * loop.seconds else WINDOW_S
+        return Pace(window_s, most_s, loop.step_s or 0.0, WARM_UP_S, self.training, self.whole_passes)
+
+    @staticmethod
+    def _restart_s(turnover_s: float, record: Record, step_s: float) -> float:
+        """What an epoch's end adds. Its first batch's loading is in the steps already, as far as they wait for data."""
+        loader = main_loader(record)
+        waited_s = step_s * (loader.num_workers if loader else 0) * steady(record).share("data")
+        return max(0.0, turnover_s - waited_s)
+
+    def _run(self, task: TimedRerun) -> Timing:
+        timing = self._once(task)
+        if failures.is_out_of_gpu_memory(timing.record.error):
+            if self.sandbox.make_room():
+                timing = self._once(task)
+        elif not self._has_made_steps and timing.steps <= 1:
+            timing = self._without_the_runs_files(task) or timing
+        self._has_made_steps |= timing.steps > 1
+        if timing.record.outcome == "failed":
+            raise failures.explained(timing.record.error or "an error", timing.failed_at, task.changes)
+        if needs_loader(task.changes) and not timing.read_a_loader:
             raise Refused(obstacles.UNCHANGEABLE)
-        self.made_at = self.made_at or loaders.made_at
-        self.loader_names = [name for name, loader in self.box.snapshot.loaders if id(loader) == loaders.fed_id]
-        return loaders, watch, record, min(self._turnovers.get(repr(changes), [0.0]))
+        self._reading = timing.reading or self._reading
+        self._latest = timing
+        return timing
 
-    def _once(self, changes: Changes, pace: Pace, replay: list[Any]) -> tuple[Loaders, Stopwatch, Record]:
+    def _without_the_runs_files(self, task: TimedRerun) -> Timing | None:
+        """A cell that makes no step may have resumed from the profiled run's own last checkpoint."""
+        self._hide_after = self.sandbox.start.time
+        timing = self._once(task)
+        if timing.steps > 1:
+            return timing
+        self._hide_after = None
+        return None
+
+    def _once(self, task: TimedRerun) -> Timing:
         storage = self.record.storage
-        local = {"mirror": self.mirror, "mirror_of": (storage and storage.mount) or "/"}
-        view = self.box.view(**local if changes.get("local_data") else {})
-        loaders = Loaders(self.record, self.whole_passes)
-        loaders.replay = replay
-        loaders.reading = None if replay else self._reading
-        shown_at, checked = 0.0, False
+        mount = (storage and storage.mount) or "/"
+        return self.sandbox.run(task, FileView(self._hide_after, mount if reads_local_copy(task.changes) else None))
 
-        def on_block(steps: int) -> None:
-            nonlocal shown_at, checked
-            if steps and not checked:
-                checked = True
-                self.packages = {caller.partition(".")[0] for caller in callers()}
-                for callback in self.box.after_first_step:
-                    callback()
-            if perf_counter() - shown_at > 0.25:
-                shown_at = perf_counter()
-                with outside():
-                    self._watcher.progress(self.status, self.share())
-            if self._watcher.should_stop():
-                raise Halt
-
-        def cross_an_epoch() -> None:
-            times = self._turnovers.setdefault(repr(changes), []) if loaders.workers else [0.0] * 2
-            if len(times) < 2 and self.across_epochs and not self.whole_passes and not self._watcher.should_stop():
-                times.append(loaders.time_turnover())
-            if not times:
-                times.append(0.0)
-
-        self._watcher.progress(self.status, self.share())
-        watch = Stopwatch(pace, loaders, timed_card(self.record, changes), on_block)
-        record = self.box.rerun(self.record, changes, view, loaders, watch, cross_an_epoch)
-        if self._watcher.should_stop():
-            raise Stopped
-        return loaders, watch, record
-
-    def _copy_files(self, changes: Changes, pace: Pace) -> tuple[list[Any], int]:
+    def _after_copying_files(self, task: TimedRerun) -> TimedRerun:
         """An untimed rerun copies what it reads. The timed ones then draw the same batches, again and again."""
-        if (key := changes.get("batch_size")) not in self._copied:
-            self.mirror = self.mirror or tempfile.mkdtemp(prefix="nbgpudiag-", dir=self.record.machine.local_folder)
-            status, self.status = self.status, "Copying the files that the rerun needs"
-            loaders, watch, _, _ = self._run(changes, replace(pace, window_s=COPYING_S, most_s=2 * COPYING_S), [])
-            self._turnovers.pop(repr(changes), None)
-            if not any(Path(self.mirror).iterdir()):
-                raise Refused(
-                    "The loop opened no data file that could be copied: its data is in memory, was opened before the "
-                    "cell, or is read by a library that cannot be followed. Copy the data by hand and change its path."
-                )
-            several = sum(one.training for one in self.record.loaders) > 1  # their batches would be mixed up
-            self.status, self._copied[key] = status, ([] if several else loaders.drawn[: watch.steps], watch.steps)
-        return self._copied[key]
+        growth = step_growth(self.record, task.changes)
+        if growth not in self._copied:
+            self._copied[growth] = self._copy_files(task)
+        copying = self._copied[growth]
+        has_one_loader = sum(loader.training for loader in self.record.loaders) <= 1  # or their batches would mix
+        replay: list[Any] = copying.drawn if has_one_loader else []
+        if replay:
+            return replace(task, replay=replay, reading=None)
+        return replace(task, pace=replace(task.pace, most_steps=copying.steps))
+
+    def _copy_files(self, task: TimedRerun) -> Timing:
+        deadline = self.sandbox.deadline
+        status = deadline.status
+        deadline.announce("Copying the files that the rerun needs")
+        pace = replace(task.pace, window_s=COPYING_S, most_s=2 * COPYING_S)
+        timing = self._run(replace(task, pace=pace, reports_drawn=True))
+        if not any(self.sandbox.scratch.local_copies.iterdir()):
+            raise Refused(
+                "The loop opened no data file that could be copied: its data is in memory, was opened before the "
+                "cell, or is read by a library that cannot be followed. Copy the data by hand and change its path."
+            )
+        deadline.announce(status)
+        return timing
 
 
 def _error(blocks: list[Block]) -> float:
-    count = min(4, len(blocks))
-    parts = [blocks[n * len(blocks) // count : (n + 1) * len(blocks) // count] for n in range(count)]
-    logs = [math.log(max(1, sum(b.samples for b in part)) / max(1e-9, sum(b.seconds for b in part))) for part in parts]
-    return stdev(logs) / math.sqrt(count) if count > 1 else 0.1
-
-
-def _explained(record: Record, changes: Changes) -> Exception:
-    error = record.error or "an error"
-    if (
-        "re-initialize CUDA" in error
-        or "cannot pin 'torch.cuda" in error
-        or ("worker" in error and "initialization error" in error)
-    ):
-        return Refused(obstacles.ON_CARD)
-    kind, _, message = error.partition(": ")
-    lines = message.strip().splitlines() or [""]
-    if "OutOfMemory" in kind or "out of memory" in message:
-        advice = (
-            "Try a smaller batch."
-            if "batch_size" in changes
-            else "Your own tensors stay on the card meanwhile: free some."
-        )
-        return Failed(f"The GPU ran out of memory. {advice}")
-    if "shared memory" in message or "Bus error" in message:
-        return Failed(
-            "A worker ran out of /dev/shm. Use fewer workers or a smaller batch, or ask for a larger /dev/shm."
-        )
-    told = lines[-1] if message.startswith("Caught ") else f"{kind}: {lines[0]}".removesuffix(": ")
-    advice = (
-        " If the batch size is also in a variable, add variables={'NAME': value}." if "batch_size" in changes else ""
-    )
-    return Failed(f"The rerun {'with the change ' if changes else ''}raised {told[:300].rstrip('.')}.{advice}")
+    count = min(ERROR_PARTS, len(blocks))
+    if count < 2:
+        return UNKNOWN_ERROR
+    log_rates = []
+    for number in range(count):
+        part = blocks[number * len(blocks) // count : (number + 1) * len(blocks) // count]
+        samples = sum(block.samples for block in part)
+        seconds = sum(block.seconds for block in part)
+        log_rates.append(math.log(max(1, samples) / max(1e-9, seconds)))
+    return stdev(log_rates) / math.sqrt(count)
 
 
 def mean_throughput(trials: list[Trial]) -> float:

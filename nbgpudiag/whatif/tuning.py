@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from nbgpudiag.record.results import Experiment, Report
 from nbgpudiag.record.units import counted
+from nbgpudiag.sandbox.deadline import Deadline, Watcher
+from nbgpudiag.sandbox.errors import Crashed, Refused
+from nbgpudiag.sandbox.sandbox import Sandbox
+from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, check_allowed, label, obstacle, predict, selected
 from nbgpudiag.whatif.changes.base import SearchState
-from nbgpudiag.whatif.experiment import CLICK_S, WINDOW_S, compare, without_result
+from nbgpudiag.whatif.experiment import compare
+from nbgpudiag.whatif.failures import Failed, without_result
+from nbgpudiag.whatif.obstacles import Found
 from nbgpudiag.whatif.offers import refusal
-from nbgpudiag.whatif.progress import Refused, Unwatched, Watcher
 from nbgpudiag.whatif.start import Start
-from nbgpudiag.whatif.trials import Bench, Failed, Trial, bench, mean_throughput
+from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
-USABLE_SHARE = 0.92  # of the time given; the rest is for cleaning up
-COMPARISON_SHARE = 0.35  # of the time given, kept for the final comparison, up to the time of one click
+COMPARISON_SHARE = 0.35  # of the time that is left once the sandbox is ready, kept for the final comparison
 PLANNED_TRIALS = 14  # one rerun may take this fraction of the search: about seven settings, each seen twice
 SHORTEST_TRIAL_S = 0.5  # enough for warm-up and a few steps
 MOST_SWEEPS = 3  # over all of the changes: workers, then what needs workers, then workers again
@@ -31,27 +33,28 @@ HOPELESS = (0.9, 1.0, 1.0)
 
 
 def tune(
-    report: Report, start: Start | None, seconds: float, allow: str | Iterable[str], watcher: Watcher | None
+    report: Report, start: Start | None, seconds: float, allow: str | Iterable[str], watcher: Watcher
 ) -> Experiment:
     """Search for the fastest settings within `seconds`. Raises ValueError for a bad `seconds` or `allow`."""
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-        raise ValueError(f"seconds must be a number above 0, not {seconds!r}.")
+    deadline = Deadline(time_limit.check(seconds), watcher)
     allowed = check_allowed(allow)
     record = report.record
-    began_s = perf_counter()
-    blank = Experiment({}, "refused", label="Tune")
+    blank = Experiment({}, "refused", label="Tune", seconds=deadline.seconds)
     if reason := refusal(record, start, {}):
         return replace(blank, reason=reason)
-    deadline_s = began_s + USABLE_SHARE * seconds
+    assert start
     try:
-        with bench(report, start, watcher or Unwatched()) as runner:
-            runner.share = lambda: min(1.0, (perf_counter() - began_s) / seconds)
-            search = _Search(runner, allowed, deadline_s - min(CLICK_S, COMPARISON_SHARE * seconds))
+        with Sandbox(record, start, deadline, workers=True) as sandbox:
+            sandbox.prepare()
+            runner = TrialRunner(report, sandbox)
+            comparison_s = COMPARISON_SHARE * deadline.left_s
+            search = _Search(runner, allowed, start.obstacles, comparison_s)
             best = search.run()
             if not best:
-                return replace(blank, verdict="no-difference", reason=_nothing_found(search, allowed))
+                reason = " ".join([_nothing_found(search, allowed), *sandbox.notes()])
+                return replace(blank, verdict="no-difference" if search.complete else "undecided", reason=reason)
             blank = replace(blank, changes=best, label=f"Tune: {label(record, best)}", predicted=predict(record, best))
-            result = compare(runner, blank, min(deadline_s, perf_counter() + CLICK_S))
+            result = compare(runner, blank, comparison_s)
             return replace(result, reason=f"{_tried(search)} {result.reason or ''}".strip())
     except Exception as error:
         return without_result(blank, error)
@@ -72,14 +75,18 @@ def _nothing_found(search: _Search, allowed: tuple[str, ...]) -> str:
 class _Search:
     """Tries one change at a time on top of the best so far, and keeps it if it is faster."""
 
-    def __init__(self, runner: Bench, allowed: tuple[str, ...], deadline_s: float) -> None:
+    def __init__(
+        self, runner: TrialRunner, allowed: tuple[str, ...], loader_obstacles: dict[str, Found], spare_s: float
+    ) -> None:
+        """It leaves `spare_s` of the sandbox's time unused."""
         self.complete = True  # false if the time ran out
         self._runner = runner
         self._record = runner.record
-        self._loader_obstacles = runner.box.start.obstacles
+        self._loader_obstacles = loader_obstacles
         self._changes = [change for change in ALL if not change.opt_in or change.key in allowed]
-        self._deadline_s = deadline_s
-        self._most_s = max(SHORTEST_TRIAL_S, (deadline_s - perf_counter()) / PLANNED_TRIALS)
+        self._deadline = runner.sandbox.deadline
+        self._spare_s = spare_s
+        self._most_s = max(SHORTEST_TRIAL_S, (self._deadline.left_s - spare_s) / PLANNED_TRIALS)
         self._last_trial_s = 0.0
         self._trials: dict[str, list[Trial]] = {}
         self._best: dict[str, Any] = {}
@@ -147,20 +154,20 @@ class _Search:
                 ratio = self._throughput(candidate, looks) / self._throughput(self._best, looks)
                 if ratio < hopeless or ratio > SURE or not self._has_time_for(trials=2):
                     break
-        except (Refused, Failed):  # out of memory, say; the baseline has run, so the fault is this setting's
+        except (Refused, Failed, Crashed):  # out of memory, say; the baseline has run, so the fault is this setting's
             return False
         is_simpler = len(candidate) < len(self._best)
         return ratio > (1.0 if is_simpler else WORTHWHILE)
 
     def _has_time_for(self, trials: int) -> bool:
-        return perf_counter() + trials * self._last_trial_s <= self._deadline_s
+        return trials * self._last_trial_s <= self._deadline.left_s - self._spare_s
 
     def _throughput(self, changes: Changes, looks: int) -> float:
         """Return the mean samples per second with these changes, after at least this many reruns."""
         trials = self._trials.setdefault(_key(changes), [])
         while len(trials) < looks:
-            self._runner.status = f"Tuning: {label(self._record, changes) if changes else 'as it is'}"
-            trials.append(self._runner.trial(changes, WINDOW_S, self._most_s))
+            self._deadline.announce(f"Tuning: {label(self._record, changes) if changes else 'as it is'}")
+            trials.append(self._runner.trial(changes, self._most_s))
             self._last_trial_s = trials[-1].seconds
         return mean_throughput(trials)
 

@@ -2,17 +2,22 @@
 
 import atexit
 import gc
+import os
 import sys
+import tempfile
 import textwrap
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbgpudiag.whatif import experiment, timing, trials, tuning
+from nbgpudiag.sandbox import plan
+from nbgpudiag.sandbox.process import landlock
+from nbgpudiag.whatif import experiment, time_limit, trials
 
 pytest.register_assert_rewrite("fingerprints")
 
+PLACES = ("process", "no-landlock", "kernel")
 PRELUDE = """
 import copy, csv, glob, itertools, json, logging, os, random, shutil, threading, time
 from pathlib import Path
@@ -80,11 +85,40 @@ def notebook(request, tmp_path, tmp_path_factory, monkeypatch):
     InteractiveShell.clear_instance()
 
 
+def pytest_generate_tests(metafunc):
+    """A process takes seconds to start, so a test runs in the kernel unless its `places` marker names others."""
+    if "place" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("places")
+        places = marker.args if marker else ("kernel",)
+        if os.environ.get("ALL_PLACES") and not (marker and marker.kwargs.get("only")):
+            places = PLACES
+        metafunc.parametrize("place", places, indirect=True)
+
+
 @pytest.fixture
-def quick(monkeypatch):
-    """One round of about a dozen steps a side."""
+def place(request, monkeypatch):
+    """Where reruns happen: in a confined process, in one on a system without Landlock, or inside the kernel."""
+    if request.param == "kernel":
+        monkeypatch.setattr(plan, "kernel_reason", lambda *_: "This test asks for it")
+    elif request.param == "no-landlock":
+        monkeypatch.setattr(landlock, "version", lambda: 0)
+    return request.param
+
+
+@pytest.fixture
+def temporary_folder(monkeypatch):
+    """An empty TMPDIR, with a short path, in which the reruns' scratch folders can be watched."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield folder
+
+
+@pytest.fixture
+def quick(monkeypatch, place):
+    """One round of about a dozen steps a side, with all the time that a busy machine needs."""
     monkeypatch.setattr(experiment, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(time_limit, "CLICK_S", 300)
     monkeypatch.setattr(trials, "COPYING_S", 0.1)
-    monkeypatch.setattr(timing, "WARM_UP_S", 0)
-    for module in (experiment, tuning):
-        monkeypatch.setattr(module, "WINDOW_S", 0)
+    monkeypatch.setattr(trials, "WARM_UP_S", 0)
+    monkeypatch.setattr(trials, "WINDOW_S", 0)

@@ -9,12 +9,14 @@ import signal
 import threading
 import types
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
-MEASURED = ("faster", "slower", "no-difference")
+MEASURED = ("faster", "slower", "no-difference", "undecided")
 
 
 def describe(value, seen, identities=True):
@@ -29,7 +31,9 @@ def describe(value, seen, identities=True):
         return [describe(one, seen, identities) for one in values]
 
     found = [type(value).__name__, id(value) if identities and not isinstance(value, tuple) else None]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        found += [part.tolist() for part in value.unbind()]
+    elif isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense().contiguous()
         found += [dense.flatten().view(torch.uint8).numpy().tobytes(), value.shape, value.device, value.requires_grad]
         found += [
@@ -82,6 +86,16 @@ def files(folder="."):
     return {path: (path.is_file() and path.read_bytes(), path.lstat().st_mtime_ns * path.is_file()) for path in paths}
 
 
+def rerun_processes(parent=None):
+    """The supervisors and reruns, with their forked workers, that descend from a process."""
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if re.search(r"nbgpudiag.sandbox.process", " ".join(process.cmdline())):
+                found.append(process)
+    return found
+
+
 def differences(before, after):
     return [name for name in before.keys() | after.keys() if before.get(name) != after.get(name)]
 
@@ -91,5 +105,6 @@ def traceless(notebook, verdicts=MEASURED, **changes):
     before = state(notebook.variables) | files()
     experiment = notebook["run"].what_if(**changes)
     assert differences(before, state(notebook.variables) | files()) == []
+    assert rerun_processes() == []
     assert experiment.verdict in verdicts, experiment.reason
     return experiment

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 @pytest.fixture
 def seen(notebook):
-    """What the cell passes to `see`. A rerun cannot undo a call into native code, which is what gets it out."""
+    """What the cell passes to `see`. That cannot be copied, so the rerun happens in the kernel and shares it."""
     values = []
     notebook.variables["see"] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(values.append)
     return values
@@ -312,6 +312,7 @@ def test_a_stateful_loader_made_in_the_cell_is_changed_and_still_saves_its_state
         setup.loaders.stop_workers()
 
 
+@pytest.mark.frameworks
 def test_the_buttons_say_that_fastais_loader_cannot_be_changed(notebook):
     run = notebook.loop("from fastai.data.load import DataLoader as FastLoader\nloader = FastLoader(data, bs=4)")
     refusals = {offer.name: offer.refusal for offer in run.offers()}
@@ -428,7 +429,7 @@ from nbgpudiag.whatif.timing import Pace, Stopwatch
 
 x = torch.ones(4, 4, device="cuda:1")
 card = timed_card(Record(1.0, model=Model("cuda:1")), {})
-watch = Stopwatch(Pace(600, 600, 1.0), Loaders(None), card, lambda steps: None)
+watch = Stopwatch(Pace(600, 600, 1.0, 0.1), Loaders(None), card, lambda steps: None)
 for _ in range(6):
     x @ x
     watch(True, 4)

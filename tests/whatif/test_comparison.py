@@ -12,12 +12,12 @@ from fingerprints import state, traceless
 from nbgpudiag.diagnose.predict import larger_batch, most_workers
 from nbgpudiag.record.model import Card, Effort, Loader, Machine, Model, Record, Span
 from nbgpudiag.record.results import Report
+from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, interval
 from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, predict, step_growth
 from nbgpudiag.whatif.changes.base import SearchState
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.offers import offers
-from nbgpudiag.whatif.progress import Unwatched
 
 SLEEPY = """
     class Sleepy(TensorDataset):
@@ -44,7 +44,7 @@ def test_stopping_early_keeps_false_verdicts_rare(noise):
         ratios = []
         while len(ratios) < 10 and not (ratios and interval.estimate(ratios, [noise]).clear):
             ratios.append(math.exp(chance.gauss(0, noise)))
-        wrong += interval.estimate(ratios, [noise]).verdict != "no-difference"
+        wrong += interval.estimate(ratios, [noise]).verdict in ("faster", "slower")
     assert wrong <= 20
 
 
@@ -54,7 +54,8 @@ def test_stopping_early_keeps_false_verdicts_rare(noise):
         ([2.0, 2.02, 1.99], "faster", True),
         ([0.5, 0.51, 0.5], "slower", True),
         ([1.02, 1.021, 1.02], "no-difference", True),
-        ([0.8, 1.6, 1.3], "no-difference", False),
+        ([0.8, 1.6, 1.3], "undecided", False),
+        ([0.9, 2.4, 1.9], "undecided", False),
         ([2.0, 2.0, 0.4, 2.02, 1.99], "faster", True),
         ([2.0], "faster", False),
     ],
@@ -153,7 +154,6 @@ class Stopping(Unwatched):
 @pytest.mark.parametrize(("after", "measured"), [("Round 1", False), ("Round 2", True)])
 def test_stop_keeps_the_rounds_so_far(notebook, quick, monkeypatch, after, measured):
     monkeypatch.setattr(experiment, "MOST_ROUNDS", 5)
-    monkeypatch.setattr(experiment, "CLICK_S", 600)
     run = notebook.loop()
     run.watcher = Stopping(after)
     result = run.what_if()

@@ -1,8 +1,6 @@
 """A rerun leaves variables, models and random state as they were, however it ends."""
 
 import gc
-import os
-import signal
 import threading
 import weakref
 from dataclasses import replace
@@ -12,7 +10,8 @@ import pytest
 import torch
 from fingerprints import differences, state, traceless
 
-from nbgpudiag.whatif import buffers, rerun, snapshot
+from nbgpudiag.measure import machine
+from nbgpudiag.sandbox.deadline import Unwatched
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -110,6 +109,11 @@ STATE = {
         "rows = [(torch.zeros(2), np.zeros(2), {'seen': 0}) for _ in range(2500)]",
         "rows[i][0].add_(1); rows[i][1][0] += 1; rows[i][2]['seen'] += 1; rows.append(rows[0])",
     ),
+    "a nested tensor": (
+        "import warnings; warnings.simplefilter('ignore')\n"
+        "ragged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])",
+        "ragged.mul_(1.01)",
+    ),
     "sparse gradients": (
         "words = nn.Embedding(9, 2, sparse=True); sparse = torch.optim.SparseAdam(words.parameters())",
         "words(torch.tensor([i % 9])).sum().backward(); sparse.step()",
@@ -121,12 +125,14 @@ STATE = {
 }
 
 
+@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("kind", STATE)
-def test_state_is_put_back(notebook, kind):
+def test_state_is_untouched(notebook, kind):
     notebook.loop(*STATE[kind])
     traceless(notebook)
 
 
+@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize(
     "model", ["torch.jit.script(model)", "torch.compile(model, backend='eager')", "nn.LazyLinear(1)"]
 )
@@ -137,7 +143,7 @@ def test_other_kinds_of_model(notebook, model):
     assert all(map(torch.equal, before, notebook["model"].state_dict().values()))
 
 
-def test_values_that_threads_and_processes_share_are_put_back(notebook):
+def test_values_that_threads_and_processes_share_are_untouched(notebook):
     notebook.loop(
         """
         import contextvars, multiprocessing
@@ -184,9 +190,8 @@ def test_nothing_is_printed_again(notebook, capfd):
         ("import subprocess", "i or subprocess.run(['touch', str(time.time())])", "subprocess (touch)"),
         ("", "i or os.system(f'touch {time.time()}')", "subprocess"),
         ("import sqlite3; db = sqlite3.connect('a.db')", "db.execute(f'create table t{i} (a)')", "SQLite"),
-        ("import sqlite3", "sqlite3.connect('a.db').execute(f'create table t{i} (a)')", "SQLite"),
         ("import h5py; h5 = h5py.File('a.h5', 'w')", "h5[str(i)] = i", "`h5` holds an HDF5 file"),
-        ("out = np.memmap('a.bin', 'f', 'w+', shape=24)[1:]", "out += 1", "`out` holds a memory map"),
+        ("", "i or get_ipython().system(f'touch {time.time()}')", "line 4 starts a subprocess (touch)"),
         ("import io", "io.FileIO('a', 'w').write(b'%d' % i)", "cannot be redirected"),
     ],
 )
@@ -220,18 +225,30 @@ def test_threads_end_with_the_rerun(notebook):
     assert Path("late.txt").read_text() == written
 
 
-def test_other_threads_write_as_usual(notebook):
-    setup = """
-        asked, done, log = threading.Semaphore(0), threading.Semaphore(0), open("theirs.log", "w")
+@pytest.mark.places("process", "kernel")
+def test_the_users_threads_go_on_as_usual(notebook):
+    run = notebook.loop("log = open('theirs.log', 'w')", "log.flush()")
+    notebook.run("""
+        asked, done = threading.Event(), threading.Event()
         def other():
-            asked.acquire()
+            global fetched
+            asked.wait()
+            fetched = loss.item()
             Path("theirs.txt").write_text("real"); log.write("real"); log.close()
-            done.release()
+            done.set()
         threading.Thread(target=other, daemon=True).start()
-    """
-    notebook.loop(setup, "if ASK and not os.path.exists('theirs.txt'): asked.release(); done.acquire()", "ASK = False")
-    notebook["run"].what_if(variables={"ASK": True})
+    """)
+
+    class Asking(Unwatched):
+        def progress(self, text, share):
+            if text.startswith("Round 1: as it is"):
+                notebook["asked"].set()
+                assert notebook["done"].wait(30)
+
+    run.watcher = Asking()
+    assert run.what_if().speedup
     assert Path("theirs.txt").read_text() == Path("theirs.log").read_text() == "real"
+    assert notebook["fetched"] == notebook["loss"].item()
 
 
 @pytest.mark.parametrize("error", ["ValueError('broken')", "SystemExit(3)", "MemoryError"])
@@ -251,35 +268,21 @@ def test_a_dead_worker_is_a_failure(notebook):
     assert "worker" in traceless(notebook, ["failed"], num_workers=1).reason
 
 
-@pytest.mark.parametrize("moment", ["in the cell", "caught by the cell", "while restoring", "raised while restoring"])
-def test_an_interrupt_arrives_after_all_is_back(notebook, monkeypatch, moment):
-    each = "history.append(i)\nif STOP and i == 5: signal.raise_signal(signal.SIGINT)"
-    if moment == "caught by the cell":
-        each = (
-            "history.append(i)\ntry:\n    STOP and signal.raise_signal(signal.SIGINT)\nexcept KeyboardInterrupt: break"
-        )
+@pytest.mark.places("kernel", only=True)
+@pytest.mark.parametrize("handler", ["except ValueError: pass", "except KeyboardInterrupt: break", "except: pass"])
+def test_an_interrupt_in_the_cell_arrives_after_the_clean_up(notebook, handler):
+    each = f"history.append(i)\ntry:\n    STOP and signal.raise_signal(signal.SIGINT)\n{handler}"
     run = notebook.loop("import signal; history, STOP = [], False", each)
-    calls, restore = [], snapshot.Snapshot.restore
-
-    def interrupted(self, briefly=False):
-        calls.append(self)
-        if moment == "raised while restoring" and len(calls) % 2:
-            raise KeyboardInterrupt
-        if moment == "while restoring":
-            os.kill(os.getpid(), signal.SIGINT)
-        restore(self, briefly)
-
-    monkeypatch.setattr(snapshot.Snapshot, "restore", interrupted)
     before = state(notebook.variables)
     with pytest.raises(KeyboardInterrupt):
-        run.what_if(variables={"STOP": "restoring" not in moment})
+        run.what_if(variables={"STOP": True})
     assert differences(before, state(notebook.variables)) == []
 
 
 def test_too_little_host_memory_is_refused_with_the_figures(notebook, monkeypatch):
     notebook.loop("big = torch.zeros(2**24)", "big[i] += 1")
-    small = replace(rerun.machine.describe(), memory_free_bytes=50 * 2**20)
-    monkeypatch.setattr(rerun.machine, "describe", lambda *_: small)
+    small = replace(machine.describe(), memory_free_bytes=50 * 2**20)
+    monkeypatch.setattr(machine, "describe", lambda *_: small)
     reason = traceless(notebook, ["refused"]).reason
     assert "64 MB" in reason and "50 MB" in reason
 
@@ -314,17 +317,3 @@ def test_a_run_keeps_no_gpu_memory_alive(notebook):
     assert [reference() for reference in references] == [None] * 6
 
 
-@pytest.mark.gpu
-def test_when_the_card_is_lost_the_weights_are_handed_back_on_the_cpu(notebook, monkeypatch):
-    run, put = notebook.loop(), buffers._put
-    weights = [weight.detach().cpu() for weight in notebook["model"].parameters()]
-
-    def broken(target, saved):
-        if str(target.device).startswith("cuda"):
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        put(target, saved)
-
-    monkeypatch.setattr(buffers, "_put", broken)
-    with pytest.raises(RuntimeError, match="now on the CPU"):
-        run.what_if()
-    assert all(map(torch.equal, weights, notebook["model"].parameters()))

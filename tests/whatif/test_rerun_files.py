@@ -150,10 +150,19 @@ WRITERS = {
         "pass",
         "saver = Saver(); saver.cycle = saver",
     ),
+    "a database and a memory map": (
+        "import sqlite3; out = np.memmap('a.bin', 'f', 'w+', shape=24)[1:]",
+        """
+        out += 1
+        with sqlite3.connect("a.db") as db: db.execute(f"create table t{time.time_ns()} (a)")
+        db.close()
+        """,
+    ),
     "a file that is read": ("Path('a').write_text('x' * 99); source = open('a')", "assert source.read(1) == 'x'"),
 }
 
 
+@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_files_are_untouched(notebook, kind):
     notebook.loop(*WRITERS[kind])
@@ -209,6 +218,7 @@ def test_mlflow_records_nothing(notebook, monkeypatch, where):
     assert notebook["count"] == 24
 
 
+@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("where", ["setup", "before"])
 def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
     settings = {"MODE": "offline", "CONSOLE": "off", "SILENT": "true", "ERROR_REPORTING": "false"}
@@ -230,6 +240,7 @@ def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
         notebook.run("wandb.finish(); wandb.teardown()")
 
 
+@pytest.mark.places("no-landlock", "kernel")
 def test_spawned_workers_are_contained(notebook):
     module = (
         "import time, torch\ndef collate(rows):\n"
@@ -244,6 +255,7 @@ def test_spawned_workers_are_contained(notebook):
     assert files() == before
 
 
+@pytest.mark.places("kernel", only=True)
 def test_a_plain_run_adds_no_audit_hook_and_a_late_import_is_contained(tmp_path):
     script = """if True:
         import os, sys, torch
@@ -260,6 +272,7 @@ def test_a_plain_run_adds_no_audit_hook_and_a_late_import_is_contained(tmp_path)
             save_file(model.state_dict(), "late.safetensors")
     ''').raise_error()
         assert not hooks and "safetensors" not in sys.modules
+        shell.user_ns["run"].start.needs.kernel = "This test asks for it"
         assert shell.user_ns["run"].what_if(variables={"SAVE": True}).speedup and len(hooks) == 1
         assert not os.path.exists("late.safetensors")
         sys.modules["safetensors.torch"].save_file({}, "real.safetensors")

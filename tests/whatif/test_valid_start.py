@@ -100,6 +100,7 @@ def test_the_cell_reruns(notebook, kind, device):
 
 
 @ANYWHERE
+@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("options", ["", "--steps 30"])
 def test_lightning(notebook, device, options):
     notebook.run(LIGHTNING)
@@ -113,6 +114,7 @@ def test_lightning(notebook, device, options):
 
 
 @ANYWHERE
+@pytest.mark.places("process", "kernel")
 def test_hugging_face(notebook, device):
     notebook.run(HUGGING_FACE)
     run = notebook.profile("trainer.train()")

@@ -41,14 +41,19 @@ __all__ = [
     "check",
     "check_allowed",
     "label",
+    "may_resize_batches",
     "needs_epoch_end",
     "needs_loader",
     "obstacle",
     "parse",
     "predict",
+    "reads_local_copy",
     "selected",
     "step_growth",
     "timed_card",
+    "values",
+    "with_values",
+    "without_values",
 ]
 
 # Changes are applied and modelled in this order, so a later one overrides an earlier one.
@@ -168,6 +173,29 @@ def needs_epoch_end(changes: Changes) -> bool:
     return any(change.needs_epoch_end for change, _ in selected(changes))
 
 
+def may_resize_batches(changes: Changes) -> bool:
+    return any(change.may_resize_batches for change, _ in selected(changes))
+
+
+def reads_local_copy(changes: Changes) -> bool:
+    return any(change.reads_local_copy(value) for change, value in selected(changes))
+
+
+def values(changes: Changes) -> dict[str, Any]:
+    """Return the user's variables that the changes override, with their new values."""
+    return {name: new for change, value in selected(changes) for name, new in change.values(value).items()}
+
+
+def with_values(changes: Changes, others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes with other new values for those variables."""
+    return {change.key: change.with_values(value, others) for change, value in selected(changes)}
+
+
+def without_values(changes: Changes) -> dict[str, Any]:
+    """Return the changes without the user's objects, so that they can be sent to a rerun."""
+    return with_values(changes, dict.fromkeys(values(changes)))
+
+
 def timed_card(record: Record, changes: Changes) -> int | None:
     """Return the index of the GPU that the model runs on with these changes, or None for the CPU."""
     if not record.on_gpu or any(change.runs_on_cpu for change, _ in selected(changes)):
@@ -202,8 +230,8 @@ def obstacle(record: Record, changes: Changes, loader_obstacles: Mapping[str, ob
 def _run_obstacle(record: Record) -> str | None:
     if record.member or record.ranks:
         return (
-            "Several ranks train together, and a rerun would start processes whose files and state cannot be put "
-            "back. Try the change with one process."
+            "Several ranks train together, and a rerun would have to start and contain all of "
+            "them. Try the change with one process."
         )
     if not whole(record).steps:
         return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."

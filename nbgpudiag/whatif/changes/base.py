@@ -34,7 +34,6 @@ class Setup:
     namespace: dict[str, Any]  # the cell's globals
     pinned: dict[str, Any] = field(default_factory=dict)  # variables to set again after each top-level statement
     after_first_step: list[Callable[[], None]] = field(default_factory=list)
-    use_local_copy: bool = False  # data files are to be read from a copy on local disk
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,9 @@ class Change(ABC):
     opt_in: ClassVar[bool] = False  # it alters the results, so Tune tries it only when allowed
     group: ClassVar[str | None] = None  # a name that allows it together with others
     tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
+    may_resize_batches: ClassVar[bool] = False  # so steps per second are no fair measure of it
+    advice_on_memory: ClassVar[str | None] = None  # for a rerun that ran out of GPU memory
+    advice_on_error: ClassVar[str | None] = None  # for one that raised another error
 
     @abstractmethod
     def check(self, value: Any) -> Any:
@@ -83,8 +85,7 @@ class Change(ABC):
     def label(self, value: Any, record: Record) -> str:
         """Describe the change in a few words, such as "workers 0 → 6"."""
 
-    @abstractmethod
-    def apply(self, value: Any, setup: Setup) -> None:
+    def apply(self, value: Any, setup: Setup) -> None:  # noqa: B027
         """Make the change in a rerun, before the cell starts."""
 
     def invalid(self, value: Any, choices: str) -> ValueError:
@@ -105,6 +106,22 @@ class Change(ABC):
     def step_growth(self, value: Any, record: Record) -> float:
         """Return how many times longer a step, and larger its activations, may get."""
         return 1.0
+
+    def values(self, value: Any) -> dict[str, Any]:
+        """Return the user's variables that it overrides. Their new values reach a rerun as copies."""
+        return {}
+
+    def with_values(self, value: Any, values: Mapping[str, Any]) -> Any:
+        """Return the value with these in the place of those that `values` gave."""
+        return value
+
+    def reads_local_copy(self, value: Any) -> bool:
+        """Whether the rerun reads its data files from a copy on local disk."""
+        return False
+
+    def had_no_effect(self, value: Any, record: Record, batch_before: float, batch_after: float) -> str | None:
+        """Say why the first round shows that the change did not reach the loop. The batches are samples a step."""
+        return None
 
     def predict(self, value: Any, step: Step, record: Record) -> Step | None:
         """Return the modelled step with the change made, or None if nothing can be predicted with it."""

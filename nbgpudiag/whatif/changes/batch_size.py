@@ -12,6 +12,7 @@ from typing import Any
 from nbgpudiag.diagnose.predict import batch_size_of, larger_batch
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.units import number
 from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
 from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
@@ -23,9 +24,16 @@ KERNEL_FLOOR = 1 / 8  # the shortest that a kernel runs, as a share of the time 
 
 TUNE_MOST_TIMES = 16  # Tune measures each size, so it can go further than the button does
 
+# Relative differences between mean batch sizes. An epoch's short last batch blurs smaller ones.
+CLEARLY_OTHER = 0.2
+SAME = 0.02
+
 
 class BatchSize(LoaderCount):
     key = "batch_size"
+    may_resize_batches = True
+    advice_on_memory = "Try a smaller batch."
+    advice_on_error = "If the batch size is also in a variable, add variables={'NAME': value}."
     noun = "batch"
     least = 1
     opt_in = True
@@ -75,6 +83,15 @@ class BatchSize(LoaderCount):
         if not now or not largest:
             return []
         return [size for size in (largest, largest // 2, largest // 4) if size > now]
+
+    def had_no_effect(self, value: int, record: Record, batch_before: float, batch_after: float) -> str | None:
+        should_differ = value != self.current(record) and abs(value / batch_before - 1) > CLEARLY_OTHER
+        if not should_differ or abs(batch_after / batch_before - 1) >= SAME:
+            return None
+        return (
+            f"The batches stayed at {number(batch_after)} samples: the sampler fixed them when it was made, or they "
+            "hold all of the data. Build the loader inside the cell from a variable, and try variables={'NAME': value}."
+        )
 
     def apply(self, value: int, setup: Setup) -> None:
         setup.loaders.edits.append(partial(_resize, value))

@@ -21,6 +21,7 @@ from nbgpudiag.measure.loaders import length_of
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import counted, size
+from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.changes.base import (
     Button,
     Changes,
@@ -34,7 +35,6 @@ from nbgpudiag.whatif.changes.base import (
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.loaders import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
-from nbgpudiag.whatif.scope import refuse
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
 from nbgpudiag.whatif.step_model import Step
 

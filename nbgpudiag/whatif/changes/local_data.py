@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
-from nbgpudiag.whatif.changes.base import Button, SearchState, Setup, Switch, has_finding
+from nbgpudiag.whatif.changes.base import Button, SearchState, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import Step
 
@@ -34,8 +34,8 @@ class LocalData(Switch):
     def candidates(self, search: SearchState) -> list[bool]:
         return [True] if search.waits_for_files else []
 
-    def apply(self, value: bool, setup: Setup) -> None:
-        setup.use_local_copy = value
+    def reads_local_copy(self, value: bool) -> bool:
+        return value
 
     def code(self, value: bool, sources: Sources) -> list[Snippet]:
         if not value:

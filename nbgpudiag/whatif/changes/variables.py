@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.changes.base import Change, Setup
-from nbgpudiag.whatif.scope import refuse
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import Step
 
@@ -18,6 +18,7 @@ LONGEST_VALUE = 40  # characters, so that a label fits on a line
 
 class Variables(Change):
     key = "variables"
+    may_resize_batches = True
 
     def check(self, value: Any) -> dict[str, Any]:
         names = list(value) if isinstance(value, Mapping) else []
@@ -30,6 +31,12 @@ class Variables(Change):
 
     def predict(self, value: dict[str, Any], step: Step, record: Record) -> None:
         return None
+
+    def values(self, value: dict[str, Any]) -> dict[str, Any]:
+        return value
+
+    def with_values(self, value: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: values[name] for name in value}
 
     def apply(self, value: dict[str, Any], setup: Setup) -> None:
         setup.namespace.update(value)

@@ -1,0 +1,191 @@
+"""Reducers for modules, classes and functions. The user's are copied, and a library's are imported by name."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+from nbgpudiag.sandbox.copying import loading
+from nbgpudiag.sandbox.state import contents
+from nbgpudiag.sandbox.state.contents import Contents
+from nbgpudiag.sandbox.state.reach import names_in
+from nbgpudiag.sandbox.user_code import is_users_function, users_modules
+
+# A package of the user's with more modules than this is a library that is installed from its source.
+MOST_MODULES = 150
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_TRACKING_ID = -2  # its place among the arguments of cloudpickle's functions that make a class
+
+
+def copied_modules() -> dict[str, types.ModuleType]:
+    """The user's modules that are copied as they are in memory. Their files may have been edited since."""
+    modules = users_modules()
+    sizes = Counter(package_of(name) for name in modules)
+    imported = {package for package, count in sizes.items() if count > MOST_MODULES}
+    for name, module in modules.items():
+        if type(module) is not types.ModuleType or not (vars(module).get("__file__") or ".py").endswith(".py"):
+            imported.add(package_of(name))
+    return {name: module for name, module in modules.items() if package_of(name) not in imported}
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+class CodeReducer:
+    """`on_notebook_code` is told of each function that uses the notebook's variables."""
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        earlier: dict[int, Contents],
+        on_notebook_code: Callable[[types.CodeType], None],
+    ) -> None:
+        self.packages: set[str] = set()  # the libraries that the copy refers to
+        self.modules: dict[str, types.ModuleType] = {}  # those of the user's that were copied
+        self.imported: set[str] = set()  # what their functions import
+        self.files: set[str] = set()
+        self._namespace = namespace
+        self._earlier = earlier
+        self._on_notebook_code = on_notebook_code
+        self._copyable = copied_modules()
+        self._cells: dict[int, Any] = {}  # what closures held at the start
+        self._private_globals: dict[int, dict[str, Any]] = {}
+
+    def is_copied(self, module: object) -> bool:
+        return module == "__main__" or module in self._copyable or module not in sys.modules
+
+    def module(self, module: types.ModuleType) -> Any:
+        members = vars(module)
+        if members is self._namespace:
+            return _notebook, ()
+        name = str(members.get("__name__"))
+        if not self.is_copied(name) and sys.modules[name] is module:
+            self.packages.add(package_of(name))
+            return importlib.import_module, (name,)
+        is_imported = self._copyable.get(name) is module
+        if is_imported:
+            self.modules[name] = module
+        members = {key: value for key, value in members.copy().items() if key != "__builtins__"}
+        parent = self._copyable.get(name.rpartition(".")[0])
+        state = self._with_earlier(module, members), parent
+        return _make_module, (name, is_imported), state, None, None, _fill_module
+
+    def _with_earlier(self, space: Any, members: dict[str, Any]) -> dict[str, Any]:
+        """Members that were added since the start stay: they may be submodules, or caches that a library set."""
+        earlier = self._earlier.get(id(space))
+        if earlier is None:
+            return members
+        return members | {name: value for name, value in earlier.attributes.items() if name in members}
+
+    def cls(self, cls: type) -> Any:
+        if not self.is_copied(cls.__module__) or not cls.__flags__ & contents.HEAP_TYPE:
+            self.packages.add(package_of(cls.__module__))
+            if _is_importable(cls) or not cls.__flags__ & contents.HEAP_TYPE:
+                return cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else NotImplemented
+        make, arguments, (members, slots), *_, fill = cloudpickle._dynamic_class_reduce(cls)
+        untracked = list(arguments)
+        untracked[_TRACKING_ID] = None  # or loading would return the user's own class, and set its attributes
+        state = (self._with_earlier(cls, members), slots), cls.__qualname__, self._copyable.get(cls.__module__)
+        return make, tuple(untracked), state, None, None, functools.partial(_fill_class, fill)
+
+    def function(self, function: types.FunctionType) -> Any:
+        if not self.is_copied(function.__module__) and _is_importable(function) and not self._is_patch(function):
+            self.packages.add(package_of(function.__module__))
+            return NotImplemented
+        self.files.add(function.__code__.co_filename)
+        attributes = vars(function)
+        if earlier := self._earlier.get(id(function)):
+            attributes = earlier.attributes
+            for position, value in dict(earlier.items or {}).items():
+                self._cells[id((function.__closure__ or ())[position])] = value
+        home, used_globals = self._home_of(function)
+        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+        with suppress(NameError):  # from Python 3.14 they are evaluated here
+            fields["__annotations__"] = function.__annotations__
+        state = fields, attributes, used_globals
+        return _make_function, (function.__code__, home, function.__closure__), state, None, None, _fill_function
+
+    def _is_patch(self, function: types.FunctionType) -> bool:
+        """Whether it is the user's, and stands in a library under the name of the function that it wraps."""
+        home = function.__globals__.get("__name__")
+        return home in sys.modules and is_users_function(function) and self.is_copied(home)
+
+    def _home_of(self, function: types.FunctionType) -> tuple[Any, dict[str, Any]]:
+        """The module whose globals it uses. One that has none gets a dict, and the globals to put there."""
+        variables = function.__globals__
+        if variables is self._namespace:
+            self._on_notebook_code(function.__code__)
+            return None, {}
+        module = sys.modules.get(variables.get("__name__", ""))
+        if getattr(module, "__dict__", None) is variables:
+            if self.is_copied(variables["__name__"]):
+                self.imported |= names_in(function.__code__).imported
+            return module, {}
+        names = {"__name__", "__file__", "__package__", *names_in(function.__code__).read}
+        used = {name: variables[name] for name in sorted(names) if name in variables}
+        return self._private_globals.setdefault(id(variables), {}), used
+
+    def cell(self, cell: types.CellType) -> Any:
+        try:
+            value = self._cells.get(id(cell), cell.cell_contents)
+        except ValueError:  # not bound
+            return _make_cell, ()
+        return _make_cell, (), (value,), None, None, _fill_cell
+
+
+def _is_importable(value: Any) -> bool:
+    with suppress(AttributeError, KeyError):
+        return functools.reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__]) is value
+    return False
+
+
+def _notebook() -> types.ModuleType:
+    return loading.current.get().main
+
+
+def _make_module(name: str, is_imported: bool) -> types.ModuleType:
+    module = types.ModuleType(name)
+    if is_imported:
+        sys.modules[name] = module
+    return module
+
+
+def _fill_module(module: types.ModuleType, state: tuple[dict[str, Any], Any]) -> None:
+    vars(module).update(state[0])
+
+
+def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, str, Any]) -> None:
+    members, cls.__qualname__, _ = state
+    fill(cls, members)
+
+
+def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
+    variables = home if isinstance(home, dict) else vars(home or _notebook())
+    variables.setdefault("__builtins__", builtins)
+    return types.FunctionType(code, variables, None, None, closure)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], ...]) -> None:
+    fields, attributes, used_globals = state
+    for name, value in fields.items():
+        setattr(function, name, value)
+    vars(function).update(attributes)
+    function.__globals__.update(used_globals)
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
+    cell.cell_contents = state[0]

@@ -1,0 +1,264 @@
+"""Writes everything that a cell can reach to a file in memory, and loads fresh copies from it."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import linecache
+import os
+import pickle
+import sys
+import tempfile
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from nbgpudiag.measure import machine
+from nbgpudiag.record.units import size
+from nbgpudiag.sandbox.copying import loading
+from nbgpudiag.sandbox.copying.buffers import BufferReader, Layout
+from nbgpudiag.sandbox.copying.code import copied_modules, package_of
+from nbgpudiag.sandbox.copying.loading import Loading
+from nbgpudiag.sandbox.copying.pickler import Pickler
+from nbgpudiag.sandbox.errors import NeedsKernel, Refused
+from nbgpudiag.sandbox.program import Program
+from nbgpudiag.sandbox.state import contents, libraries
+from nbgpudiag.sandbox.state.libraries import LibraryState
+from nbgpudiag.sandbox.state.reach import Reach, is_shell_name
+from nbgpudiag.sandbox.state.rewind import Rewound, rewind
+from nbgpudiag.sandbox.state.settings import Settings
+from nbgpudiag.sandbox.state.start import Start
+from nbgpudiag.sandbox.user_code import is_users, users_modules
+
+SPARE_BYTES = 256 * 2**20  # of host memory, left for the rerun's own batches and workers
+# What the kernel imports for its own sake. A rerun that needs one of them imports it then.
+_KERNELS_OWN = {"nbgpudiag", "IPython", "ipykernel", "ipywidgets", "bokeh", "debugpy", "zmq", "builtins", "__main__"}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a process needs besides the file to load the copy."""
+
+    layout: Layout
+    settings: Settings
+    cells: dict[str, tuple[str, list[str]]]  # each cell's name and lines, by its file name
+    uses_shell: bool
+    unshared: dict[str, str]  # the classes that got a placeholder, each with a variable
+
+
+class Copy:
+    """The kernel's side. `file` exists from the start, so that a process can inherit it before it is written."""
+
+    def __init__(self, start: Start) -> None:
+        self.file = _file_in_memory()
+        self.shared: list[Any] = []
+        self.read: set[str] = set()  # the variables that the cell's code reads
+        self.packages: set[str] = set()
+        self.gpu_offsets: dict[int, int] = {}  # by the storage's `_cdata`
+        self.has_shared_memory = False
+        self._start = start
+
+    def write(self, values: dict[str, Any], to_host: bool, in_kernel: bool, check: Callable[[], None]) -> Manifest:
+        """`values` are copied along with the variables. `check` is called often, and may raise."""
+        start = self._start
+        assert start.outline
+        with _collector_paused():
+            rewound = rewind(start.outline, start.cell.namespace, to_host)
+            try:
+                pickler = self._pickle(rewound, values, in_kernel, check, flat=False)
+            except (RecursionError, pickle.PicklingError):  # cloudpickle turns the first into the second
+                pickler = self._pickle(rewound, values, in_kernel, check, flat=True)
+        layout = pickler.buffers.layout(self.file.tell())
+        _check_room(layout.end)
+        pickler.buffers.write(self.file, layout, check)
+        self._gpu_storages = pickler.buffers.gpu_storages  # keep the addresses valid
+        self.gpu_offsets = {one._cdata: offset for one, offset in zip(self._gpu_storages, layout.gpu_offsets)}
+        self.packages = pickler.code.packages
+        self.has_shared_memory = pickler.tensors.has_shared_memory
+        cells = {file: (name, linecache.getlines(file)) for file, name in start.cell.names().items()}
+        return Manifest(layout, start.settings, cells, "get_ipython" in self.read, pickler.unshared)
+
+    def _pickle(
+        self, rewound: Rewound, values: dict[str, Any], in_kernel: bool, check: Callable[[], None], flat: bool
+    ) -> Pickler:
+        start = self._start
+        namespace = start.cell.namespace
+        reach = Reach(namespace)
+        names = deque(reach.follow(start.code))
+        self.file.seek(0)
+        self.file.truncate()
+        self.shared.clear()
+        pickler = Pickler(
+            _CheckedWriter(self.file, check),
+            namespace,
+            rewound,
+            lambda code: names.extend(reach.follow(code)),
+            shared=self.shared if in_kernel else None,
+            uncopyable_classes=start.needs.uncopyable,
+            flat=flat,
+        )
+        copyable = copied_modules()
+
+        def dump(kind: str, name: str, value: Any) -> None:
+            pickler.variable = name
+            pickler.dump((kind, name))
+            pickler.dump(value)
+            while pickler.unfilled:
+                pickler.dump(("contents", name))
+                pickler.dump(pickler.unfilled.popleft())
+
+        def dump_all_that_is_named() -> None:
+            done: set[str] = set()
+            while True:
+                imported = (reach.imported | pickler.code.imported) & copyable.keys()
+                if "get_ipython" in reach.read:  # a script may import any of them
+                    imported |= {name for name in copyable if package_of(name) in _packages_in(namespace)}
+                if not names and imported <= done:
+                    return
+                for module in sorted(imported - done):
+                    dump("module", module, copyable[module])
+                done |= imported
+                while names:
+                    name = names.popleft()
+                    if name in rewound.variables:
+                        dump("variable", name, rewound.variables[name])
+                    elif name not in start.created and name in namespace:
+                        dump("variable", name, namespace[name])
+
+        dump("program", "the cell", start.cell.program)
+        for name, value in values.items():
+            dump("value", name, value)
+        dump_all_that_is_named()
+        earlier = [source for source in start.cell.sources().values() if source.strip() != start.cell.source.strip()]
+        state = libraries.collect(namespace, start.cell.source, earlier, list(pickler.code.modules.values()))
+        dump("libraries", "a library's setting", state)
+        dump_all_that_is_named()
+        pickler.dump(("end", ""))
+        self.read = reach.read
+        pickler.code.packages.update(map(package_of, reach.imported | pickler.code.imported))
+        return pickler
+
+    def close(self) -> None:
+        self.file.close()
+        self.shared.clear()
+        self._gpu_storages = []
+
+
+class _CheckedWriter:
+    """Pickling plain containers runs no Python code, so only its writes give a chance to stop."""
+
+    def __init__(self, file: IO[bytes], check: Callable[[], None]) -> None:
+        self._file = file
+        self._check = check
+
+    def write(self, data: Any) -> int:
+        self._check()
+        return self._file.write(data)
+
+
+def _file_in_memory() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("nbgpudiag-copy"), "w+b")  # noqa: PTH123
+    return tempfile.TemporaryFile()
+
+
+def _check_room(needed_bytes: int) -> None:
+    free_bytes = machine.describe().memory_free_bytes
+    if free_bytes is not None and needed_bytes + SPARE_BYTES > free_bytes:
+        raise Refused(
+            f"The copy of your tensors and arrays needs {size(needed_bytes)} of host memory, and "
+            f"{size(SPARE_BYTES)} to spare; only {size(free_bytes)} is free. Free some, or ask for more memory."
+        )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making a million containers would start a garbage collection again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _packages_in(variables: dict[str, Any]) -> set[str]:
+    """The packages of the modules, classes and functions among these variables."""
+    packages = set()
+    for name, value in variables.copy().items():
+        if is_shell_name(name):
+            continue
+        if issubclass(type(value), types.ModuleType):
+            packages.add(package_of(vars(value).get("__name__")))
+        elif issubclass(type(value), type | types.FunctionType):
+            packages.add(package_of(value.__module__))
+    return packages
+
+
+def modules_to_import(namespace: dict[str, Any], packages: set[str] | None = None) -> list[str]:
+    """What the kernel has imported of the notebook's libraries and of `packages`, in its order.
+
+    Importing a submodule may patch classes or register a plugin, so the cell may need it without naming it.
+    """
+    wanted = {"torch", *_packages_in(namespace), *(packages or ())}
+    for name, module in users_modules().items():
+        if package_of(name) in wanted:
+            wanted |= _packages_in(vars(module))
+    wanted -= _KERNELS_OWN
+    return [name for name in sys.modules.copy() if package_of(name) in wanted and not is_users(name)]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One fresh copy."""
+
+    parts: Loading
+    program: Program
+    values: dict[str, Any]
+    libraries: LibraryState
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            found = super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            variable = loading.current.get().variable
+            raise NeedsKernel(f"`{variable}` needs {module}.{name}, which another process cannot import") from error
+        return loading.current.get().redirected(found)
+
+
+def load(file: IO[bytes], manifest: Manifest, shared: list[Any], redirected: Callable[[Any], Any]) -> Loaded:
+    """Load a copy, and make its notebook this process's `__main__`."""
+    parts = Loading(BufferReader(file, manifest.layout), shared, redirected)
+    vars(parts.main)["__builtins__"] = builtins
+    sys.modules["__main__"] = parts.main
+    found: dict[str, dict[str, Any]] = {"variable": vars(parts.main)}
+    token = loading.current.set(parts)
+    try:
+        with _collector_paused():
+            for kind, name, value in _records(parts):
+                if kind == "contents":
+                    contents.fill(*value)
+                else:
+                    found.setdefault(kind, {})[name] = value
+            for step in parts.last_steps:
+                step()
+    finally:
+        loading.current.reset(token)
+    [program] = found["program"].values()
+    [library_state] = found["libraries"].values()
+    return Loaded(parts, program, found.get("value", {}), library_state)
+
+
+def _records(parts: Loading) -> Iterator[tuple[str, str, Any]]:
+    unpickler = _Unpickler(parts.buffers.memory)
+    while True:
+        kind, parts.variable = unpickler.load()
+        if kind == "end":
+            return
+        yield kind, parts.variable, unpickler.load()

@@ -1,0 +1,188 @@
+"""Reducers for other libraries' objects whose own pickling fails, or loses what a rerun needs."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbgpudiag.sandbox.copying import loading
+from nbgpudiag.sandbox.copying.placeholder import class_name
+from nbgpudiag.sandbox.effects import loggers
+from nbgpudiag.sandbox.state import contents
+
+Reduced = tuple[Any, ...]
+Reducer = Callable[[Any], Reduced | None]
+
+
+def compiled_function(function: types.FunctionType) -> Reduced | None:
+    """For what `torch.compile` or `torch.compiler.disable` made of a function. It is compiled anew."""
+    if "_dynamo" not in function.__code__.co_filename or "_torchdynamo_orig_callable" not in vars(function):
+        return None
+    names = function.__code__.co_freevars
+    closure = {names[position]: value for position, value in contents.closure_of(function).items()}
+    if "self" not in closure:
+        return None
+    return _compile, (closure["self"], vars(function)["_torchdynamo_orig_callable"])
+
+
+def _compile(context: Callable[[Any], Any], function: Any) -> Any:
+    return context(function)
+
+
+def _compiler_context(context: Any) -> Reduced:
+    backend = context.callback
+    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):  # the second in older versions
+        while hasattr(backend, link):
+            backend = getattr(backend, link)
+    dynamic = getattr(context, "_dynamic", getattr(backend, "dynamic", None))
+    return _make_compiler_context, (backend, bool(getattr(context, "fullgraph", False)), dynamic)
+
+
+def _make_compiler_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
+    return importlib.import_module("torch._dynamo").optimize(backend, nopython=fullgraph, dynamic=dynamic)
+
+
+def _script_module(module: Any) -> Reduced:
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
+    return _make_script_module, (saved.getvalue(), tensors)
+
+
+def _make_script_module(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
+    """With the copied tensors in place of the saved ones, since an optimizer holds those."""
+    module = torch.jit.load(io.BytesIO(saved), map_location="cpu")
+    for path, tensor in tensors.items():
+        *parents, name = path.split(".")
+        owner = module
+        for parent in parents:
+            owner = getattr(owner, parent)
+        setattr(owner, name, tensor)
+    return module
+
+
+def _script_function(function: Any) -> Reduced:
+    return _make_script_module, (function.save_to_buffer(), {})
+
+
+def _generator(generator: torch.Generator) -> Reduced:
+    return _make_generator, (generator.device, generator.get_state())
+
+
+def _make_generator(device: torch.device, state: torch.Tensor) -> torch.Generator:
+    return torch.Generator(device).set_state(state)
+
+
+def _operator(operator: Any) -> Reduced:
+    return _find_operator, (str(operator),)
+
+
+def _find_operator(dotted_name: str) -> Any:
+    found: Any = torch.ops
+    for name in dotted_name.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def _hook_handle(handle: Any) -> Reduced:
+    """Its own pickling copies the table of hooks, so that removing the hook would do nothing."""
+    return contents.blank, (type(handle),), tuple(contents.read(handle)), None, None, contents.fill
+
+
+def _triton_kernel(kernel: Any) -> Reduced:
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = {name: getattr(kernel, name) for name in names if hasattr(kernel, name)}
+    return _make_triton_kernel, (type(kernel), kernel.fn, options)
+
+
+def _make_triton_kernel(cls: type, function: types.FunctionType, options: dict[str, Any]) -> Any:
+    return cls(function, **options)
+
+
+def _hdf5_object(value: Any) -> Reduced | None:
+    """One that is open for writing has no copy: its file may be incomplete on disk."""
+    if not value or value.file.mode != "r":
+        return None
+    return _open_hdf5, (value.file.filename, None if type(value).__name__ == "File" else value.name)
+
+
+def _open_hdf5(path: str, name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r")
+    loading.current.get().files.append(file)
+    return file if name is None else file[name]
+
+
+def _singleton(state: Any) -> Reduced:
+    """Accelerate's states share one dict for each class, which `state.libraries` carries."""
+    return _make_singleton, (type(state),)
+
+
+def _make_singleton(cls: Any) -> Any:
+    state = object.__new__(cls)
+    state.__dict__ = cls._shared_state
+    return state
+
+
+def _blank(value: Any) -> Reduced:
+    """For a writer whose methods a rerun silences."""
+    return contents.blank, (type(value),)
+
+
+def _inert(_: Any) -> Reduced:
+    return loggers.Inert, ()
+
+
+def _wandb_run(run: Any) -> Reduced:
+    return loggers.wandb_run, (dict(run.config),)
+
+
+def _wandb_config(config: Any) -> Reduced:
+    return loggers.Config, (dict(config),)
+
+
+def _widget(widget: Any) -> Reduced:
+    """A slider's value may be a setting of the training. All else about a widget is output."""
+    values = vars(widget).get("_trait_values", {})
+    return loggers.inert_with, ({name: values[name] for name in ("value", "min", "max") if name in values},)
+
+
+# By the full name of the class or of one of its bases.
+_REDUCERS: dict[str, Reducer] = {
+    "torch._C.Generator": _generator,
+    "torch._dynamo.eval_frame.OptimizeContext": _compiler_context,
+    "torch.jit._script.RecursiveScriptModule": _script_module,
+    "torch.jit._trace.TracedModule": _script_module,
+    "torch.jit.ScriptFunction": _script_function,
+    "torch.jit.torch.jit.ScriptFunction": _script_function,
+    "torch._ops.OpOverloadPacket": _operator,
+    "torch._ops.OpOverload": _operator,
+    "torch.utils.hooks.RemovableHandle": _hook_handle,
+    "torch.cuda.streams.Stream": lambda stream: (torch.cuda.Stream, (stream.device,)),
+    "torch.cuda.streams.Event": lambda _: (torch.cuda.Event, (True,)),
+    "triton.runtime.jit.JITFunction": _triton_kernel,
+    "h5py._hl.base.HLObject": _hdf5_object,
+    "accelerate.state.PartialState": _singleton,
+    "accelerate.state.AcceleratorState": _singleton,
+    "accelerate.state.GradientState": _singleton,
+    "tensorboard.summary.writer.event_file_writer.EventFileWriter": _blank,
+    "tensorboardX.event_file_writer.EventFileWriter": _blank,
+    "wandb.sdk.wandb_run.Run": _wandb_run,
+    "wandb.sdk.wandb_config.Config": _wandb_config,
+    "wandb.sdk.wandb_summary.Summary": _inert,
+    "wandb.sdk.lib.preinit.PreInitObject": _inert,
+    "ipywidgets.widgets.widget.Widget": _widget,
+    "IPython.core.display_functions.DisplayHandle": _inert,
+}
+_LOGGER_PACKAGES = ("comet_ml.", "neptune.", "clearml.", "aim.")
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    names = [class_name(base) for base in cls.__mro__]
+    if names[0].startswith(_LOGGER_PACKAGES):
+        return _inert
+    return next((_REDUCERS[name] for name in names if name in _REDUCERS), None)

@@ -1,0 +1,197 @@
+"""Chooses for each object how it is copied."""
+
+from __future__ import annotations
+
+import enum
+import pickle
+import sys
+import types
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from nbgpudiag.sandbox.copying import handles, instances, libraries, loading, uncopyable
+from nbgpudiag.sandbox.copying.buffers import BufferWriter
+from nbgpudiag.sandbox.copying.code import CodeReducer, package_of
+from nbgpudiag.sandbox.copying.placeholder import Missing, Placeholder, class_name, needs_kernel
+from nbgpudiag.sandbox.copying.tensors import TensorReducer
+from nbgpudiag.sandbox.errors import Ended
+from nbgpudiag.sandbox.state import contents
+from nbgpudiag.sandbox.state.libraries import Place, library_modules
+from nbgpudiag.sandbox.state.rewind import Rewound
+from nbgpudiag.sandbox.user_code import is_users
+
+Reducer = Callable[[Any], Any]
+# Their variables point at whatever the user did last.
+_NO_CONSTANTS = ("sys", "builtins", "IPython", "ipykernel", "nbgpudiag", "wandb", "mlflow")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes records that share their objects. It only reads the originals, and runs no code of the user's.
+
+    `shared` is a list if the copy is for the kernel's own process, and gets the objects that have no copy.
+    With `flat`, an object's contents go into a later record, so that long chains need no recursion.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        namespace: dict[str, Any],
+        rewound: Rewound,
+        on_notebook_code: Callable[[types.CodeType], None],
+        *,
+        shared: list[Any] | None,
+        uncopyable_classes: set[str],
+        flat: bool,
+    ) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.variable = ""  # the one that is being written
+        self.buffers = BufferWriter()
+        self.code = CodeReducer(namespace, rewound.contents, on_notebook_code)
+        self.tensors = TensorReducer(self.buffers, rewound.devices)
+        self.unfilled: deque[tuple[Any, Any]] = deque()
+        self.unshared: dict[str, str] = {}  # the classes that got a placeholder, each with a variable
+        self._earlier = rewound.contents
+        self._shared = shared
+        self._uncopyable_classes = uncopyable_classes
+        self._flat = flat
+        self._reducers: dict[type, Reducer] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls not in self._reducers:
+            self._reducers[cls] = self._choose(cls)
+        try:
+            reduced = self._reducers[cls](value)
+        except (Ended, MemoryError, RecursionError):
+            raise
+        except Exception:
+            reduced = None
+        if reduced is None:
+            return self._constant(value) or self._without_copy(value)
+        return reduced
+
+    def _choose(self, cls: type) -> Reducer:
+        if cls is types.FunctionType:
+            return self._function
+        if issubclass(cls, type):
+            return self.code.cls
+        if issubclass(cls, types.ModuleType):
+            return self.code.module
+        if cls is types.CellType:
+            return self.code.cell
+        if cls is Missing or cls.__module__.startswith("nbgpudiag.sandbox.") or issubclass(cls, enum.Enum):
+            return _as_usual
+        if class_name(cls) in self._uncopyable_classes:
+            return _no_copy
+        if issubclass(cls, torch.Tensor):
+            return self.tensors.tensor
+        if issubclass(cls, torch.UntypedStorage):
+            return self.tensors.storage
+        if issubclass(cls, torch.TypedStorage):
+            return self.tensors.typed_storage
+        if issubclass(cls, np.ndarray) and (cls is np.memmap or cls.__reduce__ is np.ndarray.__reduce__):
+            return self.tensors.array
+        if cls.__module__ in ("numpy", "torch") and issubclass(cls, contents.IMMUTABLE):
+            return _as_usual
+        reduce = self._choose_for_instances(cls)
+        if hasattr(cls, "flush") or cls.__name__ == "DisableOnWriteError":
+            return lambda value: handles.reduce_stream(value) or reduce(value)
+        return reduce
+
+    def _choose_for_instances(self, cls: type) -> Reducer:
+        if special := libraries.reducer_for(cls):
+            return special
+        if special := handles.reducer_for(cls):
+            return lambda value: self._constant(value) or special(value)
+        if cls in self._dispatch_table:
+            return _as_usual
+        if uncopyable.is_never_copied(cls):
+            return _no_copy
+        reduce = self._raw if instances.is_copied_raw(cls) else self._by_own_hooks
+        if is_users(cls.__module__):
+            return reduce
+        return lambda value: self._constant(value) or reduce(value)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        if original := vars(function).get("diverted_from"):  # left over from a rerun inside the kernel
+            return _same, (original,)
+        reduced = self.code.function(function)
+        return reduced if reduced is NotImplemented else libraries.compiled_function(function) or reduced
+
+    def _raw(self, value: Any) -> Any:
+        reduced = instances.raw(value, self._earlier.get(id(value)) or contents.read(value))
+        if self._flat and len(reduced) > 2:
+            self.unfilled.append((value, reduced[2]))
+            return reduced[:2]
+        return reduced
+
+    def _by_own_hooks(self, value: Any) -> Any:
+        try:
+            return instances.by_own_hooks(value, self._earlier.get(id(value)))
+        except (TypeError, NotImplementedError, RuntimeError, pickle.PicklingError):
+            if not contents.is_plain(type(value)):
+                raise
+        return self._raw(value)
+
+    @cached_property
+    def _constants(self) -> dict[int, tuple[Any, list[Place]]]:
+        """The libraries' global objects by id, each with its places."""
+        found: dict[int, tuple[Any, list[Place]]] = {}
+        for module, variables in library_modules().items():
+            if package_of(module) not in _NO_CONSTANTS:
+                for name, value in variables.items():
+                    if not issubclass(type(value), (type, types.FunctionType, types.ModuleType, str, int)):
+                        found.setdefault(id(value), (value, []))[1].append(Place(module, (name,)))
+        return found
+
+    def _constant(self, value: Any) -> Any:
+        """By name, for a library's sentinel or singleton, which the library recognizes by its identity."""
+        cls = type(value)
+        if id(value) not in self._constants or cls is types.BuiltinFunctionType:
+            return None
+        home = package_of(getattr(value, "__module__", None) if hasattr(cls, "cache_info") else cls.__module__)
+        places = self._constants[id(value)][1]
+        places = [place for place in places if package_of(place.module) == home or home in ("builtins", "_contextvars")]
+        return (_find_constant, (places, class_name(cls))) if places else None
+
+    def _without_copy(self, value: Any) -> Any:
+        if reason := uncopyable.refusal(self.variable, value):
+            return Missing(reason).__reduce__()
+        name = class_name(type(value))
+        if self._shared is None:
+            self.unshared.setdefault(name, self.variable)
+            return Placeholder, (needs_kernel(self.variable, name),)
+        self._shared.append(value)
+        return _find_shared, (len(self._shared) - 1,)
+
+
+def _as_usual(_: Any) -> Any:
+    return NotImplemented
+
+
+def _no_copy(_: Any) -> None:
+    return None
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _find_shared(number: int) -> Any:
+    return loading.current.get().shared[number]
+
+
+def _find_constant(places: list[Place], name: str) -> Any:
+    for place in sorted(places, key=lambda place: place.module not in sys.modules):
+        try:
+            if class_name(type(value := place.get())) == name:
+                return value
+        except (ImportError, AttributeError):
+            continue
+    return Placeholder(needs_kernel(loading.current.get().variable, name))

@@ -1,0 +1,1 @@
+"""Redirects, silences or refuses what a rerun does outside its own objects: files, network, programs, loggers."""

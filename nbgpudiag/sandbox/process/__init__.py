@@ -1,0 +1,1 @@
+"""The rerun's own process: starting, confining and ending it."""

@@ -1,0 +1,135 @@
+"""The kernel's side of the rerun's process: starts it, sends it tasks, and kills it."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from nbgpudiag.sandbox.copying.copy import Manifest
+from nbgpudiag.sandbox.deadline import Deadline
+from nbgpudiag.sandbox.effects.file_overlay import FileView
+from nbgpudiag.sandbox.errors import Crashed
+from nbgpudiag.sandbox.process import main, supervisor
+from nbgpudiag.sandbox.process.main import Launch
+from nbgpudiag.sandbox.rerun import Answer, Rerun
+from nbgpudiag.sandbox.scratch import Scratch
+
+T = TypeVar("T")
+LOOK_EVERY_S = 0.05  # at Stop and the deadline
+ENDING_S = 1.0  # for the supervisor to kill everything; a process that waits for a dead mount takes longer
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+
+
+class CudaDidNotStart(Crashed):
+    """The process could not get a context on the GPU."""
+
+
+class Supervisor:
+    """A running `supervisor.py`. It has a session of its own, so that the kernel's interrupts do not reach it."""
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        command: Sequence[str] = (),
+        descriptors: Sequence[int] = (),
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        if sys.platform != "linux":
+            return
+        job = {"kernel": os.getpid(), "folders": scratch.roots, "command": command, "descriptors": descriptors}
+        with scratch.log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, supervisor.__file__, json.dumps(job)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                pass_fds=descriptors,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def end(self) -> int | None:
+        """Kill all that it supervises, and return the exit status of the rerun's process. Safe to repeat."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        os.kill(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            if process.wait(ENDING_S) >= 0:
+                return process.returncode
+        with suppress(ProcessLookupError):  # the supervisor is stuck, or was killed itself
+            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(ENDING_S)
+        return None
+
+
+class Child:
+    """It starts importing at once, while the kernel writes the copy."""
+
+    def __init__(self, launch: Launch, copy_file: IO[bytes], environment: dict[str, str], deadline: Deadline) -> None:
+        self._scratch = launch.scratch
+        self._deadline = deadline
+        self._is_starting_cuda = False
+        ours, theirs = socket.socketpair()
+        self._connection = Connection(ours.detach())
+        # Opened anew, so that the process cannot write to it: parked tensors come back from this file.
+        with theirs, Path(f"/proc/self/fd/{copy_file.fileno()}").open("rb") as read_only:
+            descriptors = [theirs.fileno(), read_only.fileno()]
+            arguments = [*map(str, descriptors), *map(str, sys.path), _PACKAGE_PARENT]
+            command = [sys.executable, "-c", _BOOTSTRAP.format(main.__name__), *arguments]
+            self._supervisor = Supervisor(launch.scratch, command, descriptors, environment)
+        self._send(launch)
+
+    def prepare(self, manifest: Manifest, modules: list[str], compiles: bool) -> None:
+        """Hand over the copy, and wait until the process can run tasks."""
+        self._send((manifest, modules, compiles))
+        while (message := self._receive()) != main.READY:
+            self._is_starting_cuda = message == main.CUDA_STARTING
+
+    def run(self, task: Callable[[Rerun], T], view: FileView) -> Answer[T]:
+        self._send((task, view))
+        answer: Answer[T] | Exception = self._receive()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _send(self, message: object) -> None:
+        """Through a file, as a large message would block the kernel until the process reads it."""
+        with suppress(OSError):  # it has died, which the next `_receive` reports
+            self._connection.send_bytes(os.fsencode(main.post(self._scratch, message)))
+
+    def _receive(self) -> Any:
+        try:
+            while not self._connection.poll(LOOK_EVERY_S):
+                self._deadline.check()
+            return self._connection.recv()
+        except (EOFError, OSError):
+            raise self._crash() from None
+
+    def _crash(self) -> Crashed:
+        status = self._supervisor.end()
+        lines = self._scratch.log.read_text(errors="replace").strip().splitlines()
+        if status is None or status == 128 + signal.SIGKILL:
+            cause = "it was killed, perhaps for lack of memory"
+        elif status > 128:
+            cause = signal.strsignal(status - 128) or f"signal {status - 128}"
+        else:
+            errors = [line for line in lines if "Error" in line] or lines or [f"exit status {status}"]
+            cause = errors[-1][:300]
+        return CudaDidNotStart(cause) if self._is_starting_cuda else Crashed(cause)
+
+    def close(self) -> None:
+        self._supervisor.end()
+        self._connection.close()

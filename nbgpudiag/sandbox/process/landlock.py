@@ -1,0 +1,79 @@
+"""Linux's Landlock, with which a process gives up rights for good. Owns its system calls."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import stat
+import struct
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION = 1
+_PATH_RULE, _PORT_RULE = 1, 2
+_NO_NEW_PRIVILEGES = 38
+
+_WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
+_MOVE_BETWEEN_FOLDERS = 1 << 13
+_TRUNCATE = 1 << 14
+_CONNECT_TCP = 1 << 1
+_SCOPE_SIGNALS = 1 << 1
+# The first version with each right.
+MOVE_VERSION, TRUNCATE_VERSION, NETWORK_VERSION, SIGNAL_VERSION = 2, 3, 4, 6
+
+
+def _call(number: int, *arguments: int | bytes | None) -> int:
+    values = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), *values)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def version() -> int:
+    """The version of Landlock's interface, or 0 if this system has none."""
+    if sys.platform != "linux":
+        return 0
+    try:
+        return _call(_CREATE_RULESET, None, 0, _ASK_VERSION)
+    except OSError:
+        return 0
+
+
+def devices() -> list[str]:
+    """What a GPU's driver and ordinary programs write to. CUDA names its threads in /proc, and fails if it cannot."""
+    paths = ["/proc", "/dev/dri", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels", "/dev/infiniband"]
+    return paths + [str(path) for path in Path("/dev").iterdir() if path.is_char_device() and not path.is_symlink()]
+
+
+def confine(writable: Iterable[str], ports: Collection[int], abi: int) -> None:
+    """From now on this thread, and all that start from it, write only to `writable` and connect only to `ports`."""
+    file_rights = _WRITE_FILE | (_TRUNCATE if abi >= TRUNCATE_VERSION else 0)
+    folder_rights = file_rights | _REMOVE_AND_MAKE | (_MOVE_BETWEEN_FOLDERS if abi >= MOVE_VERSION else 0)
+    network_rights = _CONNECT_TCP if abi >= NETWORK_VERSION else 0
+    scopes = _SCOPE_SIGNALS if abi >= SIGNAL_VERSION else 0
+    handled = struct.pack("=QQQ", folder_rights, network_rights, scopes)
+    ruleset = _call(_CREATE_RULESET, handled, len(handled), 0)
+    try:
+        for path in writable:
+            with suppress(FileNotFoundError, PermissionError):
+                _allow(ruleset, path, file_rights, folder_rights)
+        for port in ports if network_rights else ():
+            _call(_ADD_RULE, ruleset, _PORT_RULE, struct.pack("=QQ", _CONNECT_TCP, port), 0)
+        ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        _call(_RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, file_rights: int, folder_rights: int) -> None:
+    descriptor = os.open(path, os.O_PATH | os.O_CLOEXEC)
+    try:
+        rights = folder_rights if stat.S_ISDIR(os.fstat(descriptor).st_mode) else file_rights
+        _call(_ADD_RULE, ruleset, _PATH_RULE, struct.pack("=Qi", rights, descriptor), 0)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,162 @@
+"""The program of the rerun's process. It confines itself before it imports anything large."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from nbgpudiag.sandbox.effects import compiler_caches
+from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.process import landlock
+from nbgpudiag.sandbox.scratch import Scratch
+
+CUDA_STARTING, CUDA_STARTED, READY = "CUDA is starting", "CUDA has started", "ready"
+_SIGNAL_ON_PARENTS_DEATH = 1  # PR_SET_PDEATHSIG
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel's first message. The second is the manifest, and each later one a task."""
+
+    scratch: Scratch
+    landlock_version: int
+    writable: list[str]
+    ports: set[int]
+    gpu: int | None  # the one that the model is on
+    current_gpu: int  # the one that "cuda" means
+    cuda_first: bool  # start CUDA, and only then confine the process
+    modules: list[str]
+    open_files: dict[int, str | None]
+    caches: dict[str, str]  # the kernel's compiler caches
+
+
+def post(scratch: Scratch, message: object) -> str:
+    """Write a message for the rerun's process to a file, and return its path."""
+    descriptor, path = tempfile.mkstemp(prefix="message-", dir=scratch.folder)
+    with os.fdopen(descriptor, "wb") as file:
+        pickle.dump(message, file)
+    return path
+
+
+def _receive(connection: Connection) -> Any:
+    path = Path(os.fsdecode(connection.recv_bytes()))
+    message = pickle.loads(path.read_bytes())
+    path.unlink()
+    return message
+
+
+def main(channel: int, copy_file: int) -> None:
+    connection = Connection(channel)
+    launch: Launch = _receive(connection)
+    sys.dont_write_bytecode = True
+    tempfile.tempdir = str(launch.scratch.folder.parent)  # under confinement it would find none to write to
+    _protect_the_kernel()
+    _reserve_descriptors(launch.open_files)
+    if launch.cuda_first:
+        _start_cuda(launch, connection)
+    if launch.landlock_version:
+        landlock.confine([*launch.writable, *landlock.devices()], launch.ports, launch.landlock_version)
+    _serve(launch, connection, copy_file)
+
+
+def _protect_the_kernel() -> None:
+    """If memory runs out, the system ends this process and not the kernel. It leaves no core file."""
+    import resource
+
+    ctypes.CDLL(None).prctl(_SIGNAL_ON_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _reserve_descriptors(open_files: dict[int, str | None]) -> None:
+    """The user's variables may hold the number of an open file. It must not come to mean one of ours."""
+    for number, path in open_files.items():
+        with suppress(OSError):
+            os.fstat(number)
+            continue  # it was inherited
+        try:
+            descriptor = os.open(path, os.O_RDONLY) if path else os.memfd_create("discarded")
+        except OSError:
+            continue
+        if descriptor != number:
+            os.dup2(descriptor, number, inheritable=False)
+            os.close(descriptor)
+
+
+def _start_cuda(launch: Launch, connection: Connection) -> None:
+    if launch.gpu is None:
+        return
+    import torch
+
+    connection.send(CUDA_STARTING)
+    if launch.current_gpu:
+        torch.cuda.set_device(launch.current_gpu)
+    torch.zeros(1, device=launch.gpu)
+    connection.send(CUDA_STARTED)
+
+
+def _import(modules: Iterable[str]) -> None:
+    for name in modules:
+        if name not in sys.modules and not name.endswith("__main__"):
+            with suppress(Exception):  # it was made at run time, or its package imports it in another way
+                importlib.import_module(name)
+
+
+def _serve(launch: Launch, connection: Connection, copy_file: int) -> None:
+    caches = compiler_caches.private_folders(launch.caches, launch.scratch.compiler_caches)
+    os.environ.update(caches)
+    # The paths of its sockets are limited to about a hundred characters, so it gets no folder of its own.
+    multiprocessing.current_process()._config["tempdir"] = str(launch.scratch.folder)  # type: ignore[attr-defined]
+
+    from nbgpudiag.sandbox.effects.containment import Containment
+    from nbgpudiag.sandbox.effects.scope import call_outside
+    from nbgpudiag.sandbox.rerun import Stage
+
+    has_port_rules = launch.landlock_version >= landlock.NETWORK_VERSION
+    containment = Containment(launch.scratch, [], launch.ports if has_port_rules else None)
+    if not launch.cuda_first:
+        _start_cuda(launch, connection)
+    gc.disable()  # importing makes no garbage, and collecting takes a fifth of its time
+    containment.open()
+    _import(launch.modules)
+    manifest, more_modules, compiles = _receive(connection)
+    _import(more_modules)
+    containment.scope.take_refusal()  # what a library does on import is not the cell's doing
+    containment.scope.take_blocked()
+    if compiles:
+        call_outside(compiler_caches.link_entries, launch.caches, caches)
+    values = manifest.settings.values
+    environment = values["environment"] | caches | {"MPLBACKEND": os.environ["MPLBACKEND"]}
+    manifest = replace(manifest, settings=replace(manifest.settings, values=values | {"environment": environment}))
+    stage = Stage(os.fdopen(copy_file, "rb"), manifest, containment)
+    stage.adopt_sources()
+    gc.freeze()
+    gc.enable()
+    connection.send(READY)
+    own_pid = os.getpid()
+    while True:
+        task, view = _receive(connection)
+        try:
+            answer: object = stage.perform(task, view)
+        except Refused as refusal:
+            answer = refusal
+        except BaseException as error:
+            answer = RuntimeError("".join(traceback.format_exception(error, limit=-3)).strip())
+        if os.getpid() != own_pid:  # the cell has forked, and its child has come back here
+            os._exit(0)
+        connection.send(answer)

@@ -1,0 +1,187 @@
+"""One rerun: a fresh copy of the cell's state, contained, in whichever process this is."""
+
+from __future__ import annotations
+
+import gc
+import linecache
+import re
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any, Generic, TypeVar
+
+from nbgpudiag.measure import halt, source
+from nbgpudiag.measure.patches import Patches
+from nbgpudiag.measure.recorder import Recorder
+from nbgpudiag.record.model import Record
+from nbgpudiag.sandbox import shell
+from nbgpudiag.sandbox.copying import copy
+from nbgpudiag.sandbox.copying.copy import Loaded, Manifest
+from nbgpudiag.sandbox.copying.placeholder import Placeholder, needs_kernel
+from nbgpudiag.sandbox.effects.children import Children, set_reusable_pool_aside
+from nbgpudiag.sandbox.effects.containment import Containment
+from nbgpudiag.sandbox.effects.file_overlay import FileView
+from nbgpudiag.sandbox.effects.scope import RerunAborted, call_outside, divert
+from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.state import process
+
+T = TypeVar("T")
+OnStep = Callable[[bool, int], None]
+# How Python, C++, Rust and HDF5 report what the system's confinement has denied.
+_DENIED = re.compile(r"Permission denied|PermissionError|os error 13|errno = 13|Couldn't connect", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Answer(Generic[T]):
+    """What a task returned. `blocked` tells of something that a background thread was not let do."""
+
+    value: T
+    blocked: str | None
+
+
+class Rerun:
+    """What a task works with. Nothing in it is the user's own, apart from objects that have no copy."""
+
+    def __init__(self, loaded: Loaded, patches: Patches, stage: Stage) -> None:
+        self.namespace = vars(loaded.parts.main)
+        self.values = loaded.values  # the copies of those that the sandbox was given
+        self.tensors = loaded.parts.tensors
+        self.loaders = loaded.parts.loaders  # the DataLoaders, each with its variable
+        self.patches = patches  # undone when the rerun ends
+        self.failure: BaseException | None = None
+        self._program = loaded.program
+        self._stage = stage
+
+    def replace(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
+        """Until the rerun ends, its threads call `instead`."""
+        self.patches.set(owner, name, divert(getattr(owner, name), instead))
+
+    def run(self, on_step: OnStep, pinned: dict[str, Any] | None = None) -> Record:
+        """Run the cell until it ends or `on_step` raises Halt. An error of the cell's is in the record."""
+        stage = self._stage
+
+        def after_step(training: bool, samples: int) -> None:
+            stage.between_steps()
+            on_step(training, samples)
+
+        recorder = Recorder(on_step=after_step)
+        try:
+            with recorder:
+                stage.manifest.settings.apply_random_state()
+                try:
+                    stage.containment.scope.is_running = True
+                    stage.between_steps()
+                    self._program.run(self.namespace, self.namespace, pinned or {})
+                finally:
+                    stage.containment.scope.is_running = False
+        except RerunAborted:
+            raise
+        except BaseException as error:
+            cause = error.error if isinstance(error, shell.ScriptFailed) else error
+            if not isinstance(cause, SystemExit) or cause.code:
+                self.failure = cause
+                return replace(recorder.record, outcome="failed", error=describe(cause))
+            return replace(recorder.record, outcome="finished", error=None)
+        return recorder.record
+
+
+def describe(error: BaseException) -> str:
+    with suppress(Exception):
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return type(error).__name__
+
+
+def line_of(error: BaseException) -> str | None:
+    """The innermost line of the user's that an error passed through, as "Cell 4, line 7"."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    own = [line for line in lines if source.package_of(line[0]) is None]
+    return str(source.location(own[-1])) if own else None
+
+
+class Stage:
+    """Runs tasks one after another, each on a fresh copy. `containment` must be open meanwhile."""
+
+    def __init__(self, file: IO[bytes], manifest: Manifest, containment: Containment) -> None:
+        self.manifest = manifest
+        self.containment = containment
+        self.shared: list[Any] = []
+        self.in_kernel = False
+        self.between_steps: Callable[[], None] = lambda: None
+        self._file = file
+
+    def adopt_sources(self) -> None:
+        """Make the cells' lines known in this process, for reports, TorchScript and Triton."""
+        for filename, (name, lines) in self.manifest.cells.items():
+            linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+            source.name_cell(filename, name)
+
+    def perform(self, task: Callable[[Rerun], T], view: FileView) -> Answer[T]:
+        """Raises Refused if the rerun did something that cannot be contained."""
+        scope = self.containment.scope
+        call_outside(self.containment.overlay.reset, view)
+        try:
+            with ExitStack() as stack:
+                value, failure = self._perform(task, stack)
+        except (RerunAborted, Exception):
+            halt.settle()
+            if refusal := scope.take_refusal():
+                raise refusal from None
+            raise
+        blocked = scope.take_blocked()
+        if refusal := scope.take_refusal() or (failure and (blocked or self._explain(*failure))):
+            raise refusal
+        return Answer(value, str(blocked) if blocked else None)
+
+    def _perform(self, task: Callable[[Rerun], T], stack: ExitStack) -> tuple[T, tuple[str, str | None] | None]:
+        """The task's result, and the cell's error with its line. What is entered first is undone last."""
+        stack.enter_context(process.restored_afterwards())
+        stack.enter_context(process.without_users_modules())
+        patches = stack.enter_context(Patches())
+        children = Children(self.containment.scope, patches, self.containment.for_new_process())
+        if self.in_kernel:
+            children.guard_kernels_threads()
+        stack.callback(children.end_processes)
+        stack.callback(set_reusable_pool_aside())
+        stack.callback(gc.collect)  # the copy's objects must die while contained: their finalizers may write files
+        self.manifest.settings.apply()
+        loaded = copy.load(self._file, self.manifest, self.shared, self.containment.redirected)
+        stack.callback(_discard, loaded)
+        loaded.libraries.install(stack)
+        stack.callback(children.end_threads)
+        own_patches = stack.enter_context(Patches())
+        shell.attach(loaded.parts.main, own_patches, self.manifest.uses_shell)
+        rerun = Rerun(loaded, own_patches, self)
+        try:
+            value = task(rerun)
+        finally:
+            halt.settle()
+        failure, rerun.failure = rerun.failure, None
+        return value, (describe(failure), line_of(failure)) if failure else None
+
+    def _explain(self, error: str, line: str | None) -> Refused | None:
+        """The refusal behind an error of the cell's, if there is one."""
+        if Placeholder.__name__ in error and self.manifest.unshared:  # native code was handed one
+            name, variable = next(iter(self.manifest.unshared.items()))
+            return needs_kernel(variable, name)
+        if self.in_kernel or not (denied := _DENIED.search(error)):
+            return None
+        detail = error[max(0, denied.start() - 300) : denied.end() + 200].strip()
+        return Refused(
+            f"{line or 'The cell'} writes or connects in a way that cannot be redirected, so the system blocked it "
+            f"({detail}). Nothing was changed. Move that line to another cell."
+        )
+
+
+def _discard(loaded: Loaded) -> None:
+    """Let go of a copy. One with a finalizer is emptied first: it may hold the same handle as its original."""
+    parts = loaded.parts
+    for file in parts.files:
+        with suppress(Exception):
+            file.close()
+    for value in parts.finalizing:
+        with suppress(AttributeError):
+            object.__getattribute__(value, "__dict__").clear()
+    for held in (vars(parts.main), loaded.values, parts.tensors, parts.loaders, parts.finalizing, parts.referents):
+        held.clear()
+    parts.last_steps.clear()

@@ -1,0 +1,97 @@
+"""Which of the notebook's variables a cell's code can get at, from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# With these, code can reach variables that it does not name.
+_REFLECTIVE = {"globals", "locals", "eval", "exec"}
+_SHELL_NAME = re.compile(r"In|Out|exit|quit|get_ipython|open|_{1,3}|_i{1,3}|_[iod]h|_i?\d+|__\w+__|__compiled_fn\w+")
+_RUN_IN_NAMESPACE = re.compile(r"(^|\s)-i\s")  # `%run -i`
+
+
+class Names(NamedTuple):
+    """What a piece of code names, nested functions included."""
+
+    read: frozenset[str]
+    assigned: frozenset[str]
+    imported: frozenset[str]
+    reflective: bool
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_variable(op: dis.Instruction) -> bool:
+    return op.opname.endswith(("_NAME", "_GLOBAL")) and not op.opname.startswith("IMPORT")
+
+
+@functools.lru_cache(maxsize=512)
+def names_in(code: types.CodeType) -> Names:
+    ops = [op for op in _instructions(code) if op.opname != "PUSH_NULL"]
+    read = {op.argval for op in ops if _is_variable(op) and op.opname.startswith(("LOAD", "DELETE"))}
+    assigned = {op.argval for op in ops if _is_variable(op) and op.opname.startswith(("STORE", "DELETE"))}
+    imported = {op.argval for op in ops if op.opname == "IMPORT_NAME"}
+    bare_vars = any(op.argval == "vars" and "CALL" in after.opname for op, after in zip(ops, ops[1:]))  # noqa: RUF007
+    reflective = bare_vars or bool(read & _REFLECTIVE) or "__main__" in imported
+    if "get_ipython" in read:  # a magic's arguments are text, and may name variables
+        texts = [op.argval for op in ops if op.opname == "LOAD_CONST" and isinstance(op.argval, str)]
+        read.update(word for text in texts for word in re.findall(r"\w+", text))
+        reflective = reflective or "user_ns" in code.co_names or any(map(_RUN_IN_NAMESPACE.search, texts))
+    return Names(frozenset(read), frozenset(assigned), frozenset(imported), reflective)
+
+
+def replaced_by(code: types.CodeType) -> set[str]:
+    """The variables, attributes and keys that the cell's top level reads and later replaces, as in `x = x.to(d)`."""
+    seen: set[str] = set()
+    fresh: set[str] = set()
+    replaced: set[str] = set()
+    previous = None
+    for op in dis.get_instructions(code):
+        name = previous if op.opname == "STORE_SUBSCR" else op.argval
+        previous = op.argval
+        if not isinstance(name, str):
+            continue
+        if op.opname.startswith("LOAD"):
+            seen.add(name)
+        elif op.opname.startswith(("STORE", "DELETE")) and name not in fresh:
+            (replaced if name in seen else fresh).add(name)
+    return replaced
+
+
+class Reach:
+    """The variables that a cell's code, and the notebook's functions that were met so far, can get at."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self.read: set[str] = set()
+        self.assigned: set[str] = set()
+        self.imported: set[str] = set()
+        self._given: set[str] = set()
+
+    def follow(self, code: types.CodeType) -> list[str]:
+        """The variables that this code adds."""
+        names = names_in(code)
+        self.read |= names.read
+        self.assigned |= names.assigned
+        self.imported |= names.imported
+        wanted = sorted(names.read | names.assigned)
+        if names.reflective:
+            wanted += list(self.namespace)
+        added = [name for name in dict.fromkeys(wanted) if name in self.namespace and name not in self._given]
+        self._given.update(added)
+        return [name for name in added if not is_shell_name(name)]
+
+
+def is_shell_name(name: str) -> bool:
+    """Whether IPython or PyTorch's compiler, and not the user, made this variable."""
+    return _SHELL_NAME.fullmatch(name) is not None

@@ -1,0 +1,131 @@
+"""Where a cell started, kept so that a rerun can start there too."""
+
+from __future__ import annotations
+
+import ast
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from nbgpudiag.sandbox.program import Program
+from nbgpudiag.sandbox.state.outline import Note, Outline
+from nbgpudiag.sandbox.state.settings import Settings
+
+
+class Cell(Protocol):
+    """A cell that can be run again."""
+
+    @property
+    def source(self) -> str:
+        """Transformed Python source, padded so that line numbers match the editor."""
+
+    @property
+    def program(self) -> Program:
+        """Its compiled statements."""
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """The user's globals."""
+
+    def quiet(self) -> AbstractContextManager[None]:
+        """Hide what the calling thread and its forked children print or display."""
+
+    def names(self) -> dict[str, str]:
+        """A name such as "Cell 7" for the file of each cell run so far."""
+
+    def sources(self) -> dict[str, str]:
+        """Every cell run so far, by that name."""
+
+
+@dataclass
+class Needs:
+    """What earlier reruns of a cell turned out to need, so that later ones start with it."""
+
+    kernel: str | None = None  # why it cannot have a process of its own
+    uncopyable: set[str] = field(default_factory=set)  # the classes whose copies do not load
+    ports: set[int] = field(default_factory=set)  # the TCP ports that it reads from
+    cuda_first: bool = False  # CUDA does not start under confinement here
+    startup_s: float = 0.0  # the longest that it took to reach the first rerun
+
+
+class Start:
+    """Entered around the profiled run, before the recorder. Whatever goes wrong here costs only the reruns."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.outline: Outline | None = None
+        self.fault = "the cell has not run"  # why there is no outline
+        self.created: set[str] = set()  # the variables that the run made
+        self.needs = Needs()
+        self._left: dict[str, Callable[[Any], bool]] = {}  # recognizes the values that the run left
+
+    def __enter__(self) -> Start:
+        self.time = time.time()
+        self._bound = set(self.cell.namespace)
+        try:
+            self.code = compile(self.cell.source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            self.settings = Settings.current()
+            self.outline = Outline.of(self.cell.namespace, self.code)
+        except Exception as error:
+            self.fault = f"{type(error).__name__}: {error}"
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        namespace = self.cell.namespace
+        self.created = namespace.keys() - self._bound
+        if self.outline:
+            with suppress(Exception):
+                names = sorted(self.outline.read_only & namespace.keys())
+                self._left = {name: _recognizer(namespace[name]) for name in names}
+
+    def plain_names(self) -> list[str]:
+        """The numbers and strings that the cell reads."""
+        return [name for name in self._left if isinstance(self._noted(name), int | float | str)]
+
+    def rebound_values(self) -> list[str]:
+        """The variables that have been rebound since the run, and whose old value is kept in full."""
+        return [name for name in self._moved() if name in self.cell.namespace and type(self._noted(name)) is not Note]
+
+    def obstacle(self) -> str | None:
+        """Why the cell cannot be rerun, as far as that is known without trying."""
+        if self.outline is None:
+            return f"The cell's starting state could not be kept ({self.fault}). Please report this as a bug."
+        kept = self.rebound_values()
+        lost = [name for name in self._moved() if name not in kept]
+        if not lost:
+            return None
+        happened = "rebound" if lost[0] in self.cell.namespace else "deleted"
+        return (
+            f"The cell needs {', '.join(f'`{name}`' for name in lost)}, and `{lost[0]}` has been {happened} since "
+            "the run. Run the %%gpudiag cell again."
+        )
+
+    def _noted(self, name: str) -> Any:
+        assert self.outline
+        return self.outline.variables[name]
+
+    def _moved(self) -> list[str]:
+        namespace = self.cell.namespace
+        return [name for name, is_same in self._left.items() if name not in namespace or not is_same(namespace[name])]
+
+
+def _recognizer(value: Any) -> Callable[[Any], bool]:
+    """Tells `value` from others without keeping it alive."""
+    cls = type(value)
+    if cls in (int, float, bool, complex):
+        return lambda other: type(other) is cls and (other is value or other == value)
+    if cls in (str, bytes):
+        digest = hash(value)
+        return lambda other: type(other) is cls and hash(other) == digest
+    if not issubclass(cls, torch.Tensor | np.ndarray):  # see `outline` on weak references to these
+        with suppress(TypeError):
+            reference = weakref.ref(value)
+            return lambda other: reference() is other
+    address = id(value)
+    return lambda other: id(other) == address

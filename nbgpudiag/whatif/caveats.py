@@ -1,0 +1,86 @@
+"""What to know about a comparison: chiefly, where its baseline is not the run that the user saw."""
+
+from __future__ import annotations
+
+import time
+
+from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Arm
+from nbgpudiag.record.totals import stage_totals, steady
+from nbgpudiag.record.units import duration, number, percent
+from nbgpudiag.whatif.trials import TrialRunner
+
+UNLIKE = 1.5  # a baseline this much faster or slower than the run is beyond noise and warm caches
+UNLIKE_BATCH = 2.0  # padded batches vary in size, and the last of an epoch is short
+MUCH_EVALUATION = 0.15  # of the loop; with less, leaving it out changes a speed-up little
+CACHED = 2.0  # loading that is this much faster than in the run comes from a cache
+
+
+def about_copy(recorded: Record, copied: Record) -> list[str]:
+    """A copy can silently be another program. `copied` is an unchanged rerun's record."""
+    differences = []
+    original = recorded.model
+    copy = copied.model
+    if copy.device != original.device:
+        differences.append(f"it ran on {copy.device}, not on {original.device}")
+    if original.parameters and copy.parameters and copy.parameters != original.parameters:
+        differences.append(f"its model has {number(copy.parameters)} parameters, not {number(original.parameters)}")
+    if copy.autocast != original.autocast:
+        differences.append(f"it ran {'with' if copy.autocast else 'without'} mixed precision")
+    if copy.compiled != original.compiled:
+        differences.append(f"its model is {'compiled' if copy.compiled else 'not compiled'}")
+    if batches := _batch_difference(recorded, copied):
+        differences.append(batches)
+    if not differences:
+        return []
+    return [f"The unchanged rerun differs from your run: {'; '.join(differences)}. The figure may not hold for it."]
+
+
+def _batch_difference(recorded: Record, copied: Record) -> str | None:
+    original = main_loader(recorded)
+    copy = main_loader(copied)
+    if not (original and copy):
+        return None
+    if original.batch_size != copy.batch_size:
+        return f"its batches have {copy.batch_size} samples, not {original.batch_size}"
+    sizes = original.batch_bytes or 0, copy.batch_bytes or 0
+    if min(sizes) and max(sizes) > UNLIKE_BATCH * min(sizes):
+        return f"its first batch is {sizes[1] / sizes[0]:.1f} times as large"
+    return None
+
+
+def about_evaluation(runner: TrialRunner) -> list[str]:
+    if not runner.training or runner.whole_passes:
+        return []
+    evaluating_s = stage_totals(runner.record, "evaluation").seconds
+    looping_s = evaluating_s + steady(runner.record).seconds
+    if evaluating_s <= MUCH_EVALUATION * looping_s:
+        return []
+    return [f"Evaluation, {percent(evaluating_s / looping_s)} of the loop, is not in this figure."]
+
+
+def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> list[str]:
+    recorded = steady(runner.record)
+    if not recorded.throughput or not runner.counts_samples:
+        return []
+    rates = f"{number(baseline.throughput)} samples/s, against {number(recorded.throughput)} in the run"
+    if runner.waits_for_files and baseline.phases["data"] * CACHED < recorded.phases["data"] / recorded.samples:
+        gain = f", and should gain about {predicted:.1f}× from this change" if predicted else ""
+        return [f"The files are cached now: the baseline made {rates}. A fresh job will see the run's speed{gain}."]
+    if baseline.throughput > UNLIKE * recorded.throughput:
+        return [
+            f"The baseline made {rates}: caches are warm, and a short rerun has no loggers, output or late "
+            "checkpoints. The whole cell will gain less."
+        ]
+    if baseline.throughput * UNLIKE < recorded.throughput and not runner.whole_passes:
+        return [f"The baseline made only {rates}: the machine is busier now, or a cache of yours is cold in the copy."]
+    return []
+
+
+def about_job(record: Record, before: Arm, after: Arm) -> list[str]:
+    left_s = (record.machine.job_ends_at or 0.0) - time.time()
+    if left_s <= 0 or not (before.epoch_s and after.epoch_s):
+        return []
+    epochs = f"{number(left_s / before.epoch_s)} epochs as it is, and {number(left_s / after.epoch_s)} with the change"
+    return [f"The job has {duration(left_s)} left: {epochs}."]

@@ -1,0 +1,44 @@
+"""How long a click may take. The limit is stated beforehand, and is hard."""
+
+from __future__ import annotations
+
+import math
+
+from nbgpudiag.diagnose.predict import preamble_s
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.totals import steady, whole
+from nbgpudiag.sandbox import plan
+from nbgpudiag.whatif.start import Start
+
+CLICK_S = 25.0  # for any cell that needs no more
+TUNE_S = 60.0
+LEAST_ROUNDS = 2  # so that a spread between rounds can show
+STEPS_A_RERUN = 5  # two of warm-up, two that are timed, and one whose start ends the last of those
+SHORTEST_RERUN_S = 1.0  # warm-up, the timed window, and making and dropping a copy
+ROUNDED_TO_S = 5
+
+
+def check(seconds: object) -> float:
+    """Raises ValueError unless `seconds` can be a time limit."""
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"seconds must be a number above 0, not {seconds!r}.")
+    return float(seconds)
+
+
+def for_reruns(record: Record, start: Start, reruns: int, steps: float) -> float:
+    """The limit for this many reruns, each as long as `steps` of the profiled run's steps."""
+    costs = plan.costs(record, start)
+    step_s = steady(record).step_s or whole(record).step_s or 0.0
+    rerun_s = costs.each_s + preamble_s(record) + max(SHORTEST_RERUN_S, steps * step_s)
+    needed_s = costs.startup_s + reruns * rerun_s
+    return max(CLICK_S, ROUNDED_TO_S * math.ceil(needed_s / ROUNDED_TO_S))
+
+
+def for_what_if(record: Record, start: Start, growth: float) -> float:
+    """`growth` is how many times longer a step may get with the change."""
+    return for_reruns(record, start, 2 * LEAST_ROUNDS, STEPS_A_RERUN * (1 + max(1.0, growth)) / 2)
+
+
+def for_tune(record: Record, start: Start) -> float:
+    """What the button gives Tune."""
+    return TUNE_S * for_what_if(record, start, 1.0) / CLICK_S

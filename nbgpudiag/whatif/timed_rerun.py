@@ -1,0 +1,92 @@
+"""The part of a trial that happens in the sandbox: make the changes, run the cell, and time its steps."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbgpudiag.record.model import Location, Record
+from nbgpudiag.sandbox.rerun import Rerun, line_of
+from nbgpudiag.sandbox.user_code import calling_modules
+from nbgpudiag.whatif import changes
+from nbgpudiag.whatif.changes import Changes, Setup
+from nbgpudiag.whatif.loaders import Loaders, Reading
+from nbgpudiag.whatif.timing import Block, Pace, Stopwatch
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What one rerun showed."""
+
+    record: Record  # without its warm-up
+    failed_at: str | None  # the user's line, if the record has an error
+    steps: int
+    blocks: list[Block]  # at steady state
+    counts_samples: bool
+    turnover_s: float  # from one epoch's end to the next one's first batch, if that was timed
+    packages: set[str]  # those that the loop runs in
+    read_a_loader: bool  # training did, and one that can be changed
+    loader_names: list[str]
+    loader_made_at: Location | None
+    drawn: list[Any]  # the batches of indices, if they were asked for
+    reading: Reading | None
+
+
+@dataclass(frozen=True)
+class TimedRerun:
+    """A task for `Sandbox.run`. Its `changes` hold none of the user's objects: see `changes.without_values`."""
+
+    record: Record  # of the profiled run
+    changes: Changes
+    pace: Pace
+    reading: Reading | None = None
+    replay: list[Any] | None = None
+    times_turnover: bool = False
+    reports_drawn: bool = False
+
+    def __call__(self, rerun: Rerun) -> Timing:
+        loaders = Loaders(self.record, self.pace.whole_passes)
+        loaders.replay = self.replay or []
+        loaders.reading = self.reading
+        packages: set[str] = set()
+        try:
+            with ExitStack() as stack:
+                setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
+                changes.apply(changes.with_values(self.changes, rerun.values), setup)
+                loaders.install(rerun.replace, rerun.patches, [loader for _, loader in rerun.loaders])
+
+                def on_block(steps: int) -> None:
+                    if steps and not packages:
+                        packages.update(module.partition(".")[0] for module in calling_modules())
+                        for callback in setup.after_first_step:
+                            callback()
+
+                stopwatch = Stopwatch(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
+                record = rerun.run(stopwatch, setup.pinned)
+            drawn = loaders.drawn[: stopwatch.steps] if self.reports_drawn else []
+            times_turnover = self.times_turnover and loaders.workers and not rerun.failure
+            turnover_s = loaders.time_turnover() if times_turnover else 0.0
+        finally:
+            loaders.stop_workers()
+            loaders.let_go()
+        return Timing(
+            record=_without_warm_up(record, stopwatch),
+            failed_at=line_of(rerun.failure) if rerun.failure else None,
+            steps=stopwatch.steps,
+            blocks=[] if rerun.failure else [replace(block, event=None) for block in stopwatch.steady()],
+            counts_samples=stopwatch.counts_samples,
+            turnover_s=turnover_s,
+            packages=packages,
+            read_a_loader=loaders.fed_id is not None,
+            loader_names=[name for name, loader in rerun.loaders if id(loader) == loaders.fed_id],
+            loader_made_at=loaders.made_at,
+            drawn=drawn,
+            reading=loaders.reading,
+        )
+
+
+def _without_warm_up(record: Record, stopwatch: Stopwatch) -> Record:
+    """Warm-up, and the batches that were thrown away, are no part of the breakdown."""
+    spans = tuple(span for span in record.spans if span.start_s >= stopwatch.warm_s - stopwatch.began_s)
+    return replace(record, spans=spans) if any(span.steps for span in spans) else record
