@@ -51,7 +51,7 @@ def package_of(filename: str) -> str | None:
     if "/torchinductor_" in path or path.startswith("<eval_with_key"):
         return "torch"
     # Generated code has no source, and Cython's frames have relative names such as "h5py/_objects.pyx".
-    return "python" if path.startswith("<") or path.endswith(".pyx") else None
+    return "python" if path.startswith("<") or path.endswith((".pyx", ".pxi")) else None
 
 
 def is_users_class(kind: type) -> bool:

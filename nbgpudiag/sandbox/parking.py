@@ -40,12 +40,19 @@ def obstacle() -> str | None:
     """Why the kernel's tensors must stay where they are, as far as that is known without a search."""
     for package in _POINTER_KEEPERS:
         if package in sys.modules and (package != "numba" or "numba.cuda" in sys.modules):
-            return f"{package} may keep their addresses"
+            return _no_room(f"{package} may keep their addresses")
     for thread in threading.enumerate():
         frame = sys._current_frames().get(thread.ident or 0)
         if thread is not threading.current_thread() and source.user_frame(frame):
-            return f"your thread {thread.name!r} may use them"
+            return _no_room(f"your thread {thread.name!r} may use them")
     return None
+
+
+def _no_room(cause: str) -> str:
+    return (
+        f"The GPU has no room for the rerun's copy beside your tensors, and these cannot wait on the host: {cause}. "
+        "Try the change with a smaller model, or make it by hand."
+    )
 
 
 class Parking:
@@ -61,12 +68,8 @@ class Parking:
     def park(self, check: Callable[[], None]) -> None:
         """Raises Refused, with nothing changed, if that is not safe."""
         objects = gc.get_objects()
-        reason = obstacle() or _obstacle_among(objects)
-        if reason:
-            raise Refused(
-                f"The GPU has no room for the rerun's copy beside your tensors, and these cannot wait on the host: "
-                f"{reason}. Try the change with a smaller model, or make it by hand."
-            )
+        if reason := obstacle() or _obstacle_among(objects):
+            raise Refused(reason)
         found = self._storages(objects)
         self._check_room(sum(one.size_bytes for one in found if one.offset is None))
         torch.cuda.synchronize(self._device)
@@ -139,10 +142,10 @@ class Parking:
 
 def _obstacle_among(objects: list[Any]) -> str | None:
     if any(type(value) is torch.cuda.CUDAGraph for value in objects):
-        return "a CUDA graph keeps their addresses"
+        return _no_room("a CUDA graph keeps their addresses")
     shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
     if any(isinstance(key, bytes | tuple) and not _is_host_key(key) for key in list(shared)):
-        return "other processes share them"
+        return _no_room("other processes share them")
     return None
 
 

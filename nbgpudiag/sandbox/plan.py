@@ -54,16 +54,28 @@ def is_confined() -> bool:
 def must_park(record: Record, start: Start, growth: float) -> bool:
     """Whether the rerun is expected not to fit beside the kernel's tensors. Its activations grow by `growth`."""
     gpu = gpu_of(record)
-    peak_bytes = record.model.gpu_peak_bytes
-    if gpu is None or not peak_bytes or not torch.cuda.is_initialized():
+    if gpu is None or not record.model.gpu_peak_bytes or not torch.cuda.is_initialized():
         return False
-    held_bytes = torch.cuda.memory_allocated(gpu)
-    room_bytes = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - held_bytes
-    lasting_bytes = min([span.gpu_bytes for span in record.spans if span.gpu_bytes] or [0])
-    needed_bytes = lasting_bytes + (peak_bytes - lasting_bytes) * growth
+    lasting_bytes = _lasting_bytes(record)
+    needed_bytes = lasting_bytes + (record.model.gpu_peak_bytes - lasting_bytes) * growth
     if not kernel_reason(record, start):
         needed_bytes += CONTEXT_BYTES
-    return bool(needed_bytes > room_bytes and held_bytes > needed_bytes - room_bytes)
+    return bool(0 < needed_bytes - _room_bytes(gpu) < torch.cuda.memory_allocated(gpu)) or cannot_fit_beside(record)
+
+
+def cannot_fit_beside(record: Record) -> bool:
+    """Whether even the weights and the optimizer's state have no room for a second copy."""
+    gpu = gpu_of(record)
+    return gpu is not None and torch.cuda.is_initialized() and _lasting_bytes(record) > _room_bytes(gpu)
+
+
+def _lasting_bytes(record: Record) -> int:
+    return min([span.gpu_bytes for span in record.spans if span.gpu_bytes] or [0])
+
+
+def _room_bytes(gpu: int) -> int:
+    """What is free on the GPU once PyTorch's cache is emptied."""
+    return int(torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu))
 
 
 def costs(record: Record, start: Start) -> Costs:

@@ -129,7 +129,10 @@ class Stage:
                 raise refusal from None
             raise
         blocked = scope.take_blocked()
-        if refusal := scope.take_refusal() or (failure and (blocked or self._explain(*failure))):
+        refusal = scope.take_refusal()
+        if failure and not refusal:
+            refusal = blocked if blocked and str(blocked) in failure[0] else self._explain(*failure)
+        if refusal:
             raise refusal
         return Answer(value, str(blocked) if blocked else None)
 

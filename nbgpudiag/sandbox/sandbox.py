@@ -14,7 +14,7 @@ import torch
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.units import size
-from nbgpudiag.sandbox import plan, signals
+from nbgpudiag.sandbox import parking, plan, signals
 from nbgpudiag.sandbox.copying.copy import Copy, modules_to_import
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files
@@ -73,7 +73,7 @@ class Sandbox:
         self._values = values or {}
         self._gpu = plan.gpu_of(record)
         self._has_workers = workers or any(loader.num_workers for loader in record.loaders)
-        self._should_park = plan.must_park(record, start, growth)
+        self._should_park = plan.must_park(record, start, growth) and not parking.obstacle()
         self._parked_bytes = 0
         self._blocked: str | None = None
         self._held_signals: list[int] = []

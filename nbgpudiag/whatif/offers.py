@@ -6,7 +6,7 @@ from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Offer, Report
 from nbgpudiag.record.units import duration
-from nbgpudiag.sandbox import plan, sandbox
+from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, predict, step_growth
 from nbgpudiag.whatif.changes.base import Button
@@ -33,7 +33,11 @@ def refusal(record: Record, start: Start | None, changes: Changes) -> str | None
     """Say why a what-if with these changes would be refused, as far as that is known without trying."""
     if start and (reason := obstacle(record, changes, start.obstacles)):
         return reason
-    return sandbox.obstacle(start)
+    if reason := sandbox.obstacle(start):
+        return reason
+    if start and plan.cannot_fit_beside(record):
+        return parking.obstacle()
+    return None
 
 
 def offers(report: Report, start: Start | None) -> list[Offer]:
@@ -67,7 +71,7 @@ def _offer(change: Change, button: Button, record: Record, start: Start | None) 
 def sandbox_cautions(record: Record, start: Start, growth: float = 1.0) -> list[str]:
     """What any button that reruns the cell must say."""
     cautions = []
-    if plan.must_park(record, start, growth):
+    if plan.must_park(record, start, growth) and not parking.obstacle():
         cautions.append("Your tensors wait on the host meanwhile.")
     if plan.kernel_reason(record, start):
         cautions.append("Less protected: it runs inside the kernel.")

@@ -191,7 +191,7 @@ def test_nothing_is_printed_again(notebook, capfd):
         ("", "i or os.system(f'touch {time.time()}')", "subprocess"),
         ("import sqlite3; db = sqlite3.connect('a.db')", "db.execute(f'create table t{i} (a)')", "SQLite"),
         ("import h5py; h5 = h5py.File('a.h5', 'w')", "h5[str(i)] = i", "`h5` holds an HDF5 file"),
-        ("", "i or get_ipython().system(f'touch {time.time()}')", "line 4 starts a subprocess (touch)"),
+        ("", "i or get_ipython().system(f'touch {time.time()}')", "line 5 starts a subprocess (touch)"),
         ("import io", "io.FileIO('a', 'w').write(b'%d' % i)", "cannot be redirected"),
     ],
 )

@@ -1,12 +1,22 @@
 """Training on after a rerun that was cut short gives the same bits as if there had been none."""
 
+import os
 import random
 import shutil
-from contextlib import nullcontext
+import signal
+import subprocess
+import sys
+import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+import front_end
+import psutil
 import pytest
-from fingerprints import differences, files, state
+from fingerprints import differences, files, rerun_processes, state
+
+from nbgpudiag.sandbox.deadline import Unwatched
+from nbgpudiag.sandbox.scratch import Scratch
 
 # Each ingredient of a cell: its set-up, and its line in the loop.
 INGREDIENTS = [
@@ -28,27 +38,134 @@ INGREDIENTS = [
     ),
     ("pass", "model(x).sum().backward(); model.train(i % 3 > 0)"),
 ]
-FAULTS = ["raise ValueError", "raise KeyboardInterrupt", "signal.raise_signal(signal.SIGINT)", "raise SystemExit(1)"]
+ERRORS = ["raise ValueError", "raise KeyboardInterrupt", "raise SystemExit(1)"]
+CHANGES = [{}, {"batch_size": 8}, {"num_workers": 1}, {"cached_batch": True}]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_broken_rerun_changes_no_bit(notebook, quick, seed):
+class AtSomeMoment(Unwatched):
+    """Acts once, at a given look at Stop: counted from the click, or from the first rerun."""
+
+    def __init__(self, chance, action):
+        self.is_counting = chance.random() < 0.3
+        self.looks_left = chance.randrange(1, 60 if self.is_counting else 8)
+        self.action = action
+        self.acted = False
+
+    def progress(self, text, share):
+        self.is_counting |= text.startswith("Round")
+
+    def should_stop(self):
+        self.looks_left -= self.is_counting
+        if self.looks_left > 0 or self.acted:
+            return False
+        self.acted = True
+        return self.action()
+
+
+def kill(which):
+    """0 is the supervisor, and 1 the rerun's own process."""
+    wait_until(lambda: len(rerun_processes()) > which)
+    with suppress(psutil.NoSuchProcess):
+        rerun_processes()[which].kill()
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def break_rerun(run, chance, fault, changes):
+    """The cell raises at step BREAK_AT. With any other fault it waits there, until that fault ends the rerun."""
+    endings = {"interrupt": interrupt, "stop": lambda: True, "kill": lambda: kill(1), "kill its parent": lambda: kill(0)}
+    if fault in endings:
+        run.watcher = AtSomeMoment(chance, endings[fault])
+    with pytest.raises(KeyboardInterrupt) if fault == "interrupt" else nullcontext():
+        assert run.what_if(variables={"BREAK_AT": chance.randrange(3)}, **changes).verdict == "failed"
+
+
+def check_no_bit_changes(notebook, temporary_folder, seed, fault):
     chance = random.Random(seed)
     chosen = [ingredient for ingredient in INGREDIENTS if chance.random() < 0.6]
-    lines, fault = [line for _, line in chosen], chance.choice(FAULTS)
-    lines.insert(chance.randrange(len(lines) + 1), f"if i == BREAK_AT: {fault}")
-    changes = chance.choice([{}, {"batch_size": 8}, {"num_workers": 1}, {"cached_batch": True}])
+    lines = [line for _, line in chosen]
+    ending = chance.choice(ERRORS) if fault == "error" else "time.sleep(300)"
+    lines.insert(chance.randrange(len(lines) + 1), f"if i == BREAK_AT: {ending}")
 
     def train(with_rerun):
         for path in Path().iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        run = notebook.loop(
-            "\n".join([notebook.prelude, "import signal; BREAK_AT = -1", *(s for s, _ in chosen)]), "\n".join(lines)
-        )
+        setup = "\n".join([notebook.prelude, "BREAK_AT = -1", *(setup for setup, _ in chosen)])
+        run = notebook.loop(setup, "\n".join(lines))
         if with_rerun:
-            with pytest.raises(KeyboardInterrupt) if "INT" in fault.upper() else nullcontext():
-                assert run.what_if(variables={"BREAK_AT": chance.randrange(8)}, **changes).verdict == "failed"
+            break_rerun(run, chance, fault, chance.choice(CHANGES))
+            assert (rerun_processes(), scratch_folders(temporary_folder)) == ([], [])
         notebook.run("for i, (x, y) in enumerate(loader):\n    " + "\n    ".join(["loss = step(x, y)", *lines]))
         return state(notebook.variables, identities=False) | {path: found[0] for path, found in files().items()}
 
     assert differences(train(with_rerun=False), train(with_rerun=True)) == []
+
+
+def scratch_folders(temporary_folder):
+    return list(Path(temporary_folder).glob("nbgpudiag-*"))
+
+
+@pytest.mark.places("process", "no-landlock", "kernel")
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["error", "interrupt", "stop"])))
+def test_a_broken_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
+    check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
+
+
+@pytest.mark.places("process", "no-landlock", only=True)
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["kill", "kill", "kill its parent"])))
+def test_a_killed_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
+    check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120  # only a failing test waits this long
+    while not (met := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return met
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize(("seed", "where"), list(enumerate(["process", "process", "no-landlock", "kernel"])))
+def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_folder, tmp_path, seed, where):
+    chance = random.Random(seed)
+    chosen = [ingredient for ingredient in INGREDIENTS if chance.random() < 0.6]
+    lines = [line for _, line in chosen] + ["torch.save(model.state_dict(), 'last.pt')"]
+    (tmp_path / "kernel").mkdir()
+    with front_end.started(tmp_path / "kernel") as kernel:
+        kernel.check(f"%load_ext nbgpudiag\n%cd {Path.cwd()}\nDEVICE = 'cpu'{notebook.prelude}")
+        kernel.check("\n".join(setup for setup, _ in chosen))
+        loop = "for i, (x, y) in enumerate(loader):\n    " + "\n    ".join(["loss = step(x, y)", *lines])
+        kernel.check(f"%%gpudiag -o run --no-panel\n{loop}")
+        if where == "kernel":
+            kernel.check("run.start.needs.kernel = 'This test asks for it'")
+        if where == "no-landlock":
+            kernel.check("from nbgpudiag.sandbox.process import landlock; landlock.version = lambda: 0")
+        before = files()
+        pid = kernel.manager.provisioner.pid
+        kernel.send("while True: run.what_if(num_workers=1)")
+        wait_until(lambda: rerun_processes(pid))
+        if seed:  # or else it dies while the rerun's process is starting
+            wait_until(lambda: any(names for _, _, names in os.walk(scratch_folders(temporary_folder)[0] / "files")))
+        time.sleep(chance.random())
+        processes = wait_until(lambda: rerun_processes(pid))
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: all(map(is_gone, processes)))
+    assert scratch_folders(temporary_folder) == []
+    assert files() == before
+
+
+def test_the_next_rerun_removes_the_folders_of_dead_kernels_only(notebook, quick, temporary_folder):
+    making = "from nbgpudiag.sandbox.scratch import Scratch; Scratch.make(None)"
+    living = Scratch.make(None)
+    subprocess.run([sys.executable, "-c", making], check=True)
+    assert len(scratch_folders(temporary_folder)) == 2
+    assert notebook.loop().what_if().speedup
+    assert scratch_folders(temporary_folder) == [living.folder]

@@ -50,12 +50,14 @@ def _make_blank(cls: type, maxlen: int | None) -> Any:
 
 
 def _register(value: Any) -> None:
-    cls = type(value)
+    cls: Any = type(value)
     current = loading.current.get()
     if issubclass(cls, torch.utils.data.DataLoader):
         current.loaders.append((current.variable, value))
     elif issubclass(cls, torch.optim.Optimizer):
         current.last_steps.append(lambda: _enable_step_hooks(value))
+    elif any(class_name(base) == "tqdm.std.tqdm" for base in cls.__mro__):
+        current.last_steps.append(cls.get_lock)  # its constructor makes the lock, once for each class
     if hasattr(cls, "__del__"):
         current.finalizing.append(value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import ssl
 import types
 from collections.abc import Callable
 from typing import Any
@@ -117,6 +118,42 @@ def _open_hdf5(path: str, name: str | None) -> Any:
     return file if name is None else file[name]
 
 
+def _urllib3_pool(pool: Any) -> Reduced:
+    """An HTTP client's copy makes connections of its own."""
+    size = pool.pool.maxsize
+    return _make_urllib3_pool, (type(pool), size), _without(pool, "pool"), None, None, contents.set_attributes
+
+
+def _make_urllib3_pool(cls: Any, size: int) -> Any:
+    pool = contents.blank(cls)
+    pool.pool = cls.QueueCls(size)
+    for _ in range(size):
+        pool.pool.put(None)
+    return pool
+
+
+def _httpcore_pool(pool: Any) -> Reduced:
+    attributes = contents.attributes_of(pool) | {"_connections": [], "_requests": []}
+    return contents.blank, (type(pool),), attributes, None, None, contents.set_attributes
+
+
+def _without(value: Any, name: str) -> dict[str, Any]:
+    return {key: attribute for key, attribute in contents.attributes_of(value).items() if key != name}
+
+
+def _tls_context(context: ssl.SSLContext) -> Reduced:
+    """A client's own certificate cannot be read back, and is lost."""
+    authorities = b"".join(ssl.SSLContext.get_ca_certs(context, binary_form=True))
+    return _make_tls_context, (authorities, context.check_hostname, context.verify_mode)
+
+
+def _make_tls_context(authorities: bytes, check_hostname: bool, verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=authorities or None)
+    context.check_hostname = check_hostname
+    context.verify_mode = verify_mode
+    return context
+
+
 def _singleton(state: Any) -> Reduced:
     """Accelerate's states share one dict for each class, which `state.libraries` carries."""
     return _make_singleton, (type(state),)
@@ -148,7 +185,7 @@ def _wandb_config(config: Any) -> Reduced:
 def _widget(widget: Any) -> Reduced:
     """A slider's value may be a setting of the training. All else about a widget is output."""
     values = vars(widget).get("_trait_values", {})
-    return loggers.inert_with, ({name: values[name] for name in ("value", "min", "max") if name in values},)
+    return loggers.inert_with, ({name: values[name] for name in ("value", "min", "max", "children") if name in values},)
 
 
 # By the full name of the class or of one of its bases.
@@ -166,6 +203,9 @@ _REDUCERS: dict[str, Reducer] = {
     "torch.cuda.streams.Event": lambda _: (torch.cuda.Event, (True,)),
     "triton.runtime.jit.JITFunction": _triton_kernel,
     "h5py._hl.base.HLObject": _hdf5_object,
+    "urllib3.connectionpool.HTTPConnectionPool": _urllib3_pool,
+    "httpcore.ConnectionPool": _httpcore_pool,
+    "ssl.SSLContext": _tls_context,
     "accelerate.state.PartialState": _singleton,
     "accelerate.state.AcceleratorState": _singleton,
     "accelerate.state.GradientState": _singleton,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import enum
+import marshal
 import pickle
 import sys
 import types
@@ -26,6 +28,7 @@ from nbgpudiag.sandbox.state.libraries import Place, library_modules
 from nbgpudiag.sandbox.state.rewind import Rewound
 from nbgpudiag.sandbox.user_code import is_users
 
+_SENTINELS = (object, contextvars.ContextVar)
 Reducer = Callable[[Any], Any]
 # Their variables point at whatever the user did last.
 _NO_CONSTANTS = ("sys", "builtins", "IPython", "ipykernel", "nbgpudiag", "wandb", "mlflow")
@@ -61,6 +64,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._uncopyable_classes = uncopyable_classes
         self._flat = flat
         self._reducers: dict[type, Reducer] = {}
+        self._constants: dict[str, dict[int, list[Place]]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -83,6 +87,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.code.cls
         if issubclass(cls, types.ModuleType):
             return self.code.module
+        if cls is types.CodeType:  # cloudpickle would drop its file name, by which the user's lines are known
+            return lambda code: (marshal.loads, (marshal.dumps(code),))
         if cls is types.CellType:
             return self.code.cell
         if cls is Missing or cls.__module__.startswith("nbgpudiag.sandbox.") or issubclass(cls, enum.Enum):
@@ -139,25 +145,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise
         return self._raw(value)
 
-    @cached_property
-    def _constants(self) -> dict[int, tuple[Any, list[Place]]]:
-        """The libraries' global objects by id, each with its places."""
-        found: dict[int, tuple[Any, list[Place]]] = {}
-        for module, variables in library_modules().items():
-            if package_of(module) not in _NO_CONSTANTS:
+    def _constants_of(self, package: str) -> dict[int, list[Place]]:
+        """The places of a library's global objects, by their ids. For "builtins", the bare sentinels of any library."""
+        if package not in self._constants:
+            found = self._constants[package] = {}
+            for module, variables in self._libraries.items():
+                if package_of(module) in _NO_CONSTANTS or package not in (package_of(module), "builtins"):
+                    continue
                 for name, value in variables.items():
-                    if not issubclass(type(value), (type, types.FunctionType, types.ModuleType, str, int)):
-                        found.setdefault(id(value), (value, []))[1].append(Place(module, (name,)))
-        return found
+                    if package != "builtins" or type(value) in _SENTINELS:
+                        found.setdefault(id(value), []).append(Place(module, (name,)))
+        return self._constants[package]
+
+    @cached_property
+    def _libraries(self) -> dict[str, dict[str, Any]]:
+        return library_modules()
 
     def _constant(self, value: Any) -> Any:
         """By name, for a library's sentinel or singleton, which the library recognizes by its identity."""
         cls = type(value)
-        if id(value) not in self._constants or cls is types.BuiltinFunctionType:
-            return None
-        home = package_of(getattr(value, "__module__", None) if hasattr(cls, "cache_info") else cls.__module__)
-        places = self._constants[id(value)][1]
-        places = [place for place in places if package_of(place.module) == home or home in ("builtins", "_contextvars")]
+        home = getattr(value, "__module__", None) if hasattr(cls, "cache_info") else cls.__module__
+        places = self._constants_of("builtins" if cls in _SENTINELS else package_of(home)).get(id(value))
         return (_find_constant, (places, class_name(cls))) if places else None
 
     def _without_copy(self, value: Any) -> Any:

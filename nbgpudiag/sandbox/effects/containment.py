@@ -120,7 +120,8 @@ class Containment:
             start(process, *args, env={**(os.environ if env is None else env), "TMPDIR": folder}, **kwargs)
 
         self.replace(tempfile, "gettempdir", temporary_folder)
-        self.replace(subprocess.Popen, "__init__", start_program)
+        if self._has_private_caches:  # in the kernel a compiler's workers outlive the rerun, and need no such folder
+            self.replace(subprocess.Popen, "__init__", start_program)
 
     def _disarm_later_work(self) -> None:
         """An exit handler would save the rerun's model when the kernel ends, and an alarm would outlive the rerun."""

@@ -25,12 +25,12 @@ EVENTS = {
 _TRUSTED_CALLERS = (
     *COMPILERS,
     *("platform", "ctypes.util", "matplotlib.font_manager", "torch.utils.collect_env", "cpuinfo", "numpy.testing"),
-    *("accelerate.utils.environment", "joblib.externals.loky", "multiprocessing", "git.cmd"),
+    "accelerate.utils.environment",
 )
 _READ_ONLY = re.compile(
     r"(ls|df|du|free|uname|lscpu|nproc|pwd|echo|cat|head|tail|wc|grep|which|whoami|uptime)( .*)?|date|hostname"
     r"|nvidia-smi( (-L|-q|--list-gpus|--query\S*|--format\S*|--id=\S+|-i \S+|topo -m))*"
-    r"|git (rev-parse|describe)( .*)?"
+    r"|git (rev-parse|describe|version)( .*)?"
 )
 _SHELLS = ("sh", "bash", "dash")
 

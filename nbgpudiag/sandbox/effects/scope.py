@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import wrapt
@@ -51,6 +52,9 @@ class Scope:
 
     def on_owning_thread(self) -> bool:
         return self._owner == (os.getpid(), threading.get_ident())
+
+    def owners_frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._owner[1]) if self._owner else None
 
     def refuse(self, error: Refused) -> NoReturn:
         _leave(self._refusal_file, error)
@@ -121,8 +125,10 @@ def refuse(reason: str | Refused) -> NoReturn:
 
 
 def users_line() -> str:
-    """ "Cell 4, line 7" for the user's code that is running on this thread, or else "The cell"."""
-    return str(call_outside(source.locate, sys._getframe()) or "The cell")
+    """The user's line that is running, as "Cell 4, line 7". For a library's thread it is the cell's own thread's."""
+    frames = [sys._getframe(), Scope.current and Scope.current.owners_frame()]
+    places = (call_outside(source.locate, frame) for frame in frames)
+    return str(next(filter(None, places), "The cell"))
 
 
 def divert(original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -119,6 +120,7 @@ class Child:
             raise self._crash() from None
 
     def _crash(self) -> Crashed:
+        time.sleep(LOOK_EVERY_S)  # a process closes its pipes just before it has an exit status
         status = self._supervisor.end()
         lines = self._scratch.log.read_text(errors="replace").strip().splitlines()
         if status is None or status == 128 + signal.SIGKILL:

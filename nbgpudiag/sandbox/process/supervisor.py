@@ -34,6 +34,8 @@ def supervise(kernel: int, folders: list[str], command: list[str], descriptors: 
         if process and status is None and (status := process.poll()) is not None:
             _kill_descendants()  # its workers hold the pipe open, on which the kernel waits
         time.sleep(LOOK_EVERY_S)
+    if process and status is None:
+        status = process.poll()
     _kill_descendants()
     if os.getppid() != kernel:
         for folder in folders:

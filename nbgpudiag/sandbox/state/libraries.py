@@ -11,11 +11,11 @@ import importlib
 import linecache
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from nbgpudiag.sandbox.user_code import is_users, is_users_function
+from nbgpudiag.sandbox.user_code import is_users, users_modules
 
 
 class Place(NamedTuple):
@@ -56,6 +56,7 @@ _VALUES = (
     *_places("torch.nn.modules.module", "_global_is_full_backward_hook"),
     *_places("wandb", "run", "config", "summary"),
 )
+_FUNCTION_TYPES = {types.FunctionType, staticmethod, classmethod}
 _SETTINGS_COVER = ("sys", "os", "builtins", "torch.backends", "IPython", "nbgpudiag")
 
 
@@ -103,7 +104,7 @@ def _unset(owner: Any, name: str) -> None:
 def collect(namespace: dict[str, Any], cell: str, earlier_cells: Iterable[str], modules: Iterable[Any]) -> LibraryState:
     """The current state. `modules` are the user's own that are copied, and so are not executed again."""
     by_cell = list(_assigned_in(cell, namespace))
-    places = [*_VALUES, *(place for place in _patched_with_users_code() if not _is_among(place, by_cell))]
+    places = [*_VALUES, *(place for place in _patched_with_users_code(namespace) if not _is_among(place, by_cell))]
     for source in earlier_cells:
         places += _assigned_in(source, namespace)
     for module in modules:
@@ -168,23 +169,19 @@ def library_modules() -> dict[str, dict[str, Any]]:
     }
 
 
-def _patched_with_users_code() -> Iterator[Place]:
+def _patched_with_users_code(namespace: dict[str, Any]) -> Iterator[Place]:
     """Finds also the patches that were made by a call, as with `setattr` or fastai's `@patch`."""
-    for name, variables in library_modules().items():
-        if _is_covered_by_settings(f"{name}."):
+    users_globals = {id(namespace), *(id(getattr(module, "__dict__", None)) for module in users_modules().values())}
+
+    def users_among(members: Mapping[str, Any]) -> list[str]:
+        found = [name for name, member in members.items() if type(member) in _FUNCTION_TYPES]
+        functions = {name: getattr(members[name], "__func__", members[name]) for name in found}
+        return [name for name in found if id(getattr(functions[name], "__globals__", None)) in users_globals]
+
+    for module, variables in library_modules().items():
+        if _is_covered_by_settings(f"{module}."):
             continue
+        yield from (Place(module, (name,)) for name in users_among(variables))
         for key, value in variables.items():
-            if _is_users_code(value):
-                yield Place(name, (key,))
-            elif issubclass(type(value), type) and vars(value).get("__module__") == name:
-                members = vars(value).copy().items()
-                yield from (Place(name, (key, member)) for member, code in members if _is_users_code(code))
-
-
-def _is_users_code(value: Any) -> bool:
-    if type(value) in (staticmethod, classmethod):
-        value = value.__func__
-    if type(value) is not types.FunctionType or value.__code__.co_filename.startswith("<string"):
-        return False
-    name = value.__globals__.get("__name__")
-    return name in sys.modules and is_users_function(value)
+            if issubclass(type(value), type) and vars(value).get("__module__") == module:
+                yield from (Place(module, (key, name)) for name in users_among(vars(value).copy()))
