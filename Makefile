@@ -15,7 +15,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install test test-oldest test-newest lint format workloads what-ifs overhead binder-check
+.PHONY: help demo demo-simulated install test test-frameworks test-places test-oldest test-newest lint format workloads what-ifs overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -30,16 +30,23 @@ install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed  ## install all that
 
 test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
 	@status=0; run() { "$$@"; code=$$?; [ $$code = 0 ] || { [ $$code = 5 ] && [ -n "$(ARGS)" ]; } || status=1; }; \
-	run $(PYTEST) -m "not gpu"; \
+	run $(PYTEST) -m "not gpu" --ignore=tests/whatif; \
+	run $(PYTEST) -m "not gpu and not frameworks" -n 2 tests/whatif; \
 	simulated=gpu; \
-	if $(HAS_GPU); then run $(PYTEST) -m "gpu and not simulator"; simulated=simulator; fi; \
-	run $$($(CAN_SIMULATE) && echo $(SIMGPU)) $(PYTEST) -m $$simulated; \
+	if $(HAS_GPU); then run $(PYTEST) -m "gpu and not simulator and not frameworks"; simulated=simulator; fi; \
+	run $$($(CAN_SIMULATE) && echo $(SIMGPU)) $(PYTEST) -m "$$simulated and not frameworks"; \
 	exit $$status
+
+test-frameworks: $(VENV)/has-frameworks  ## what-ifs on fastai, Keras and other libraries too heavy for `make test`
+	$(ON_GPU) $(PYTEST) -m frameworks tests/whatif
+
+test-places: $(VENV)/has-test  ## every rerun test in a confined process, without Landlock, and inside the kernel
+	ALL_PLACES=1 $(PYTEST) -m "not gpu and not frameworks" -n 2 tests/whatif
 
 test-oldest: .venv-oldest/installed  ## the core tests on the oldest supported versions; needs micromamba
 test-newest: .venv-newest/installed  ## the same on a recent Python
 test-oldest test-newest: test-%:
-	PATH=$(abspath .venv-$*/bin):$$PATH python -m pytest -q -m "not gpu" $(or $(ARGS),$(CORE_TESTS))
+	PATH=$(abspath .venv-$*/bin):$$PATH python -m pytest -q -m "not gpu and not frameworks" $(or $(ARGS),$(CORE_TESTS))
 
 lint: $(VENV)/has-test $(VENV)/has-lint  ## ruff, mypy and the import contract
 	$(BIN)/ruff check
@@ -66,12 +73,12 @@ binder-check:  ## follow Binder's steps in a clean environment, and run the note
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml | $(BIN)/python
+$(VENV)/has-demo $(VENV)/has-test $(VENV)/has-lint $(VENV)/has-frameworks: $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install $(if $(filter demo,$*),,$(TEST_TORCH)) -e ".[$*]"
 	touch $@
 
 # Only one pip at a time may change an environment.
-$(VENV)/has-lint: | $(VENV)/has-test
+$(VENV)/has-lint $(VENV)/has-frameworks: | $(VENV)/has-test
 
 # A hub whose server knows nothing of nbgpudiag, Bokeh or ipywidgets. Without npm its tests skip.
 $(HUB)/installed:

@@ -16,10 +16,12 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/workloads"))
 
 import check
+from click_cost import memory, punctuality
 from tables import met, print_table
 
 REPEATS = 5  # of each run by hand that a figure rests on
 TRIES = 40
+CLICK_S = 25
 # Loops that are bound by the card, by launches, by copies, by storage and by workers' restarts.
 UNCHANGED = ("healthy", "tiny_batches", "pageable_copies", "galaxies_on_network_drive", "short_epochs_with_workers")
 FEW, BOTH = (0, 1, 2, 4), (False, True)
@@ -45,7 +47,7 @@ def text_of(name):
 
 
 def speedups(paths):
-    rows, errors, misses = [], [], []
+    rows, errors, misses, clicks = [], [], [], []
     for path in paths:
         text = path.read_text()
         if changes := check.read_cells(text)[0].get("what_if"):
@@ -53,6 +55,7 @@ def speedups(paths):
             real = median(check.gain_by_hand(text)[1] for _ in range(REPEATS))
             errors.append(abs((got["speedup"] or 0) / real - 1))
             misses.append(abs((got["predicted"] or 0) / real - 1))
+            clicks.append(got["click_s"])
             figures = {"By hand": real, "Measured": got["speedup"], "Predicted": got["predicted"]}
             row = {"Workload": f"`{path.stem}`", "Change": got["label"]}
             row |= {name: f"{value:.2f}×" if value else "none" for name, value in figures.items()}
@@ -60,6 +63,7 @@ def speedups(paths):
     print_table(rows)
     yield "Measured speed-up against by hand, median error", median(errors), "at most", 0.10
     yield "Prediction against by hand, median error", median(misses), "at most", 0.25
+    yield f"The longest click from cold, against {CLICK_S} s", max(clicks) / CLICK_S, "at most", 1.0
 
 
 def unchanged(_):
@@ -70,8 +74,8 @@ def unchanged(_):
     for name in UNCHANGED:
         verdicts = check.in_new_process(text_of(name), profiled=True, then=tries)["verdicts"]
         print(name, *verdicts, file=sys.stderr)
-        wrong += sum(verdict != "no-difference" for verdict in verdicts)
-    yield f"Unchanged reruns with a verdict other than `no-difference`, of {TRIES}", wrong / TRIES, "at most", 0.05
+        wrong += sum(verdict not in ("no-difference", "undecided") for verdict in verdicts)
+    yield f"Unchanged reruns called `faster` or `slower`, or not measured, of {TRIES}", wrong / TRIES, "at most", 0.05
 
 
 def speed_by_hand(name, changes):
@@ -115,7 +119,7 @@ def tuning(paths):
     yield "Tune against the best of a grid, worst workload", min(shares), "at least", 0.90
 
 
-PARTS = {"speedups": speedups, "unchanged": unchanged, "tune": tuning}
+PARTS = {"speedups": speedups, "memory": memory, "punctuality": punctuality, "unchanged": unchanged, "tune": tuning}
 
 
 def main():

@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
-MEASURED = ("faster", "no-difference", "slower")  # which one is a matter of timing
+MEASURED = ("faster", "no-difference", "undecided", "slower")  # which one is a matter of timing
 STORIES = {
     "quick-start": (["slow-loading"], None),
     "1-network-drive": (["slow-storage"], MEASURED),

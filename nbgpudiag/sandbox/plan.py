@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import NamedTuple
 
 import torch
 
 from nbgpudiag.record.model import Card, Record
-from nbgpudiag.sandbox.copying.copy import modules_to_import
+from nbgpudiag.sandbox.copying.code import package_of
+from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.process import landlock
 from nbgpudiag.sandbox.state.process import has_compiled_code
 from nbgpudiag.sandbox.state.start import Start
@@ -73,15 +75,22 @@ def _lasting_bytes(record: Record) -> int:
     return min([span.gpu_bytes for span in record.spans if span.gpu_bytes] or [0])
 
 
-def _room_bytes(gpu: int) -> int:
+def _room_bytes(gpu: int) -> float:
     """What is free on the GPU once PyTorch's cache is emptied."""
-    return int(torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu))
+    try:
+        free_bytes, _ = torch.cuda.mem_get_info(gpu)
+    except RuntimeError:  # after a CUDA error the kernel can neither ask nor move its tensors
+        return math.inf
+    return float(free_bytes + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu))
 
 
 def costs(record: Record, start: Start) -> Costs:
     """Estimates, on the safe side."""
     copying_s = (start.outline.data_bytes if start.outline else 0) / COPY_BYTES_PER_S
-    further_modules = max(0, len(modules_to_import(start.cell.namespace)) - TORCH_MODULES)
-    startup_s = max(PROCESS_S + further_modules * MODULE_S + copying_s, start.needs.startup_s)
+    packages = {"torch", *packages_in(start.cell.namespace)}
+    modules = sum(package_of(name) in packages for name in list(sys.modules))
+    startup_s = PROCESS_S + max(0, modules - TORCH_MODULES) * MODULE_S + copying_s
+    if must_park(record, start, 1.0):  # there and back
+        startup_s += 2 * torch.cuda.memory_allocated(gpu_of(record)) / COPY_BYTES_PER_S
     compiling_s = COMPILE_S if has_compiled_code() else 0.0
-    return Costs(startup_s, copying_s / 4 + compiling_s)
+    return Costs(max(startup_s, start.needs.startup_s), copying_s / 4 + compiling_s)

@@ -40,13 +40,17 @@ def test_the_quick_start(browser, lab):
         for name in "More workers", "Pinned memory", "Larger batch":
             expect(tab.what_if(name)).to_contain_text(RESULT)
         tab.shoot("results")
+        tab.button("More workers").click()
+        expect(tab.panel.locator(".nbg-progress")).to_contain_text("Starting a process")
+        tab.button("Stop").click()
+        expect(tab.panel.locator(".nbg-result").first).to_contain_text("Stopped")
         tab.page.set_viewport_size({"width": 760, "height": 1900})
         tab.shoot("narrow")
         assert tab.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth && panel.clientWidth < 700")
         tab.page.set_viewport_size({"width": 1180, "height": 1500})
 
         tab.reload()  # the kernel lives on, and so does the panel
-        expect(tab.panel.locator(".nbg-result")).to_have_count(3)
+        expect(tab.panel.locator(".nbg-result")).to_have_count(4)
         assert tab.drawn() > 1 and tab.path.stat().st_size < 100_000
 
         tab.widget("widget.sessionContext.shutdown()")
@@ -68,9 +72,28 @@ def test_the_quick_start(browser, lab):
 
 def reopened(tab, name):
     expect(tab.twin).to_be_visible()
-    expect(tab.twin.locator(".nbg-result")).to_have_count(3)
+    expect(tab.twin.locator(".nbg-result")).to_have_count(4)
     assert tab.twin.locator("img").evaluate_all("all => all.map(img => img.naturalHeight > 0)") == [True, True]
     tab.shoot(name, tab.twin)
+
+
+def test_a_less_protected_rerun_is_asked_for_and_can_be_measured_longer(browser, lab):
+    native = "import ctypes\nsimulate = ctypes.CFUNCTYPE(None)(lambda: None)"
+    with Tab(browser, lab) as tab:
+        tab.open([f"{SETUP}\n{native}", "%%gpudiag -o run --steps 40\nfor x in loader:\n    step(x)\n    simulate()"])
+        tab.run(0)
+        tab.run(1)
+        expect(tab.button("More workers")).not_to_contain_text("Less protected")
+        expect(tab.what_if("More workers")).to_contain_text("simulate holds an object that cannot be copied")
+        expect(tab.button("More workers")).to_contain_text("Less protected")
+        tab.shoot("less-protected")
+        tab.ask("run.what_if(num_workers=2, seconds=0.01)")
+        expect(tab.panel.locator(".nbg-result").first).to_contain_text("undecided")
+        tab.ask("run.experiments[-1] = __import__('dataclasses').replace(run.experiments[-1], seconds=9)")
+        tab.ask("run.watcher.done()")
+        expect(tab.button("Measure longer")).to_contain_text("for up to 27 s")
+        tab.shoot("undecided")
+        expect(tab.what_if("Measure longer")).to_contain_text("rerun inside the kernel")
 
 
 def test_stopping_failing_and_rerunning(browser, lab):

@@ -46,6 +46,12 @@ def test_a_rerun_can_be_ended(kernel, how):
     assert not kernel.button("Stop") and kernel.value("model[0].weight.tolist()") == before
 
 
+def test_a_prompt_for_a_password_ends_a_rerun(kernel):
+    kernel.check("from getpass import getpass\nASK = False")
+    kernel.check(f"%%gpudiag -o run\nASK and getpass()\n{LOOP}")
+    assert "line 2 asks for input" in kernel.value("run.what_if(variables={'ASK': True}).reason")
+
+
 def test_a_click_waits_for_the_running_cell(kernel):
     kernel.check(f"%%gpudiag -o run\n{LOOP}")
     busy = kernel.send("print('busy', flush=True)\ntime.sleep(0.5)\nlen(run.experiments)")

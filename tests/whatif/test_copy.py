@@ -88,8 +88,11 @@ OBJECTS = {
         with h5py.File("a.h5", "w") as file: file["rows"] = [4, 5]
         np.save("a.npy", np.arange(9))
         rows, mapped = h5py.File("a.h5")["rows"], np.load("a.npy", mmap_mode="r")
+        import mmap
+        with open("a.npy", "r+b") as file: raw = mmap.mmap(file.fileno(), 0)
+        window = memoryview(mapped)[2:]
         """,
-        "assert rows[1] == 5 == mapped[5] and not mapped.flags.writeable",
+        "assert rows[1] == 5 == mapped[5] == window[3] and not mapped.flags.writeable; raw[-1] += 1",
     ),
     "progress bars and widgets": (
         "import ipywidgets, tqdm.notebook\n"
@@ -103,6 +106,7 @@ OBJECTS = {
         text = text.lower(); split.inputs = split.inputs.ravel()
         """,
     ),
+    "data that the cell deletes": ("unwanted = np.ones(99)", "assert unwanted.sum() == 99; del unwanted"),
     "a layer that the cell replaces": (
         "tuned = nn.Sequential(nn.Linear(4, 9))",
         "tuned.float(); tuned[0] = nn.Linear(tuned[0].in_features, 2)",
@@ -162,7 +166,9 @@ def test_nothing_leaks_from_one_round_to_the_next(notebook):
         assert not torch.backends.cudnn.benchmark and "STAGE" not in os.environ and not hasattr(nn.Identity, "mark")
         torch.backends.cudnn.benchmark = True; os.environ["STAGE"] = "1"; nn.Identity.mark = 1
     """
-    notebook.loop(before=cell, after="torch.backends.cudnn.benchmark = False; del os.environ['STAGE'], nn.Identity.mark")
+    notebook.loop(
+        before=cell, after="torch.backends.cudnn.benchmark = False; del os.environ['STAGE'], nn.Identity.mark"
+    )
     traceless(notebook)
 
 

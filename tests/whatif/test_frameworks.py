@@ -1,4 +1,4 @@
-"""Real libraries' training reruns in a process of its own. Those marked `frameworks` run under `make test-frameworks`."""
+"""Real libraries' training can be rerun. The tests marked `frameworks` run under `make test-frameworks`."""
 
 import pytest
 import torch

@@ -315,5 +315,3 @@ def test_a_run_keeps_no_gpu_memory_alive(notebook):
     notebook.run("del Holder, late, late_optimizer, many, nested, get, ring, model, optimizer, loss")
     gc.collect()
     assert [reference() for reference in references] == [None] * 6
-
-

@@ -118,9 +118,10 @@ def test_a_compiled_step(notebook):
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only the older interface")
 @pytest.mark.gpu
-def test_an_inherited_precision_stays_inherited(notebook, monkeypatch):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "none")
+def test_an_inherited_precision_stays_inherited(notebook, request):
+    request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    torch.backends.fp32_precision = "tf32"
     assert notebook.loop().what_if(tf32=True).speedup
     torch.backends.fp32_precision = "ieee"
     assert torch.backends.cuda.matmul.fp32_precision == "ieee"
@@ -158,7 +159,9 @@ def test_deleting_data_after_a_run_frees_it(notebook, data):
 def test_a_profiled_cell_can_resize_arrays_and_swap_tensors(notebook):
     swapping = "torch.__future__.set_swap_module_params_on_conversion"
     try:
-        notebook.loop("losses = np.zeros(0)", "losses.resize(i + 1)", before=f"{swapping}(True); model.double().float()")
+        notebook.loop(
+            "losses = np.zeros(0)", "losses.resize(i + 1)", before=f"{swapping}(True); model.double().float()"
+        )
     finally:
         notebook.run(f"{swapping}(False)")
     notebook.run("losses.resize(30)")

@@ -75,7 +75,12 @@ def interrupt():
 
 def break_rerun(run, chance, fault, changes):
     """The cell raises at step BREAK_AT. With any other fault it waits there, until that fault ends the rerun."""
-    endings = {"interrupt": interrupt, "stop": lambda: True, "kill": lambda: kill(1), "kill its parent": lambda: kill(0)}
+    endings = {
+        "interrupt": interrupt,
+        "stop": lambda: True,
+        "kill": lambda: kill(1),
+        "kill its parent": lambda: kill(0),
+    }
     if fault in endings:
         run.watcher = AtSomeMoment(chance, endings[fault])
     with pytest.raises(KeyboardInterrupt) if fault == "interrupt" else nullcontext():

@@ -63,12 +63,20 @@ class BufferWriter:
         self._owners: list[Any] = []  # keep the ranges valid
         self._mappings = list(_file_mappings())
 
+    def file_at(self, address: int, size_bytes: int) -> FileRange | None:
+        """The file that can be mapped again in place of this memory, if there is one."""
+        index = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start) - 1
+        if index < 0 or address + size_bytes > self._mappings[index].end:
+            return None
+        mapping = self._mappings[index]
+        if not mapping.equals_file and size_bytes <= LARGEST_PRIVATE_BYTES:
+            return None
+        return FileRange(mapping.path, mapping.offset + address - mapping.start)
+
     def add_host(self, owner: Any, address: int, size_bytes: int) -> int | FileRange:
         """Returns what `BufferReader.host` takes."""
-        index = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start) - 1
-        if index >= 0 and address + size_bytes <= (mapping := self._mappings[index]).end:  # noqa: SIM102
-            if mapping.equals_file or size_bytes > LARGEST_PRIVATE_BYTES:
-                return FileRange(mapping.path, mapping.offset + address - mapping.start)
+        if in_file := self.file_at(address, size_bytes):
+            return in_file
         self._ranges.append((address, address + size_bytes))
         self._owners.append(owner)
         return address

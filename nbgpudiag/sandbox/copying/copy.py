@@ -9,7 +9,6 @@ import os
 import pickle
 import sys
 import tempfile
-import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,21 +20,20 @@ from nbgpudiag.record.units import size
 from nbgpudiag.sandbox.copying import loading
 from nbgpudiag.sandbox.copying.buffers import BufferReader, Layout
 from nbgpudiag.sandbox.copying.code import copied_modules, package_of
+from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.copying.loading import Loading
 from nbgpudiag.sandbox.copying.pickler import Pickler
 from nbgpudiag.sandbox.errors import NeedsKernel, Refused
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.state import contents, libraries
 from nbgpudiag.sandbox.state.libraries import LibraryState
-from nbgpudiag.sandbox.state.reach import Reach, is_shell_name
+from nbgpudiag.sandbox.state.reach import Reach
 from nbgpudiag.sandbox.state.rewind import Rewound, rewind
 from nbgpudiag.sandbox.state.settings import Settings
 from nbgpudiag.sandbox.state.start import Start
-from nbgpudiag.sandbox.user_code import is_users, users_modules
 
 SPARE_BYTES = 256 * 2**20  # of host memory, left for the rerun's own batches and workers
-# What the kernel imports for its own sake. A rerun that needs one of them imports it then.
-_KERNELS_OWN = {"nbgpudiag", "IPython", "ipykernel", "ipywidgets", "bokeh", "debugpy", "zmq", "builtins", "__main__"}
+LOADED_TIMES = 2  # Python objects take room twice: pickled, and loaded
 
 
 @dataclass(frozen=True)
@@ -60,11 +58,14 @@ class Copy:
         self.gpu_offsets: dict[int, int] = {}  # by the storage's `_cdata`
         self.has_shared_memory = False
         self._start = start
+        self._free_bytes: int | None = None
+        self._gpu_storages: list[Any] = []
 
     def write(self, values: dict[str, Any], to_host: bool, in_kernel: bool, check: Callable[[], None]) -> Manifest:
         """`values` are copied along with the variables. `check` is called often, and may raise."""
         start = self._start
         assert start.outline
+        self._free_bytes = machine.describe().memory_free_bytes
         with _collector_paused():
             rewound = rewind(start.outline, start.cell.namespace, to_host)
             try:
@@ -72,7 +73,7 @@ class Copy:
             except (RecursionError, pickle.PicklingError):  # cloudpickle turns the first into the second
                 pickler = self._pickle(rewound, values, in_kernel, check, flat=True)
         layout = pickler.buffers.layout(self.file.tell())
-        _check_room(layout.end)
+        _check_room(layout.end, self._free_bytes)
         pickler.buffers.write(self.file, layout, check)
         self._gpu_storages = pickler.buffers.gpu_storages  # keep the addresses valid
         self.gpu_offsets = {one._cdata: offset for one, offset in zip(self._gpu_storages, layout.gpu_offsets)}
@@ -86,13 +87,15 @@ class Copy:
     ) -> Pickler:
         start = self._start
         namespace = start.cell.namespace
-        reach = Reach(namespace)
+        variables = {name: value for name, value in namespace.copy().items() if name not in start.created}
+        variables.update(rewound.variables)
+        reach = Reach(variables)
         names = deque(reach.follow(start.code))
         self.file.seek(0)
         self.file.truncate()
         self.shared.clear()
         pickler = Pickler(
-            _CheckedWriter(self.file, check),
+            _CheckedWriter(self.file, check, self._free_bytes),
             namespace,
             rewound,
             lambda code: names.extend(reach.follow(code)),
@@ -115,7 +118,7 @@ class Copy:
             while True:
                 imported = (reach.imported | pickler.code.imported) & copyable.keys()
                 if "get_ipython" in reach.read:  # a script may import any of them
-                    imported |= {name for name in copyable if package_of(name) in _packages_in(namespace)}
+                    imported |= {name for name in copyable if package_of(name) in packages_in(namespace)}
                 if not names and imported <= done:
                     return
                 for module in sorted(imported - done):
@@ -123,10 +126,7 @@ class Copy:
                 done |= imported
                 while names:
                     name = names.popleft()
-                    if name in rewound.variables:
-                        dump("variable", name, rewound.variables[name])
-                    elif name not in start.created and name in namespace:
-                        dump("variable", name, namespace[name])
+                    dump("variable", name, variables[name])
 
         dump("program", "the cell", start.cell.program)
         for name, value in values.items():
@@ -150,12 +150,14 @@ class Copy:
 class _CheckedWriter:
     """Pickling plain containers runs no Python code, so only its writes give a chance to stop."""
 
-    def __init__(self, file: IO[bytes], check: Callable[[], None]) -> None:
+    def __init__(self, file: IO[bytes], check: Callable[[], None], free_bytes: int | None) -> None:
         self._file = file
         self._check = check
+        self._free_bytes = free_bytes
 
     def write(self, data: Any) -> int:
         self._check()
+        _check_room(LOADED_TIMES * (self._file.tell() + memoryview(data).nbytes), self._free_bytes)
         return self._file.write(data)
 
 
@@ -165,11 +167,10 @@ def _file_in_memory() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _check_room(needed_bytes: int) -> None:
-    free_bytes = machine.describe().memory_free_bytes
+def _check_room(needed_bytes: int, free_bytes: int | None) -> None:
     if free_bytes is not None and needed_bytes + SPARE_BYTES > free_bytes:
         raise Refused(
-            f"The copy of your tensors and arrays needs {size(needed_bytes)} of host memory, and "
+            f"The copy of your data needs at least {size(needed_bytes)} of host memory, and "
             f"{size(SPARE_BYTES)} to spare; only {size(free_bytes)} is free. Free some, or ask for more memory."
         )
 
@@ -184,32 +185,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _packages_in(variables: dict[str, Any]) -> set[str]:
-    """The packages of the modules, classes and functions among these variables."""
-    packages = set()
-    for name, value in variables.copy().items():
-        if is_shell_name(name):
-            continue
-        if issubclass(type(value), types.ModuleType):
-            packages.add(package_of(vars(value).get("__name__")))
-        elif issubclass(type(value), type | types.FunctionType):
-            packages.add(package_of(value.__module__))
-    return packages
-
-
-def modules_to_import(namespace: dict[str, Any], packages: set[str] | None = None) -> list[str]:
-    """What the kernel has imported of the notebook's libraries and of `packages`, in its order.
-
-    Importing a submodule may patch classes or register a plugin, so the cell may need it without naming it.
-    """
-    wanted = {"torch", *_packages_in(namespace), *(packages or ())}
-    for name, module in users_modules().items():
-        if package_of(name) in wanted:
-            wanted |= _packages_in(vars(module))
-    wanted -= _KERNELS_OWN
-    return [name for name in sys.modules.copy() if package_of(name) in wanted and not is_users(name)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import enum
 import marshal
+import mmap
 import pickle
 import sys
 import types
@@ -22,7 +23,7 @@ from nbgpudiag.sandbox.copying.buffers import BufferWriter
 from nbgpudiag.sandbox.copying.code import CodeReducer, package_of
 from nbgpudiag.sandbox.copying.placeholder import Missing, Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.copying.tensors import TensorReducer
-from nbgpudiag.sandbox.errors import Ended
+from nbgpudiag.sandbox.errors import Ended, Refused
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.libraries import Place, library_modules
 from nbgpudiag.sandbox.state.rewind import Rewound
@@ -72,7 +73,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._reducers[cls] = self._choose(cls)
         try:
             reduced = self._reducers[cls](value)
-        except (Ended, MemoryError, RecursionError):
+        except (Ended, Refused, MemoryError, RecursionError):
             raise
         except Exception:
             reduced = None
@@ -103,6 +104,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.tensors.typed_storage
         if issubclass(cls, np.ndarray) and (cls is np.memmap or cls.__reduce__ is np.ndarray.__reduce__):
             return self.tensors.array
+        if cls is memoryview:
+            return self.tensors.memory_view
+        if cls is mmap.mmap:
+            return self.tensors.memory_map
         if cls.__module__ in ("numpy", "torch") and issubclass(cls, contents.IMMUTABLE):
             return _as_usual
         reduce = self._choose_for_instances(cls)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import mmap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.buffers import BufferWriter, FileRange, as_bytes
+from nbgpudiag.sandbox.copying.buffers import BufferWriter, FileRange, as_bytes, map_privately
 from nbgpudiag.sandbox.state import contents
 
 Reduced = tuple[Any, ...]
@@ -77,6 +79,23 @@ class TensorReducer:
         attributes = {name: one for name, one in contents.attributes_of(array).items() if name != "_mmap"}
         arguments = type(array), where, size_bytes, view, plain.flags.writeable
         return _make_array, arguments, attributes or None, None, None, contents.set_attributes
+
+    def memory_view(self, view: memoryview) -> Reduced:
+        """It may look at a whole mapped data set, which must not be read."""
+        return memoryview, (np.asarray(view),)
+
+    def memory_map(self, memory: mmap.mmap) -> Reduced | None:
+        """None unless it maps a file."""
+        address = np.frombuffer(memory, np.uint8).__array_interface__["data"][0]
+        where = self._buffers.file_at(address, len(memory))
+        return (_make_memory_map, (where, len(memory), memory.tell())) if where else None
+
+
+def _make_memory_map(where: FileRange, size_bytes: int, position: int) -> mmap.mmap:
+    with Path(where.path).open("rb") as file:
+        memory = map_privately(file.fileno(), size_bytes, where.offset)
+    memory.seek(position)
+    return memory
 
 
 def _make_empty_storage(device: torch.device) -> torch.UntypedStorage:

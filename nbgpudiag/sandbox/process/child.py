@@ -60,12 +60,15 @@ class Supervisor:
                 start_new_session=True,
             )
 
+    def has_died(self) -> bool:
+        return self._process is not None and self._process.poll() is not None
+
     def end(self) -> int | None:
         """Kill all that it supervises, and return the exit status of the rerun's process. Safe to repeat."""
         process, self._process = self._process, None
         if process is None:
             return None
-        os.kill(process.pid, signal.SIGTERM)
+        process.terminate()
         with suppress(subprocess.TimeoutExpired):
             if process.wait(ENDING_S) >= 0:
                 return process.returncode
@@ -115,6 +118,8 @@ class Child:
         try:
             while not self._connection.poll(LOOK_EVERY_S):
                 self._deadline.check()
+                if self._supervisor.has_died():
+                    raise self._crash()
             return self._connection.recv()
         except (EOFError, OSError):
             raise self._crash() from None

@@ -241,7 +241,7 @@ def _length(container: Any) -> int:
 
 
 def _are_immutable(keys: Collection[Any]) -> bool:
-    return all(isinstance(key, IMMUTABLE) or (type(key) is tuple and _are_immutable(key)) for key in keys)
+    return all(issubclass(type(key), IMMUTABLE) or (type(key) is tuple and _are_immutable(key)) for key in keys)
 
 
 def _finder(value: Any) -> Callable[[], Any] | None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from nbgpudiag.sandbox.program import Program
-from nbgpudiag.sandbox.state.outline import Note, Outline
+from nbgpudiag.sandbox.state.outline import SHORT_TEXT, Note, Outline
 from nbgpudiag.sandbox.state.settings import Settings
 
 
@@ -120,7 +120,7 @@ def _recognizer(value: Any) -> Callable[[Any], bool]:
     cls = type(value)
     if cls in (int, float, bool, complex):
         return lambda other: type(other) is cls and (other is value or other == value)
-    if cls in (str, bytes):
+    if cls in (str, bytes) and len(value) <= SHORT_TEXT:
         digest = hash(value)
         return lambda other: type(other) is cls and hash(other) == digest
     if not issubclass(cls, torch.Tensor | np.ndarray):  # see `outline` on weak references to these
