@@ -11,6 +11,7 @@ from types import CodeType, TracebackType
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
+from IPython.core.error import UsageError
 
 from nbgpudiag.measure.halt import Halt
 from nbgpudiag.measure.patches import Patches
@@ -103,6 +104,8 @@ def hiding_halt(shell: Any) -> Patches:
 
 def show_as_plain(shell: Any, error: BaseException) -> None:
     """When IPython shows this error, leave out the magic's call and our own frames."""
+    if isinstance(error, UsageError):  # it is shown without frames, and may come from a magic nested in a profiled cell
+        return
     patches, original = Patches(), shell.showtraceback
 
     def show(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -23,6 +23,10 @@ class NeedsNetwork(Refused):
         self.port = port
 
 
+class NoRoom(Refused):
+    """The copy does not fit on the GPU."""
+
+
 class Crashed(Exception):
     """The rerun's process ended without an answer."""
 

@@ -23,7 +23,7 @@ from nbgpudiag.sandbox.effects.children import Children, set_reusable_pool_aside
 from nbgpudiag.sandbox.effects.containment import Containment
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import RerunAborted, call_outside, divert
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.errors import NeedsKernel, Refused
 from nbgpudiag.sandbox.state import process
 
 T = TypeVar("T")
@@ -167,6 +167,8 @@ class Stage:
         if Placeholder.__name__ in error and self.manifest.unshared:  # native code was handed one
             name, variable = next(iter(self.manifest.unshared.items()))
             return needs_kernel(variable, name)
+        if "_OpNamespace" in error and not self.in_kernel:
+            return NeedsKernel("The cell uses an operator that was registered in the kernel")
         if self.in_kernel or not (denied := _DENIED.search(error)):
             return None
         detail = error[max(0, denied.start() - 300) : denied.end() + 200].strip()

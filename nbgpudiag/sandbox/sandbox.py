@@ -21,7 +21,7 @@ from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import Scope
-from nbgpudiag.sandbox.errors import Crashed, NeedsKernel, NeedsNetwork, Refused
+from nbgpudiag.sandbox.errors import Crashed, NeedsKernel, NeedsNetwork, NoRoom, Refused
 from nbgpudiag.sandbox.in_kernel import InKernel
 from nbgpudiag.sandbox.parking import Parking
 from nbgpudiag.sandbox.process import landlock
@@ -138,6 +138,9 @@ class Sandbox:
                     self._end_runner()  # what a start that failed has left
                     self._start_runner()
                 return action()
+            except NoRoom:
+                if not self.make_room():
+                    raise
             except (NeedsKernel, NeedsNetwork, Crashed) as error:
                 self._end_runner()
                 if not self._learn_from(error):
@@ -247,6 +250,10 @@ class Sandbox:
         self._should_park = True
         self._park()
         return True
+
+    def restart(self) -> None:
+        """Give the next rerun a new process, as after a CUDA error, which spoils the old one's context."""
+        self._end_runner()
 
     def _end_runner(self) -> None:
         self._runner = None

@@ -38,9 +38,11 @@ def explained(error: str, line: str | None, changes: Changes) -> Exception:
     lines = message.strip().splitlines() or [""]
     is_from_worker = message.startswith("Caught ")  # PyTorch then quotes the worker's whole traceback
     told = lines[-1] if is_from_worker else f"{kind}: {lines[0]}".removesuffix(": ")
-    subject = "The rerun with the change" if changes else "The rerun"
+    subject = "The rerun with the change" if changes else "The unchanged rerun"
     place = f", at {line}," if line else ""
     advice = [change.advice_on_error for change in chosen if change.advice_on_error]
+    if not changes:
+        advice = ["If it needs something that an earlier cell set up inside a library, do that in this cell."]
     return Failed(" ".join([f"{subject}{place} raised {told[:LONGEST_ERROR].rstrip('.')}.", *advice]))
 
 

@@ -150,6 +150,8 @@ class TrialRunner:
         elif not self._has_made_steps and timing.steps <= 1:
             timing = self._without_the_runs_files(task) or timing
         self._has_made_steps |= timing.steps > 1
+        if "CUDA error" in (timing.record.error or ""):
+            self.sandbox.restart()
         if timing.record.outcome == "failed":
             raise failures.explained(timing.record.error or "an error", timing.failed_at, task.changes)
         if needs_loader(task.changes) and not timing.read_a_loader:

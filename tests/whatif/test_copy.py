@@ -73,6 +73,31 @@ OBJECTS = {
         torch.save(frozen.colour, "colour.pt")
         """,
     ),
+    "hooks of classes, and keys in a cycle": (
+        """
+        registered = []
+        class Registry:
+            def __init_subclass__(cls, name): registered.append(name)
+        class Member(Registry, name="first"):
+            def __hash__(self): return self.key
+        one, other = Member(), Member()
+        one.key, other.key = 1, 2
+        one.peers, other.peers = {other}, {one}
+        class Square(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * x)
+            backward = staticmethod(lambda context, grad: grad)
+        smallest = torch.finfo(torch.half)
+        class Options(dict):
+            def __init__(self): self.__dict__ = self
+        options = Options()
+        """,
+        """
+        class Later(Registry, name="second"): pass
+        assert registered == ["first", "second"] and other in one.peers and smallest.bits == 16
+        options["rate"] = time.time(); assert options.rate == options["rate"]
+        Square.apply(torch.ones((), requires_grad=True)).backward()
+        """,
+    ),
     "locks and weak references": (
         """
         import weakref
@@ -131,8 +156,9 @@ def test_a_chain_deeper_than_the_stack(notebook):
 
 def test_changes_to_modules_are_carried(notebook, monkeypatch):
     import torch
-    from PIL import ImageFile
+    from PIL import Image, ImageFile
 
+    monkeypatch.setitem(Image.SAVE, "OWN", None)
     monkeypatch.setattr(torch.nn.functional, "mish", torch.nn.functional.mish)
     monkeypatch.setattr(torch.nn.Tanh, "forward", torch.nn.Tanh.forward)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
@@ -141,18 +167,19 @@ def test_changes_to_modules_are_carried(notebook, monkeypatch):
     Path("settings.py").write_text("RATE = 1\nopen('imports.txt', 'a').write('x')\ndef rate(): return RATE")
     notebook.run("""
         import settings, torch.nn.functional as F
-        from PIL import ImageFile
+        from PIL import Image, ImageFile
         settings.RATE = 2
         mish = F.mish
         F.mish = lambda x: mish(x) * 0 + 3
         setattr(nn.Tanh, "forward", lambda self, x: 4)
         ImageFile.LOAD_TRUNCATED_IMAGES = True
         torch.backends.cudnn.deterministic = True
+        Image.SAVE["OWN"] = lambda *_: 5
     """)
     checks = """
         import settings as again
         assert (again.rate(), F.mish(torch.ones(1)), nn.Tanh()(0)) == (2, 3, 4) and again is settings
-        assert ImageFile.LOAD_TRUNCATED_IMAGES and torch.backends.cudnn.deterministic
+        assert ImageFile.LOAD_TRUNCATED_IMAGES and torch.backends.cudnn.deterministic and Image.SAVE["OWN"]() == 5
         assert Path("imports.txt").read_text() == "x"
     """
     notebook.loop(before=checks)

@@ -88,10 +88,15 @@ class CodeReducer:
         return members | {name: value for name, value in earlier.attributes.items() if name in members}
 
     def cls(self, cls: type) -> Any:
-        if not self.is_copied(cls.__module__) or not cls.__flags__ & contents.HEAP_TYPE:
+        """None for a native class that has no name to be imported by."""
+        is_native = not cls.__flags__ & contents.HEAP_TYPE or _is_unnamed_native(type(cls))
+        if is_native or not self.is_copied(cls.__module__):
             self.packages.add(package_of(cls.__module__))
-            if _is_importable(cls) or not cls.__flags__ & contents.HEAP_TYPE:
-                return cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else NotImplemented
+            if _is_importable(cls):
+                return NotImplemented
+            if is_native:
+                reduced = cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else None
+                return reduced if isinstance(reduced, tuple) and len(reduced) == 2 else None
         make, arguments, (members, slots), *_, fill = cloudpickle._dynamic_class_reduce(cls)
         untracked = list(arguments)
         untracked[_TRACKING_ID] = None  # or loading would return the user's own class, and set its attributes
@@ -149,6 +154,10 @@ def _is_importable(value: Any) -> bool:
     return False
 
 
+def _is_unnamed_native(cls: type) -> bool:
+    return contents.native_base(cls) is cls and not _is_importable(cls)
+
+
 def _notebook() -> types.ModuleType:
     return loading.current.get().main
 
@@ -165,8 +174,12 @@ def _fill_module(module: types.ModuleType, state: tuple[dict[str, Any], Any]) ->
 
 
 def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, str, Any]) -> None:
-    members, cls.__qualname__, _ = state
-    fill(cls, members)
+    """The code that runs when a class is defined comes last, so that copying a subclass does not run it again."""
+    (members, slots), cls.__qualname__, _ = state
+    hooks = ("__new__", "__init__", "__prepare__") if issubclass(cls, type) else ("__init_subclass__",)
+    for name in members.keys() & hooks:
+        loading.current.get().last_steps.append(functools.partial(setattr, cls, name, members.pop(name)))
+    fill(cls, (members, slots))
 
 
 def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:

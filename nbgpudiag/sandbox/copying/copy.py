@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
+import torch
+
 from nbgpudiag.measure import machine
 from nbgpudiag.record.units import size
 from nbgpudiag.sandbox.copying import loading
@@ -23,7 +25,7 @@ from nbgpudiag.sandbox.copying.code import copied_modules, package_of
 from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.copying.loading import Loading
 from nbgpudiag.sandbox.copying.pickler import Pickler
-from nbgpudiag.sandbox.errors import NeedsKernel, Refused
+from nbgpudiag.sandbox.errors import NeedsKernel, NoRoom, Refused
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.state import contents, libraries
 from nbgpudiag.sandbox.state.libraries import LibraryState
@@ -70,7 +72,7 @@ class Copy:
             rewound = rewind(start.outline, start.cell.namespace, to_host)
             try:
                 pickler = self._pickle(rewound, values, in_kernel, check, flat=False)
-            except (RecursionError, pickle.PicklingError):  # cloudpickle turns the first into the second
+            except (RuntimeError, pickle.PicklingError):  # too deep, or a thread changed a container meanwhile
                 pickler = self._pickle(rewound, values, in_kernel, check, flat=True)
         layout = pickler.buffers.layout(self.file.tell())
         _check_room(layout.end, self._free_bytes)
@@ -108,10 +110,15 @@ class Copy:
         def dump(kind: str, name: str, value: Any) -> None:
             pickler.variable = name
             pickler.dump((kind, name))
-            pickler.dump(value)
-            while pickler.unfilled:
-                pickler.dump(("contents", name))
-                pickler.dump(pickler.unfilled.popleft())
+            try:
+                pickler.dump(value)
+                while pickler.unfilled:
+                    pickler.dump(("contents", name))
+                    pickler.dump(pickler.unfilled.popleft())
+            except (RuntimeError, pickle.PicklingError) as error:
+                if not flat:
+                    raise
+                raise Refused(_not_copied(name, error)) from error
 
         def dump_all_that_is_named() -> None:
             done: set[str] = set()
@@ -159,6 +166,10 @@ class _CheckedWriter:
         self._check()
         _check_room(LOADED_TIMES * (self._file.tell() + memoryview(data).nbytes), self._free_bytes)
         return self._file.write(data)
+
+
+def _not_copied(variable: str, error: Exception) -> str:
+    return f"`{variable}` could not be copied ({type(error).__name__}: {error}). Make it inside the cell."
 
 
 def _file_in_memory() -> IO[bytes]:
@@ -223,6 +234,12 @@ def load(file: IO[bytes], manifest: Manifest, shared: list[Any], redirected: Cal
                     found.setdefault(kind, {})[name] = value
             for step in parts.last_steps:
                 step()
+    except Refused:
+        raise
+    except torch.cuda.OutOfMemoryError:
+        raise NoRoom("The GPU has no room for a copy of the tensors that the cell uses. Free some memory.") from None
+    except Exception as error:
+        raise Refused(_not_copied(parts.variable or "a variable", error)) from error
     finally:
         loading.current.reset(token)
     [program] = found["program"].values()

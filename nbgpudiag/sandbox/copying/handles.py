@@ -17,6 +17,7 @@ import multiprocessing.synchronize
 import os
 import shutil
 import stat
+import struct
 import sys
 import tempfile
 import threading
@@ -227,6 +228,7 @@ _REDUCERS: tuple[tuple[Any, Reducer], ...] = (
     (weakref.ProxyTypes, _weak_proxy),
     ((weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary), _weak_container),
     (type(functools.lru_cache(len)), _cached_function),
+    (struct.Struct, lambda packer: (struct.Struct, (packer.format,))),
     (itertools.count, lambda count: (itertools.count, count_arguments(count))),
     (type(csv.writer(io.StringIO())), _csv_writer),
     (ThreadPoolExecutor, lambda pool: (fresh_pool, (pool_setup(pool),))),

@@ -40,12 +40,25 @@ def raw(value: Any, found: Contents) -> Reduced:
         found = found._replace(attributes=found.attributes | {"_iterator": None})
     if found.cls in (OrderedDict, defaultdict) and not (found.items or found.attributes):  # a model has thousands
         return found.cls, ()
-    return _make_blank, (found.cls, maxlen), tuple(found), None, None, contents.fill
+    if issubclass(found.cls, dict) and getattr(found.cls, "__dictoffset__", 0) and vars(value) is value:
+        return _make_attribute_dict, (found.cls,), tuple(found), None, None, contents.fill
+    early = {}
+    if found.cls.__hash__ not in (None, object.__hash__):  # in a cycle it may become a key before it is complete
+        early = {name: one for name, one in found.attributes.items() if issubclass(type(one), contents.IMMUTABLE)}
+    return _make_blank, (found.cls, maxlen, early), tuple(found), None, None, contents.fill
 
 
-def _make_blank(cls: type, maxlen: int | None) -> Any:
+def _make_blank(cls: type, maxlen: int | None, attributes: dict[str, Any]) -> Any:
     value = contents.blank(cls, maxlen)
+    contents.set_attributes(value, attributes)
     _register(value)
+    return value
+
+
+def _make_attribute_dict(cls: type) -> Any:
+    """For the idiom `self.__dict__ = self`."""
+    value = contents.blank(cls)
+    object.__setattr__(value, "__dict__", value)
     return value
 
 

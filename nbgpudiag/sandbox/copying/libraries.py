@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.placeholder import class_name
+from nbgpudiag.sandbox.copying.placeholder import Placeholder, class_name
 from nbgpudiag.sandbox.effects import loggers
+from nbgpudiag.sandbox.errors import NeedsKernel
 from nbgpudiag.sandbox.state import contents
 
 Reduced = tuple[Any, ...]
@@ -86,8 +87,16 @@ def _operator(operator: Any) -> Reduced:
 def _find_operator(dotted_name: str) -> Any:
     found: Any = torch.ops
     for name in dotted_name.split("."):
-        found = getattr(found, name)
-    return found
+        found = getattr(found, name, None)
+    return found or Placeholder(NeedsKernel(f"The operator {dotted_name} was registered in the kernel"))
+
+
+def _number_type(info: torch.finfo | torch.iinfo) -> Reduced:
+    return _make_number_type, (isinstance(info, torch.finfo), getattr(torch, info.dtype))
+
+
+def _make_number_type(is_floating: bool, dtype: torch.dtype) -> Any:
+    return torch.finfo(dtype) if is_floating else torch.iinfo(dtype)
 
 
 def _hook_handle(handle: Any) -> Reduced:
@@ -133,7 +142,7 @@ def _make_urllib3_pool(cls: Any, size: int) -> Any:
 
 
 def _httpcore_pool(pool: Any) -> Reduced:
-    attributes = contents.attributes_of(pool) | {"_connections": [], "_requests": []}
+    attributes: dict[str, Any] = contents.attributes_of(pool) | {"_connections": [], "_requests": []}
     return contents.blank, (type(pool),), attributes, None, None, contents.set_attributes
 
 
@@ -190,12 +199,14 @@ def _widget(widget: Any) -> Reduced:
 
 # By the full name of the class or of one of its bases.
 _REDUCERS: dict[str, Reducer] = {
+    "torch.finfo": _number_type,
+    "torch.iinfo": _number_type,
     "torch._C.Generator": _generator,
     "torch._dynamo.eval_frame.OptimizeContext": _compiler_context,
     "torch.jit._script.RecursiveScriptModule": _script_module,
     "torch.jit._trace.TracedModule": _script_module,
     "torch.jit.ScriptFunction": _script_function,
-    "torch.jit.torch.jit.ScriptFunction": _script_function,
+    "torch.jit.torch.jit.ScriptFunction": _script_function,  # as pybind11 3 names it
     "torch._ops.OpOverloadPacket": _operator,
     "torch._ops.OpOverload": _operator,
     "torch.utils.hooks.RemovableHandle": _hook_handle,

@@ -56,15 +56,18 @@ _VALUES = (
     *_places("torch.nn.modules.module", "_global_is_full_backward_hook"),
     *_places("wandb", "run", "config", "summary"),
 )
+LARGEST_REGISTRY = 5000  # entries; a larger dict is data, and would slow the search
+_NO_REGISTRIES = ("torch", "triton", *sys.stdlib_module_names)  # their dicts of the user's code are caches
 _FUNCTION_TYPES = {types.FunctionType, staticmethod, classmethod}
 _SETTINGS_COVER = ("sys", "os", "builtins", "torch.backends", "IPython", "nbgpudiag")
 
 
 class LibraryState(NamedTuple):
-    """`assigned_by_cell` is only put back after a rerun. The other two are also set before it."""
+    """`assigned_by_cell` is only put back after a rerun. The others are also set before it."""
 
     values: dict[Place, Any]
     tables: dict[Place, dict[Any, Any]]
+    registrations: dict[Place, dict[Any, Any]]  # the user's entries in other dicts
     assigned_by_cell: list[Place]
 
     def install(self, stack: ExitStack) -> None:
@@ -80,6 +83,11 @@ class LibraryState(NamedTuple):
                     table = place.get()
                     stack.callback(_refill, table, dict(table))
                     _refill(table, self.tables.get(place, {}))
+        for place, entries in self.registrations.items():
+            with suppress(ImportError, AttributeError):
+                table = place.get()
+                stack.callback(_refill, table, dict(table))
+                table.update(entries)
 
 
 def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
@@ -110,7 +118,7 @@ def collect(namespace: dict[str, Any], cell: str, earlier_cells: Iterable[str], 
     for module in modules:
         places += _assigned_in("".join(linecache.getlines(vars(module).get("__file__") or "")), vars(module))
     tables = {place: dict(table) for place, table in _current(TABLES).items()}
-    return LibraryState(_current(places), tables, by_cell)
+    return LibraryState(_current(places), tables, dict(_registered_by_user()), by_cell)
 
 
 def _current(places: Iterable[Place]) -> dict[Place, Any]:
@@ -167,6 +175,20 @@ def library_modules() -> dict[str, dict[str, Any]]:
         for name, module in imported.items()
         if issubclass(type(module), types.ModuleType) and not is_users(name)
     }
+
+
+def _registered_by_user() -> Iterator[tuple[Place, dict[Any, Any]]]:
+    """The user's classes and functions in libraries' dicts, as after timm's `@register_model`."""
+    users = {"__main__", *users_modules()}
+    for module, variables in library_modules().items():
+        if _is_covered_by_settings(f"{module}.") or module.partition(".")[0] in _NO_REGISTRIES:
+            continue
+        for name, table in variables.items():
+            if type(table) is dict and len(table) <= LARGEST_REGISTRY and not name.startswith("__"):
+                code = {key: one for key, one in table.copy().items() if type(one) in (type, types.FunctionType)}
+                entries = {key: one for key, one in code.items() if type(key) is str and one.__module__ in users}
+                if entries and "__name__" not in table:
+                    yield Place(module, (name,)), entries
 
 
 def _patched_with_users_code(namespace: dict[str, Any]) -> Iterator[Place]:
