@@ -28,13 +28,16 @@ demo-simulated: $(VENV)/has-test  ## the same on the simulated GPU
 
 install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed  ## install all that tests and linters need
 
+# The what-ifs' tests judge no timing, so they can share the cores.
 test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
 	@status=0; run() { "$$@"; code=$$?; [ $$code = 0 ] || { [ $$code = 5 ] && [ -n "$(ARGS)" ]; } || status=1; }; \
 	run $(PYTEST) -m "not gpu" --ignore=tests/whatif; \
 	run $(PYTEST) -m "not gpu and not frameworks" -n 2 tests/whatif; \
 	simulated=gpu; \
 	if $(HAS_GPU); then run $(PYTEST) -m "gpu and not simulator and not frameworks"; simulated=simulator; fi; \
-	run $$($(CAN_SIMULATE) && echo $(SIMGPU)) $(PYTEST) -m "$$simulated and not frameworks"; \
+	simulate=$$($(CAN_SIMULATE) && echo $(SIMGPU)); \
+	run $$simulate $(PYTEST) -m $$simulated --ignore=tests/whatif; \
+	run $$simulate $(PYTEST) -m "$$simulated and not frameworks" -n 2 tests/whatif; \
 	exit $$status
 
 test-frameworks: $(VENV)/has-frameworks  ## what-ifs on fastai, Keras and other libraries too heavy for `make test`

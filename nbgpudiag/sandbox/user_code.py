@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import types
@@ -18,7 +19,12 @@ def is_users(module: object) -> bool:
     path = members.get("__file__")
     if not isinstance(path, str):
         path = _first_folder(members.get("__path__"))
-    return path is not None and os.path.isabs(path) and _is_users_file(path)  # noqa: PTH117
+    return path is not None and _is_users_module_file(path)
+
+
+@functools.cache
+def _is_users_module_file(path: str) -> bool:
+    return os.path.isabs(path) and _is_users_file(path)  # noqa: PTH117
 
 
 def _is_users_file(path: str) -> bool:

@@ -50,7 +50,7 @@ def reason_for(error: Exception, seconds: float) -> str:
     if isinstance(error, Stopped):
         return "Stopped before one round had finished."
     if isinstance(error, OutOfTime):
-        return f"The {duration(seconds)} were up before one round had finished. Give it longer, with seconds=."
+        return f"The {duration(seconds)} were up before one round had finished. Measure longer, or pass more seconds."
     if isinstance(error, Crashed):
         return f"The rerun's process ended: {str(error).rstrip('.')}. Your kernel is untouched."
     if isinstance(error, Refused | Failed):

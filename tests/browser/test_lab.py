@@ -93,7 +93,8 @@ def test_a_less_protected_rerun_is_asked_for_and_can_be_measured_longer(browser,
         tab.ask("run.watcher.done()")
         expect(tab.button("Measure longer")).to_contain_text("for up to 27 s")
         tab.shoot("undecided")
-        expect(tab.what_if("Measure longer")).to_contain_text("rerun inside the kernel")
+        tab.button("Measure longer").click()
+        expect(tab.panel.locator(".nbg-result").first).to_contain_text("rerun inside the kernel")
 
 
 def test_stopping_failing_and_rerunning(browser, lab):

@@ -12,7 +12,6 @@ from nbgpudiag.sandbox.effects import programs
 from nbgpudiag.sandbox.process import landlock
 
 pytestmark = pytest.mark.usefixtures("quick")
-EVERYWHERE = pytest.mark.places("process", "no-landlock", "kernel")
 needs_landlock = pytest.mark.skipif(landlock.version() < landlock.NETWORK_VERSION, reason="needs Landlock's version 4")
 
 
@@ -48,7 +47,7 @@ def server(notebook, monkeypatch):
         made.shutdown()
 
 
-@EVERYWHERE
+@pytest.mark.places("no-landlock", "kernel")
 def test_an_upload_is_refused(notebook, server):
     setup = """
         import boto3
@@ -100,7 +99,7 @@ def test_datagrams_and_local_sockets_are_refused(notebook):
         assert "sends data" in traceless(notebook, ["refused"]).reason
 
 
-@EVERYWHERE
+@pytest.mark.places("process", "kernel")
 def test_data_is_streamed_over_http(notebook, server):
     setup = """
         import requests

@@ -12,8 +12,8 @@ from nbgpudiag.sandbox.errors import OutOfTime, Stopped
 from nbgpudiag.whatif import experiment, time_limit
 
 ENDLESS = {
-    "a bare except": "while HANG:\n    try: time.sleep(9)\n    except: pass",
-    "native code that takes no signal": "HANG and ctypes.CDLL(None).pthread_mutex_lock(LOCKED)",
+    "kernel": "while HANG:\n    try: time.sleep(9)\n    except: pass",
+    "process": "HANG and ctypes.CDLL(None).pthread_mutex_lock(LOCKED)",  # native code that takes no signal
 }
 
 
@@ -59,21 +59,17 @@ class TimeRunsOut(Unwatched):
         return False
 
 
-@pytest.mark.places("process", "kernel")
-@pytest.mark.parametrize("kind", ENDLESS)
-def test_a_cell_that_never_ends_is_ended(notebook, quick, place, monkeypatch, kind):
-    if place == "kernel" and "native" in kind:
-        pytest.skip("inside the kernel, native code cannot be ended")
+@pytest.mark.places("process", "kernel", only=True)
+def test_a_cell_that_never_ends_is_ended(notebook, quick, place, monkeypatch):
     clock = Clock()
     monkeypatch.setattr(experiment, "Deadline", lambda seconds, watcher: Deadline(seconds, watcher, clock))
-    run = notebook.loop("import ctypes; HANG = False; LOCKED = b'\\1' + bytes(63)", before=ENDLESS[kind])
+    run = notebook.loop("import ctypes; HANG = False; LOCKED = b'\\1' + bytes(63)", before=ENDLESS[place])
     run.watcher = TimeRunsOut(clock)
     result = traceless(notebook, ["undecided"], seconds=40, variables={"HANG": True})
     assert (result.speedup, result.seconds) == (None, 40)
     assert "The 40 s were up" in result.reason
 
 
-@pytest.mark.places("process", "kernel")
 def test_a_loop_that_swallows_every_error_is_measured(notebook, quick):
     cell = "for _ in range(EPOCHS):\n    for x, y in loader:\n        try: step(x, y)\n        except: continue"
     notebook.run("EPOCHS = 1")

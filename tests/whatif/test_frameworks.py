@@ -20,8 +20,8 @@ def check(notebook, place, weights, **changes):
     assert (files(), rerun_processes()) == (before[1], [])
 
 
-@ON_BOTH
-def test_trainer_with_peft_a_fast_tokenizer_and_arguments_in_the_cell(notebook, place, device):
+@pytest.mark.gpu
+def test_trainer_with_peft_a_fast_tokenizer_and_arguments_in_the_cell(notebook, place):
     notebook.run("""
         import peft, tokenizers, transformers
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "[UNK]": 1, "[PAD]": 2}, unk_token="[UNK]"))

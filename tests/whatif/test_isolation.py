@@ -1,6 +1,7 @@
 """A rerun leaves variables, models and random state as they were, however it ends."""
 
 import gc
+import textwrap
 import threading
 import weakref
 from dataclasses import replace
@@ -125,14 +126,18 @@ STATE = {
 }
 
 
-@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("kind", STATE)
 def test_state_is_untouched(notebook, kind):
     notebook.loop(*STATE[kind])
     traceless(notebook)
 
 
-@pytest.mark.places("process", "kernel")
+@pytest.mark.places("process", only=True)
+def test_all_kinds_of_state_reach_a_process(notebook):
+    notebook.loop(*("\n".join(map(textwrap.dedent, part)) for part in zip(*STATE.values())))
+    assert "less protected" not in (traceless(notebook).reason or "")
+
+
 @pytest.mark.parametrize(
     "model", ["torch.jit.script(model)", "torch.compile(model, backend='eager')", "nn.LazyLinear(1)"]
 )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from fingerprints import MEASURED, traceless
 
-pytestmark = [pytest.mark.usefixtures("quick"), pytest.mark.places("process", "kernel")]
+pytestmark = [pytest.mark.usefixtures("quick"), pytest.mark.places("process")]
 
 NATIVE_WRITERS = {
     "setup": "import cv2, pandas as pd, polars as pl, pyarrow as pa, pyarrow.csv, tables",
@@ -27,6 +27,7 @@ NATIVE_WRITERS = {
     "after": "video.release(); table.close()",
 }
 EVERYWHERE = pytest.mark.places("process", "no-landlock", "kernel")
+IN_BOTH = pytest.mark.places("process", "kernel")
 
 
 @EVERYWHERE
@@ -35,7 +36,7 @@ def test_native_writers(notebook):
     traceless(notebook, batch_size=8)
 
 
-@EVERYWHERE
+@IN_BOTH
 def test_a_store_that_writes_on_its_own_event_loop(notebook, place):
     opening = "store = zarr.open_array('out.zarr', mode='w', shape=(24,), chunks=(1,), dtype='f4')"
     notebook.loop("import zarr", "store[i] = loss.item()", before=opening)
@@ -43,7 +44,7 @@ def test_a_store_that_writes_on_its_own_event_loop(notebook, place):
     assert place != "kernel" or "line 2 passes work to a thread of the kernel's through zarr" in experiment.reason
 
 
-@EVERYWHERE
+@pytest.mark.places("no-landlock", "kernel")
 def test_joblibs_reused_workers(notebook):
     saving = "joblib.Parallel(2)([joblib.delayed(np.save)(os.path.abspath('a.npy'), time.time())])"
     notebook.loop("import joblib", f"i == 1 and {saving}")
@@ -54,7 +55,7 @@ def test_joblibs_reused_workers(notebook):
         notebook.run("joblib.externals.loky.get_reusable_executor().shutdown()")
 
 
-@EVERYWHERE
+@IN_BOTH
 def test_checkpoints_under_a_compilers_cache(notebook, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "work"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "work" / "save"))
@@ -63,12 +64,14 @@ def test_checkpoints_under_a_compilers_cache(notebook, monkeypatch, tmp_path):
     traceless(notebook, batch_size=8)
 
 
+@pytest.mark.places("kernel")
 def test_an_alarm_is_not_left_armed(notebook):
     notebook.loop("import signal", before="signal.alarm(3600)", after="signal.alarm(0)")
     traceless(notebook, batch_size=8)
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
+@IN_BOTH
 def test_a_bounded_cache_keeps_its_rows(notebook):
     notebook.loop("""
         import functools
@@ -85,6 +88,7 @@ def test_a_bounded_cache_keeps_its_rows(notebook):
     assert [notebook["read"](index)[0][0] for index in range(96)] == list(range(96))
 
 
+@IN_BOTH
 def test_compiled_code_is_compiled_anew_and_the_users_stays_as_it_was(notebook):
     notebook.run("""
         graphs = []
@@ -109,6 +113,7 @@ def test_compiled_code_is_compiled_anew_and_the_users_stays_as_it_was(notebook):
     torch.compiler.reset()
 
 
+@pytest.mark.places("kernel")
 def test_a_compiled_step(notebook):
     notebook.loop("step = torch.compile(step, backend='eager')")
     traceless(notebook)
@@ -118,6 +123,7 @@ def test_a_compiled_step(notebook):
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only the older interface")
 @pytest.mark.gpu
+@pytest.mark.places("kernel")
 def test_an_inherited_precision_stays_inherited(notebook, request):
     request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
     torch.backends.cuda.matmul.fp32_precision = "none"

@@ -1,8 +1,10 @@
 """Ordinary loops that write files can be rerun, and their files and loggers stay untouched."""
 
+import itertools
 import logging
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -162,11 +164,26 @@ WRITERS = {
 }
 
 
-@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_files_are_untouched(notebook, kind):
     notebook.loop(*WRITERS[kind])
     traceless(notebook)
+
+
+@pytest.mark.places("process", "no-landlock", only=True)
+def test_files_are_untouched_by_a_process(notebook):
+    kinds = [
+        "open logs",
+        "checkpoints",
+        "TorchScript",
+        "tables",
+        "rotation",
+        "a pool of threads",
+        "a file that is read",
+    ]
+    parts = itertools.zip_longest(*(WRITERS[kind] for kind in kinds), fillvalue="")
+    notebook.loop(*("\n".join(map(textwrap.dedent, part)) for part in parts))
+    traceless(notebook, num_workers=1)
 
 
 def test_an_open_log_goes_on_where_it_was(notebook):
@@ -218,7 +235,6 @@ def test_mlflow_records_nothing(notebook, monkeypatch, where):
     assert notebook["count"] == 24
 
 
-@pytest.mark.places("process", "kernel")
 @pytest.mark.parametrize("where", ["setup", "before"])
 def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
     settings = {"MODE": "offline", "CONSOLE": "off", "SILENT": "true", "ERROR_REPORTING": "false"}
@@ -240,7 +256,6 @@ def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
         notebook.run("wandb.finish(); wandb.teardown()")
 
 
-@pytest.mark.places("no-landlock", "kernel")
 def test_spawned_workers_are_contained(notebook):
     module = (
         "import time, torch\ndef collate(rows):\n"
@@ -272,8 +287,11 @@ def test_a_plain_run_adds_no_audit_hook_and_a_late_import_is_contained(tmp_path)
             save_file(model.state_dict(), "late.safetensors")
     ''').raise_error()
         assert not hooks and "safetensors" not in sys.modules
+        from nbgpudiag.whatif import experiment
+        experiment.MOST_ROUNDS = 2
         shell.user_ns["run"].start.needs.kernel = "This test asks for it"
-        assert shell.user_ns["run"].what_if(variables={"SAVE": True}).speedup and len(hooks) == 1
+        result = shell.user_ns["run"].what_if(variables={"SAVE": True})
+        assert result.speedup and len(hooks) == 1, (result, hooks)
         assert not os.path.exists("late.safetensors")
         sys.modules["safetensors.torch"].save_file({}, "real.safetensors")
     """

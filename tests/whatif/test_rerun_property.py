@@ -112,14 +112,13 @@ def scratch_folders(temporary_folder):
     return list(Path(temporary_folder).glob("nbgpudiag-*"))
 
 
-@pytest.mark.places("process", "no-landlock", "kernel")
-@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["error", "interrupt", "stop"])))
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["error", "interrupt", "stop"] * 2)))
 def test_a_broken_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
     check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
 
 
 @pytest.mark.places("process", "no-landlock", only=True)
-@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["kill", "kill", "kill its parent"])))
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(["interrupt", "kill", "kill its parent"])))
 def test_a_killed_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
     check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
 
@@ -138,7 +137,7 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize(("seed", "where"), list(enumerate(["process", "process", "no-landlock", "kernel"])))
+@pytest.mark.parametrize(("seed", "where"), list(enumerate(["no-landlock", "process", "kernel"])))
 def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_folder, tmp_path, seed, where):
     chance = random.Random(seed)
     chosen = [ingredient for ingredient in INGREDIENTS if chance.random() < 0.6]

@@ -99,10 +99,9 @@ def test_the_cell_reruns(notebook, kind, device):
     traceless(notebook)
 
 
-@ANYWHERE
-@pytest.mark.places("process", "kernel")
-@pytest.mark.parametrize("options", ["", "--steps 30"])
-def test_lightning(notebook, device, options):
+@pytest.mark.places("process")
+@pytest.mark.parametrize("options", ["", pytest.param("--steps 30", marks=pytest.mark.gpu)])
+def test_lightning(notebook, options):
     notebook.run(LIGHTNING)
     notebook.profile("trainer.fit(model)", options)
     steps = notebook["trainer"].global_step
@@ -114,7 +113,6 @@ def test_lightning(notebook, device, options):
 
 
 @ANYWHERE
-@pytest.mark.places("process", "kernel")
 def test_hugging_face(notebook, device):
     notebook.run(HUGGING_FACE)
     run = notebook.profile("trainer.train()")

@@ -164,7 +164,9 @@ class _CheckedWriter:
 
     def write(self, data: Any) -> int:
         self._check()
-        _check_room(LOADED_TIMES * (self._file.tell() + memoryview(data).nbytes), self._free_bytes)
+        needed_bytes = LOADED_TIMES * (self._file.tell() + memoryview(data).nbytes)
+        if needed_bytes > SPARE_BYTES:  # or else it is judged later, together with the tensors
+            _check_room(needed_bytes, self._free_bytes)
         return self._file.write(data)
 
 

@@ -37,4 +37,6 @@ def modules_to_import(namespace: dict[str, Any], packages: set[str] | None = Non
         if package_of(name) in wanted:
             wanted |= packages_in(vars(module))
     wanted -= _KERNELS_OWN
-    return [name for name in sys.modules.copy() if package_of(name) in wanted and not is_users(name)]
+    names = [name for name in sys.modules.copy() if package_of(name) in wanted and not is_users(name)]
+    # PyTorch imports its private parts when it needs them. Every optimizer needs Dynamo, which takes seconds.
+    return [name for name in names if not name.startswith("torch._") or name == "torch._dynamo"]

@@ -60,7 +60,7 @@ class Containment:
         self._assigned: list[tuple[dict[Any, Any], Any, Any, Any]] = []
 
     def open(self, is_owner: bool = True) -> None:
-        self.scope = Scope(self.scratch.folder, is_owner)
+        self.scope = Scope(self.scratch.folder, self.redirected, is_owner)
         Scope.current = self.scope
         Containment.active = self
         for original, instead in file_functions.replacements(self.overlay).items():

@@ -30,8 +30,9 @@ class Scope:
 
     current: Scope | None = None
 
-    def __init__(self, folder: Path, is_owner: bool = True) -> None:
-        """A process that the rerun has started is not the owner."""
+    def __init__(self, folder: Path, redirected: Callable[[Any], Any], is_owner: bool) -> None:
+        """`redirected` gives a function's contained form. A process that the rerun has started is not the owner."""
+        self.redirected = redirected
         # Files, so that what happens in a worker arrives even if the error is caught there.
         self._refusal_file = folder / "refusal"
         self._blocked_file = folder / "blocked"
@@ -137,9 +138,12 @@ def divert(original: Callable[..., Any], instead: Callable[..., Any]) -> Callabl
 
     @functools.wraps(original, updated=())
     def diverted(*args: Any, **kwargs: Any) -> Any:
-        if Scope.current is scope and inside():
+        current = Scope.current
+        if current is None or not inside():
+            return original(*args, **kwargs)
+        if current is scope:
             return instead(*args, **kwargs)
-        return original(*args, **kwargs)
+        return current.redirected(original)(*args, **kwargs)  # a module that an earlier rerun imported has kept it
 
     if isinstance(original, type):  # it must still serve for `isinstance`, and as a base class
         return wrapt.FunctionWrapper(original, lambda _, __, args, kwargs: diverted(*args, **kwargs))
