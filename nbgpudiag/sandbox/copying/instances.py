@@ -40,10 +40,11 @@ def raw(value: Any, found: Contents) -> Reduced:
         found = found._replace(attributes=found.attributes | {"_iterator": None})
     if found.cls in (OrderedDict, defaultdict) and not (found.items or found.attributes):  # a model has thousands
         return found.cls, ()
-    if issubclass(found.cls, dict) and getattr(found.cls, "__dictoffset__", 0) and vars(value) is value:
+    if issubclass(found.cls, dict) and found.cls.__dictoffset__ and vars(value) is value:
         return _make_attribute_dict, (found.cls,), tuple(found), None, None, contents.fill
     early = {}
-    if found.cls.__hash__ not in (None, object.__hash__):  # in a cycle it may become a key before it is complete
+    hashing: Any = found.cls.__hash__
+    if hashing not in (None, object.__hash__):  # in a cycle it may become a key before it is complete
         early = {name: one for name, one in found.attributes.items() if issubclass(type(one), contents.IMMUTABLE)}
     return _make_blank, (found.cls, maxlen, early), tuple(found), None, None, contents.fill
 
