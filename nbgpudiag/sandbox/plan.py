@@ -62,13 +62,17 @@ def must_park(record: Record, start: Start, growth: float) -> bool:
     needed_bytes = lasting_bytes + (record.model.gpu_peak_bytes - lasting_bytes) * growth
     if not kernel_reason(record, start):
         needed_bytes += CONTEXT_BYTES
-    return bool(0 < needed_bytes - _room_bytes(gpu) < torch.cuda.memory_allocated(gpu)) or cannot_fit_beside(record)
+    return bool(0 < needed_bytes - _room_bytes(gpu) < torch.cuda.memory_allocated(gpu)) or cannot_fit_beside(
+        record, start
+    )
 
 
-def cannot_fit_beside(record: Record) -> bool:
-    """Whether even the weights and the optimizer's state have no room for a second copy."""
+def cannot_fit_beside(record: Record, start: Start) -> bool:
+    """Whether even the tensors that the cell started with have no room for a second copy."""
     gpu = gpu_of(record)
-    return gpu is not None and torch.cuda.is_initialized() and _lasting_bytes(record) > _room_bytes(gpu)
+    if gpu is None or start.outline is None or not torch.cuda.is_initialized():
+        return False
+    return min(_lasting_bytes(record), start.outline.data_bytes) > _room_bytes(gpu)
 
 
 def _lasting_bytes(record: Record) -> int:

@@ -279,8 +279,11 @@ class Sandbox:
 
 def _has_data_in_shared_memory() -> bool:
     """People stage data sets in /dev/shm. Libraries leave only their locks and batches there."""
-    names = [path.name for path in Path("/dev/shm").glob("*")]
-    return any(not name.startswith(("sem.", "torch_", "cuda", "nccl-", "__KMP")) for name in names)
+    for path in Path("/dev/shm").glob("*"):
+        is_a_librarys = path.name.startswith(("sem.", "torch_", "cuda", "nccl-", "__KMP"))
+        if not is_a_librarys and os.access(path, os.W_OK):
+            return True
+    return False
 
 
 def _environment(record: Record) -> dict[str, str]:

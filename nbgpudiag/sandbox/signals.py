@@ -25,6 +25,6 @@ def held(numbers: Iterable[int], on_arrival: Callable[[int], None]) -> Iterator[
 
 
 def handled_in_python() -> list[int]:
-    """The signals that run Python code, apart from the interrupt."""
-    numbers = signal.valid_signals() - {signal.SIGINT}
-    return [number for number in numbers if callable(signal.getsignal(number))]
+    """The signals that run Python code, apart from the interrupt and those that arrive in any healthy program."""
+    routine = {signal.SIGINT, *(getattr(signal, name, None) for name in ("SIGCHLD", "SIGWINCH", "SIGURG", "SIGPROF"))}
+    return [number for number in signal.valid_signals() - routine if callable(signal.getsignal(number))]

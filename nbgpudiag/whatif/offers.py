@@ -35,7 +35,7 @@ def refusal(record: Record, start: Start | None, changes: Changes) -> str | None
         return reason
     if reason := sandbox.obstacle(start):
         return reason
-    if start and plan.cannot_fit_beside(record):
+    if start and plan.cannot_fit_beside(record, start):
         return parking.obstacle()
     return None
 

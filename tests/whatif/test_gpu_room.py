@@ -92,6 +92,9 @@ def test_tensors_are_back_before_an_interrupt_or_a_signals_handler(tmp_path):
             raise SystemExit(run.what_if())
         except KeyboardInterrupt:
             assert fingerprint() == before
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # as PyTorch does once a loader has had workers
+        run.watcher = WhileParked(lambda: signal.raise_signal(signal.SIGCHLD))
+        assert run.what_if().speedup
         saved = []
         signal.signal(signal.SIGTERM, lambda *_: saved.append(fingerprint()))
         run.watcher = WhileParked(lambda: signal.raise_signal(signal.SIGTERM))

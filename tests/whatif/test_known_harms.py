@@ -2,6 +2,8 @@
 
 import gc
 import signal
+import weakref
+from unittest import mock
 
 import psutil
 import pytest
@@ -159,6 +161,19 @@ def test_deleting_data_after_a_run_frees_it(notebook, data):
     notebook.run("del corpus")
     gc.collect()
     assert held_bytes - psutil.Process().memory_info().rss > 0.8 * 10**8
+
+
+@pytest.mark.places("kernel")
+def test_a_what_if_holds_nothing_that_needs_a_garbage_collection(notebook):
+    run = notebook.loop("table = torch.ones(99)", "table.sum()")
+    table = weakref.ref(notebook["table"])
+    gc.collect()
+    with mock.patch("gc.collect"), mock.patch("gc.enable"):
+        assert run.what_if().speedup
+    del notebook.variables["table"]
+    is_freed = table() is None
+    gc.enable()
+    assert is_freed
 
 
 @pytest.mark.places("kernel", only=True)

@@ -53,7 +53,6 @@ class CodeReducer:
         self.packages: set[str] = set()  # the libraries that the copy refers to
         self.modules: dict[str, types.ModuleType] = {}  # those of the user's that were copied
         self.imported: set[str] = set()  # what their functions import
-        self.files: set[str] = set()
         self._namespace = namespace
         self._earlier = earlier
         self._on_notebook_code = on_notebook_code
@@ -107,7 +106,6 @@ class CodeReducer:
         if not self.is_copied(function.__module__) and _is_importable(function) and not self._is_patch(function):
             self.packages.add(package_of(function.__module__))
             return NotImplemented
-        self.files.add(function.__code__.co_filename)
         attributes = vars(function)
         if earlier := self._earlier.get(id(function)):
             attributes = earlier.attributes

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -58,7 +58,6 @@ class Copy:
         self.read: set[str] = set()  # the variables that the cell's code reads
         self.packages: set[str] = set()
         self.gpu_offsets: dict[int, int] = {}  # by the storage's `_cdata`
-        self.has_shared_memory = False
         self._start = start
         self._free_bytes: int | None = None
         self._gpu_storages: list[Any] = []
@@ -68,24 +67,29 @@ class Copy:
         start = self._start
         assert start.outline
         self._free_bytes = machine.describe().memory_free_bytes
-        with _collector_paused():
+        with _collector_paused(), ExitStack() as stack:
             rewound = rewind(start.outline, start.cell.namespace, to_host)
             try:
-                pickler = self._pickle(rewound, values, in_kernel, check, flat=False)
+                pickler = self._pickle(rewound, values, in_kernel, check, stack, flat=False)
             except (RuntimeError, pickle.PicklingError):  # too deep, or a thread changed a container meanwhile
-                pickler = self._pickle(rewound, values, in_kernel, check, flat=True)
+                pickler = self._pickle(rewound, values, in_kernel, check, stack, flat=True)
         layout = pickler.buffers.layout(self.file.tell())
         _check_room(layout.end, self._free_bytes)
         pickler.buffers.write(self.file, layout, check)
         self._gpu_storages = pickler.buffers.gpu_storages  # keep the addresses valid
         self.gpu_offsets = {one._cdata: offset for one, offset in zip(self._gpu_storages, layout.gpu_offsets)}
         self.packages = pickler.code.packages
-        self.has_shared_memory = pickler.tensors.has_shared_memory
         cells = {file: (name, linecache.getlines(file)) for file, name in start.cell.names().items()}
         return Manifest(layout, start.settings, cells, "get_ipython" in self.read, pickler.unshared)
 
     def _pickle(
-        self, rewound: Rewound, values: dict[str, Any], in_kernel: bool, check: Callable[[], None], flat: bool
+        self,
+        rewound: Rewound,
+        values: dict[str, Any],
+        in_kernel: bool,
+        check: Callable[[], None],
+        stack: ExitStack,
+        flat: bool,
     ) -> Pickler:
         start = self._start
         namespace = start.cell.namespace
@@ -105,6 +109,7 @@ class Copy:
             uncopyable_classes=start.needs.uncopyable,
             flat=flat,
         )
+        stack.callback(pickler.release)
         copyable = copied_modules()
 
         def dump(kind: str, name: str, value: Any) -> None:

@@ -81,6 +81,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._constant(value) or self._without_copy(value)
         return reduced
 
+    def release(self) -> None:
+        """Break its reference cycle, so that it does not keep the user's tensors until the next garbage collection."""
+        self._reducers.clear()
+
     def _choose(self, cls: type) -> Reducer:
         if cls is types.FunctionType:
             return self._function

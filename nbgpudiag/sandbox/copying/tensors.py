@@ -32,7 +32,6 @@ class TensorReducer:
         self._buffers = buffers
         self._devices = devices
         self._storages: dict[int, torch.UntypedStorage] = {}
-        self.has_shared_memory = False
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         with torch._C.DisableTorchFunction():
@@ -63,7 +62,6 @@ class TensorReducer:
         in_memory = not isinstance(where, FileRange)
         is_pinned = in_memory and torch.cuda.is_initialized() and as_bytes(storage).is_pinned()
         is_shared = in_memory and storage.is_shared() and size_bytes <= OWN_MEMORY_BYTES  # workers may write to it
-        self.has_shared_memory |= is_shared
         return _make_host_storage, (where, size_bytes, is_pinned, is_shared)
 
     def array(self, array: np.ndarray[Any, Any]) -> Any:
