@@ -58,10 +58,10 @@ STATE = {
         def tick():
             global ticks
             ticks += 1
-        meter, note, bump, ticks = Meter(), Tracker().note, counter(), 0
+        meter, keep, bump, ticks = Meter(), Tracker().note, counter(), 0
         args, text = argparse.Namespace(n=0), io.StringIO()
         """,
-        "meter.total += 1; meter.values.append(i); note(i); bump(); tick(); args.n += 1; print(i, file=text)",
+        "meter.total += 1; meter.values.append(i); keep(i); bump(); tick(); args.n += 1; print(i, file=text)",
     ),
     "generators of random numbers": (
         """
@@ -103,8 +103,8 @@ STATE = {
         """,
     ),
     "a DataFrame": (
-        "import pandas as pd; table = pd.DataFrame({'loss': [0.0]})",
-        "table.loc[len(table)] = [loss.item()]; table.loc[0, 'loss'] += 1",
+        "import pandas as pd; frame = pd.DataFrame({'loss': [0.0]})",
+        "frame.loc[len(frame)] = [loss.item()]; frame.loc[0, 'loss'] += 1",
     ),
     "a long list of rows": (
         "rows = [(torch.zeros(2), np.zeros(2), {'seen': 0}) for _ in range(2500)]",
