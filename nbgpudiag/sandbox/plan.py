@@ -60,11 +60,10 @@ def must_park(record: Record, start: Start, growth: float) -> bool:
         return False
     lasting_bytes = _lasting_bytes(record)
     needed_bytes = lasting_bytes + (record.model.gpu_peak_bytes - lasting_bytes) * growth
-    if not kernel_reason(record, start):
-        needed_bytes += CONTEXT_BYTES
-    return bool(0 < needed_bytes - _room_bytes(gpu) < torch.cuda.memory_allocated(gpu)) or cannot_fit_beside(
-        record, start
-    )
+    missing_bytes = needed_bytes - _room_bytes(gpu)
+    context_bytes = 0 if kernel_reason(record, start) else CONTEXT_BYTES
+    would_help = missing_bytes < torch.cuda.memory_allocated(gpu)
+    return bool(missing_bytes + context_bytes > 0 and would_help) or cannot_fit_beside(record, start)
 
 
 def cannot_fit_beside(record: Record, start: Start) -> bool:
