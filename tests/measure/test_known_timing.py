@@ -48,15 +48,13 @@ class Model(nn.Module):
 
 class Slow:
     def __init__(self, steps, seconds):
-        self.steps, self.seconds, self.spent_s = steps, seconds, 0.0
+        self.steps, self.seconds = steps, seconds
 
     def __len__(self):
         return self.steps
 
     def __getitem__(self, _):
-        start = time.perf_counter()
         time.sleep(self.seconds)
-        self.spent_s += time.perf_counter() - start
         return "row"
 
 
@@ -64,14 +62,18 @@ def train(item, steps=80, loading_s=LOADING_S, after=lambda number: None):
     model, rows = Model(), Slow(steps, loading_s)
     model(None).backward()
     torch.cuda.synchronize()
+    fetching_s = 0.0  # the DataLoader's own work counts too, and takes longer on a slow machine
     with nbgpudiag.profile() as session:
+        asked_at = time.perf_counter()
         for number, batch in enumerate(DataLoader(rows)):
+            fetching_s += time.perf_counter() - asked_at
             loss = model(batch)
             loss.backward()
             if item:
                 loss.item()
             after(number)
-    return session.run, rows.spent_s
+            asked_at = time.perf_counter()
+    return session.run, fetching_s
 
 
 def check(run, **seconds):
