@@ -15,7 +15,7 @@ from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.units import size
 from nbgpudiag.sandbox import parking, plan, signals
-from nbgpudiag.sandbox.copying.copy import Copy
+from nbgpudiag.sandbox.copying.copy import Copy, Manifest
 from nbgpudiag.sandbox.copying.imports import modules_to_import
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files
@@ -34,6 +34,7 @@ from nbgpudiag.sandbox.state.start import Start
 
 T = TypeVar("T")
 CLEANUP_S = 0.6  # of the time limit, for killing the process and removing its files
+FREED_BYTES_PER_S = 1.5 * 2**30  # the system takes a copy's memory back at least this fast
 RETURN_BYTES_PER_S = 2**30  # parked tensors come back at least this fast
 WORTH_PARKING = 0.01  # of the GPU's memory; freeing less will not help a rerun that ran out
 HTTPS_PORT = 443  # allowed along with any other, as redirects lead there
@@ -81,7 +82,8 @@ class Sandbox:
         self._exits = ExitStack()
         self._runner_exits = ExitStack()
         self._runner: Child | InKernel | None = None
-        deadline.reserve(min(CLEANUP_S, deadline.seconds / 2))
+        freeing_s = (start.outline.data_bytes if start.outline else 0) / FREED_BYTES_PER_S
+        deadline.reserve(min(CLEANUP_S + freeing_s, deadline.seconds / 2))
 
     def __enter__(self) -> Sandbox:
         with ExitStack() as stack:
@@ -197,10 +199,14 @@ class Sandbox:
             self.start.needs.startup_s = max(self.start.needs.startup_s, self.deadline.elapsed_s - began_s)
         self.deadline.announce(status)
 
-    def _start_in_kernel(self) -> InKernel:
-        manifest = self._copy.write(self._values, not self._record.on_gpu, True, self.deadline.check)
+    def _write_copy(self, in_kernel: bool) -> Manifest:
+        manifest = self._copy.write(self._values, not self._record.on_gpu, in_kernel, self.deadline.check)
         if self._should_park:
             self._park()
+        return manifest
+
+    def _start_in_kernel(self) -> InKernel:
+        manifest = self._write_copy(in_kernel=True)
         runner = InKernel(self.start.cell, self._copy, manifest, self.scratch, self.deadline)
         self._runner_exits.callback(runner.close)
         return runner
@@ -209,9 +215,7 @@ class Sandbox:
         namespace = self.start.cell.namespace
         child = Child(self._launch(), self._copy.file, _environment(self._record), self.deadline)
         self._runner_exits.callback(child.close)
-        manifest = self._copy.write(self._values, not self._record.on_gpu, False, self.deadline.check)
-        if self._should_park:
-            self._park()
+        manifest = self._write_copy(in_kernel=False)
         self.deadline.announce("Starting a process for the reruns")
         compiles = has_compiled_code() or "triton" in self._copy.packages
         child.prepare(manifest, modules_to_import(namespace, self._copy.packages), compiles)
