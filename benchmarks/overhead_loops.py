@@ -148,7 +148,7 @@ def resident_mb():
 
 def many_steps(count):
     """The shortest possible steps. Returns the memory in use at their end, and the CPU time of one panel update."""
-    from nbgpudiag.diagnose.findings import diagnose
+    from nbgpudiag.diagnose.engine import diagnose
     from nbgpudiag.measure.recorder import Recorder
     from nbgpudiag.present import html
     from nbgpudiag.record.results import Report

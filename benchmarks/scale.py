@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 import nbgpudiag
-from nbgpudiag.measure.trace import events, loop  # noqa: F401  (imported before the clock starts)
 from nbgpudiag.present import text
 from nbgpudiag.record.model import PHASES, Steps
 

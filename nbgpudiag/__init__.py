@@ -1,10 +1,12 @@
 """Find out why a PyTorch training cell is slow on its GPU, and what a fix would gain."""
 
-from nbgpudiag.loading import load
+from nbgpudiag.api import profile
+from nbgpudiag.errors import Error
+from nbgpudiag.reading import load
 from nbgpudiag.run import Run, last_run
-from nbgpudiag.session import profile
+from nbgpudiag.version import __version__
 
-__all__ = ["Run", "last_run", "load", "profile"]
+__all__ = ["Error", "Run", "__version__", "last_run", "load", "profile"]
 
 
 def load_ipython_extension(shell: object) -> None:

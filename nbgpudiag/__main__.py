@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from nbgpudiag.batch import Job
+from nbgpudiag.cli.batch import Job
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.self_test:
         if options.command or options.save:
             parser.error("--self-test takes no script and no other option")
-        from nbgpudiag import selftest
+        from nbgpudiag.cli import selftest
 
         return selftest.main()
     if not (command := options.command[options.command[:1] == ["--"] :]):

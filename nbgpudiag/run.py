@@ -49,7 +49,7 @@ class Run:
     @cached_property
     def findings(self) -> list[Finding]:
         """Most important first, never empty."""
-        from nbgpudiag.diagnose.findings import diagnose
+        from nbgpudiag.diagnose.engine import diagnose
 
         return diagnose(self.record)
 
@@ -60,30 +60,30 @@ class Run:
     @property
     def phases(self) -> pd.DataFrame:
         """`seconds` and `share` by phase; sums to `wall_s`."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.phases(self.record)
+        return dataframes.phases(self.record)
 
     @property
     def steps(self) -> pd.DataFrame:
         """A row a step; the phase columns are NaN unless `timed`."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.steps(self.record)
+        return dataframes.steps(self.record)
 
     @property
     def gpu(self) -> pd.DataFrame:
         """Readings over time, a row for each card and moment."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.gpu(self.record)
+        return dataframes.gpu(self.record)
 
     @property
     def lines(self) -> pd.DataFrame:
         """Time by source line."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.lines(self.record)
+        return dataframes.lines(self.record)
 
     def offers(self) -> list[Offer]:
         """The what-ifs that suit this run, sized to the machine, with their predicted gains."""
@@ -120,16 +120,16 @@ class Run:
     @property
     def kernels(self) -> pd.DataFrame:
         """Time by kernel and launching operator. Empty until `trace()`, or if `attrs["note"]` says why."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.kernels(self.record)
+        return dataframes.kernels(self.record)
 
     @property
     def ranks(self) -> pd.DataFrame:
         """A row for each rank of a `torch.distributed` job, with its seconds a step by phase. Empty for one process."""
-        from nbgpudiag.record import tables
+        from nbgpudiag.record import dataframes
 
-        return tables.ranks(self.record)
+        return dataframes.ranks(self.record)
 
     def trace(self, steps: int = 5) -> pd.DataFrame:
         """Rerun a few steps under `torch.profiler`, isolated like a what-if, and return the filled `kernels`."""

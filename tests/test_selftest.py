@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nbgpudiag import selftest
+from nbgpudiag.cli import selftest
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbgpudiag.diagnose.case import Case
-from nbgpudiag.diagnose.loading import waiting_for_data
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.rules.loading import waiting_for_data
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
@@ -43,7 +43,7 @@ def mixed_precision(kernels: Kernels) -> Precision | None:
     return Precision(True, f"Mixed precision is worth a try: {share}. Use torch.autocast; it changes the numerics.")
 
 
-def beyond_trace(case: Case) -> Finding | None:
+def beyond_trace(case: Context) -> Finding | None:
     """For a loaded trace with steps: the one finding to give if the ordinary rules cannot judge it."""
     record, loop = case.record, case.loop
     if loop.steps < LEAST_STEPS:
@@ -62,7 +62,7 @@ def beyond_trace(case: Case) -> Finding | None:
     )
 
 
-def unplaced_host_code(case: Case) -> Finding | None:
+def unplaced_host_code(case: Context) -> Finding | None:
     """A trace without stacks shows time between the phases, but not whose line it is."""
     if not case.record.from_trace or any(sample.location for sample in case.samples):
         return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from nbgpudiag.diagnose import limits
-from nbgpudiag.diagnose.case import Case
-from nbgpudiag.diagnose.loading import supply
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.rules.loading import supply
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.totals import steady, whole
 
@@ -44,7 +44,7 @@ def most_workers(record: Record, local: bool = False) -> int:
         return 0
     if local or not steady(record).seconds:
         return limits.useful_workers(record.machine, loader)
-    case = Case(record)
+    case = Context(record)
     if loader.training:  # a validation loader's waiting says nothing about this one
         case.leave_out_evaluation()
     return limits.useful_workers(record.machine, loader, supply(case).waiting or 0.0)
@@ -64,7 +64,7 @@ def larger_batch(record: Record, most_times: int = 4) -> int | None:
 
 def _room_on_card(record: Record) -> float:
     """Return how many times the batch fits on the card, if all that PyTorch frees between steps grows with it."""
-    card = Case(record).card
+    card = Context(record).card
     peak_bytes = record.model.gpu_peak_bytes
     if not card or not card.memory_bytes or not peak_bytes:
         return math.inf

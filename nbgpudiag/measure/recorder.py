@@ -15,23 +15,27 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure import cuda, dynamo, effort, machine, source, utilization
-from nbgpudiag.measure.bursts import Bursts
-from nbgpudiag.measure.clock import OTHER, Clock
-from nbgpudiag.measure.course import Course
-from nbgpudiag.measure.errors import describe_error
-from nbgpudiag.measure.files import FileFinder
-from nbgpudiag.measure.halt import Halt, settle
-from nbgpudiag.measure.limits import LimitKeeper
-from nbgpudiag.measure.lines import Lines
-from nbgpudiag.measure.loaders import Loaders
-from nbgpudiag.measure.loop import Loop
-from nbgpudiag.measure.monitor import Monitor
-from nbgpudiag.measure.probes import Probes
-from nbgpudiag.measure.program import Program
-from nbgpudiag.measure.ranks.team import Team
+from nbgpudiag.distributed.forked_ranks import ForkedRanks
+from nbgpudiag.errors import describe_error
+from nbgpudiag.measure import machine
+from nbgpudiag.measure.data import thread_time
+from nbgpudiag.measure.data.loaders import LoaderTracker
+from nbgpudiag.measure.gpu import utilization
+from nbgpudiag.measure.gpu.monitor import GpuMonitor
+from nbgpudiag.measure.hooks.probes import Probes
+from nbgpudiag.measure.hooks.stop_fallback import StopFallback
+from nbgpudiag.measure.model.inspector import ModelInspector
+from nbgpudiag.measure.sampling.data_files import FileFinder
+from nbgpudiag.measure.sampling.lines import LineProfiler
+from nbgpudiag.measure.steps.counter import StepCounter
+from nbgpudiag.measure.steps.dispatch import Dispatcher
+from nbgpudiag.measure.timing import cuda_events
+from nbgpudiag.measure.timing.bursts import Bursts
+from nbgpudiag.measure.timing.phase_tracker import OTHER, PhaseTracker
 from nbgpudiag.record.model import Machine, Outcome, Record, Span, Storage
 from nbgpudiag.record.totals import whole
+from nbgpudiag.runtime import guard, user_code
+from nbgpudiag.runtime.halt import Halt, settle
 
 __all__ = ["AlreadyProfiling", "Halt", "Recorder"]
 CRUISED_STEP_S, FULL_STEP_S = 10e-6, 100e-6  # what the probes cost, on the machine of the overhead benchmark
@@ -71,18 +75,18 @@ class Recorder:
         self._done = threading.Event()
         self.record = Record(0.0, "interrupted")
 
-        self.clock, self._files, self._program = Clock(), FileFinder(), Program()
+        self.clock, self._files, self._program = PhaseTracker(), FileFinder(), ModelInspector()
         self._origin = self.clock.since
         self._bursts = Bursts(self.clock, self._between_steps, lambda wanted: self._probes.detail(wanted))
-        self._lines = Lines(self.clock, self._files, self.note)
-        self._loaders = Loaders(self._files, self._origin, self._sampler == "timer", self.note)
+        self._lines = LineProfiler(self.clock, self._files, self.note)
+        self._loaders = LoaderTracker(self._files, self._origin, self._sampler == "timer", self.note)
         self._lines.has_loader = self._loaders.any_seen
-        self._monitor = Monitor(self._origin, lambda: self._loaders.worker_cpu_s, self.note)
-        self._course = Course(self._bursts, self._lines, steps, seconds, on_step)
-        self._loop = Loop(self.clock, self._loaders, self._course, self._inspect, self._probe_failed)
+        self._monitor = GpuMonitor(self._origin, lambda: self._loaders.worker_cpu_s, self.note)
+        self._course = StepCounter(self._bursts, self._lines, steps, seconds, on_step)
+        self._loop = Dispatcher(self.clock, self._loaders, self._course, self._inspect, self._probe_failed)
         self._probes = Probes(self._loop, self._probe_failed)
-        self._limit_keeper = LimitKeeper(self._course)
-        self._team = Team(self, self._probes.install_for_ranks, steps, seconds or math.inf)
+        self._limit_keeper = StopFallback(self._course)
+        self._team = ForkedRanks(self, self._probes.install_for_ranks, steps, seconds or math.inf)
         self._watcher = threading.Thread(target=self._watch, name="nbgpudiag-watch", daemon=True)
 
     @classmethod
@@ -120,11 +124,11 @@ class Recorder:
             self.note("This system does not report time spent waiting for a core, which may pass for waiting on files.")
 
     def _read_limits(self) -> tuple[float | None, float | None]:
-        scheduled = effort.scheduled(self._task)
+        scheduled = thread_time.scheduled(self._task)
         return self._cgroup.throttled_s(), scheduled and scheduled[1]
 
     def _start(self) -> None:
-        source.forget_sources()
+        user_code.forget_sources()
         self._probes.install()
         self._attempt("GPU time was not measured", self._find_card)
         self._attempt("Ranks were not measured", self._team.install)
@@ -174,7 +178,7 @@ class Recorder:
         try:
             task()
         except Exception as error:
-            if dynamo.from_signal_handler(error):
+            if guard.from_signal_handler(error):
                 raise
             self.note(f"{loss} ({describe_error(error)}).")
 
@@ -193,7 +197,7 @@ class Recorder:
     def _drain(self) -> None:
         try:
             self.clock.enter(OTHER)
-            self._monitor.used = cuda.used_devices() or self._monitor.used
+            self._monitor.used = cuda_events.used_devices() or self._monitor.used
             for index in self._monitor.used:
                 torch.cuda.synchronize(index)
         finally:
@@ -255,22 +259,22 @@ class Recorder:
     def _inspect(self, subject: Any, frame: FrameType) -> None:
         self._program.inspect(subject, frame)
         if isinstance(subject, torch.nn.Module) or not self._lines.loop_code:
-            self._lines.loop_code.update(caller.f_code for caller in source.stack(frame))
+            self._lines.loop_code.update(caller.f_code for caller in user_code.stack(frame))
         self._find_card()
 
     def _find_card(self) -> None:
         device = torch.device(self._program.model.device or "cuda")
-        index = None if device.type != "cuda" else cuda.active_device() if device.index is None else device.index
+        index = None if device.type != "cuda" else cuda_events.active_device() if device.index is None else device.index
         if index is not None and not self._cuda_seen:
             self._cuda_seen = True
             self._probes.install_for_cuda()
             self._monitor.meet_cards()
         if index != self.clock.card:
-            self.clock.use(None if index is None else cuda.Events(index))
+            self.clock.use(None if index is None else cuda_events.Events(index))
         elif self.clock.events:
             self.clock.events.follow_stream()
         if index is not None and device.index is not None and index not in self._monitor.used:
-            self._monitor.used = sorted({index, *cuda.used_devices()})
+            self._monitor.used = sorted({index, *cuda_events.used_devices()})
 
     def _between_steps(self) -> tuple[int | None, int | None]:
         return self._program.memory(self.clock.card, perf_counter() - self._origin)

@@ -13,9 +13,9 @@ from typing import Any
 from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 
-from nbgpudiag.measure.halt import Halt
-from nbgpudiag.measure.patches import Patches
 from nbgpudiag.notebook.quiet import quiet
+from nbgpudiag.runtime.halt import Halt
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.program import Program
 
 CALL = "get_ipython().run_cell_magic('gpudiag', "  # how IPython rewrites a profiled cell

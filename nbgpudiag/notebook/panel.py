@@ -9,18 +9,18 @@ from time import monotonic
 from typing import Any
 from uuid import uuid4
 
-from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.recorder import Recorder
-from nbgpudiag.notebook import kernel
+from nbgpudiag.notebook import ipykernel_link
 from nbgpudiag.notebook.cell import Cell, running_cell_id
 from nbgpudiag.notebook.choices import choices
 from nbgpudiag.notebook.quiet import aloud
 from nbgpudiag.notebook.updates import Updates
 from nbgpudiag.present import html, widgets
-from nbgpudiag.present.folds import folds
+from nbgpudiag.present.sections.details import folds
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.run import Run
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.errors import Refused
 from nbgpudiag.sandbox.plan import kernel_reason
 from nbgpudiag.whatif.offers import invitation
@@ -49,22 +49,22 @@ class Panel:
     def __init__(self, shell: Any, cell: Cell | None) -> None:
         self.run: Run | None = None
         self.stopped, self.cost_s = False, 0.0
-        self._shell, self._kernel, self._cell_id = shell, kernel.of(shell), running_cell_id(shell)
+        self._shell, self._kernel, self._cell_id = shell, ipykernel_link.of(shell), running_cell_id(shell)
         self._token, self._sources = uuid4().hex, cell.sources() if cell else {}
-        self._watch: kernel.ClickWatch | None = None
+        self._watch: ipykernel_link.ClickWatch | None = None
         self._recorder: Recorder | None = None
         self._updates: Updates | None = None
         self._busy, self._cleared, self._progressed_at = False, False, 0.0
         self._has_warned_of_kernel = False  # its buttons say that they are less protected
         self._is_clicked = False  # the rerun that is under way came from a button
         self._last_click: tuple[str, float | None] = "", None
-        self._update_twin = kernel.display_updater(self._kernel, self._token)
+        self._update_twin = ipykernel_link.display_updater(self._kernel, self._token)
         for old in [panel for panel in _panels if panel.run]:
             if len(_panels) >= MOST_PANELS or (cell and self._cell_id and old._cell_id == self._cell_id):
                 old.close()
-        self._view = widgets.View(self._token) if kernel.attended(self._kernel) else None
+        self._view = widgets.View(self._token) if ipykernel_link.attended(self._kernel) else None
         self._polls, self._awaits = (
-            self._view and kernel.ClickWatch.needs_polling(self._kernel),
+            self._view and ipykernel_link.ClickWatch.needs_polling(self._kernel),
             cell and cell.program.awaits,
         )
         self._twin = {"text/plain": ""}
@@ -130,7 +130,7 @@ class Panel:
         def clear_output(*args: Any, **kwargs: Any) -> None:
             nonlocal cleared_at
             clear(*args, **kwargs)
-            if self._recorder and not kernel.capturing():
+            if self._recorder and not ipykernel_link.capturing():
                 self._cleared, gap_s, cleared_at = True, monotonic() - cleared_at, monotonic()
                 if gap_s >= REDISPLAY_S:
                     self._display()
@@ -139,7 +139,7 @@ class Panel:
 
     def _arm_stop(self, *, running: bool = False, rerunning: bool = False) -> None:
         if self._view:
-            self._watch = kernel.ClickWatch(self._kernel, self._view.stop.model_id, self._stop)
+            self._watch = ipykernel_link.ClickWatch(self._kernel, self._view.stop.model_id, self._stop)
             if self._watch.works:
                 self._view.place_stop(running=running, rerunning=rerunning)
             else:
@@ -207,7 +207,7 @@ class Panel:
 
     def _click(self, choice: widgets.Choice) -> None:
         """The second click of a double click may be delivered only after the rerun, so the browser's clock decides."""
-        (name, then), now = self._last_click, kernel.clicked_at(self._kernel)
+        (name, then), now = self._last_click, ipykernel_link.clicked_at(self._kernel)
         doubled = name == choice.name and then and now and abs(now - then) < DOUBLE_CLICK_S
         if self._busy or doubled or not (self._view and choice.action):
             return
@@ -215,7 +215,7 @@ class Panel:
         self._view.enable(False)
         self._view.say(f"{choice.name}: waiting for the cells that are running…")
         try:
-            kernel.in_turn(
+            ipykernel_link.in_turn(
                 lambda: self._rerun(choice),
                 on_dropped=lambda: self._release(f"{choice.name} did not run, because a cell ahead of it failed."),
             )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbgpudiag.notebook import kernel, variables
+from nbgpudiag.notebook import ipykernel_link, variables
 from nbgpudiag.notebook.cell import CALL, Cell, hiding_halt
 from nbgpudiag.notebook.options import Options
 from nbgpudiag.present import text
@@ -43,7 +43,7 @@ def _losing(what: str, note: Callable[[str], None]) -> Iterator[None]:
 
 
 def _open_panel(shell: Any, cell: Cell | None, note: Callable[[str], None]) -> Panel | None:
-    if kernel.of(shell):
+    if ipykernel_link.of(shell):
         with _losing("The panel could not be shown", note):
             from nbgpudiag.notebook.panel import Panel
 
@@ -106,7 +106,7 @@ class Profiled:
 
     def __enter__(self) -> None:
         from nbgpudiag.measure.recorder import Recorder
-        from nbgpudiag.measure.source import name_cell
+        from nbgpudiag.runtime.user_code import name_cell
 
         if Recorder.active():
             raise UsageError("A run is already being measured: %%gpudiag and nbgpudiag.profile() cannot be nested.")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from nbgpudiag.measure.patches import Patches
-from nbgpudiag.notebook import kernel
+from nbgpudiag.notebook import ipykernel_link
+from nbgpudiag.runtime.patches import Patches
 
 _thread = threading.local()
 
@@ -43,7 +43,7 @@ def quiet(shell: Any) -> Iterator[None]:
 
         patches.set(owner, name, method)
 
-    figures, widgets = _figures(), set(kernel.open_widgets())
+    figures, widgets = _figures(), set(ipykernel_link.open_widgets())
     with Patches() as patches:
         try:
             for stream in {sys.stdout, sys.stderr}:
@@ -51,13 +51,13 @@ def quiet(shell: Any) -> Iterator[None]:
                     silence(stream, "write", len)
             silence(shell.display_pub, "publish")
             silence(shell.display_pub, "clear_output")
-            if kernel.of(shell):
+            if ipykernel_link.of(shell):
                 silence(shell.kernel.session, "send")  # widgets, new and old
             yield
         finally:
             for number in _figures() - figures:  # the inline backend would show these when the cell ends
                 sys.modules["matplotlib.pyplot"].close(number)
-            for key, widget in list(kernel.open_widgets().items()):
+            for key, widget in list(ipykernel_link.open_widgets().items()):
                 if key not in widgets:
                     widget.close()
             silent = False

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic, thread_time
 
-from nbgpudiag.diagnose.findings import diagnose
+from nbgpudiag.diagnose.engine import diagnose
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.present.summary import UNDECIDED
 from nbgpudiag.record.results import Finding, Report

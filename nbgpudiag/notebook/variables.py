@@ -10,7 +10,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from nbgpudiag.measure import passive
+from nbgpudiag.runtime import passive
 
 _READS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 _GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbgpudiag.present.summary import cards_in_use
-from nbgpudiag.record.model import PHASES, Card, Reading, Record, Span
+from nbgpudiag.record.model import PHASES, Gpu, Reading, Record, Span
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import size
 
@@ -103,7 +103,7 @@ def _means(
     return means
 
 
-def _card(record: Record, card: Card, steps: _Steps) -> Chart:
+def _card(record: Record, card: Gpu, steps: _Steps) -> Chart:
     groups = _grouped([reading for reading in record.readings if reading.card == card.index])
     extents, busy = _extents(groups), _means(groups, lambda reading: reading.utilization, 100)
     series, note = [], ""

@@ -13,7 +13,8 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbgpudiag.present import charts, folds, summary, svg, tables, text
+from nbgpudiag.present import charts, summary, svg, tables, text
+from nbgpudiag.present.sections.details import Fold, folds
 from nbgpudiag.record import units
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
@@ -47,15 +48,15 @@ def style(name: str) -> Markup:
     return Markup(f"<style>{' '.join((ASSETS / name).read_text('utf-8').split())}</style>")
 
 
-def _static(report: Report, details: Sequence[folds.Fold], token: str = "") -> Markup:
+def _static(report: Report, details: Sequence[Fold], token: str = "") -> Markup:
     return Markup(style("report.css") + parts().static(report, details, token))
 
 
 def page(report: Report) -> str:
-    return str(parts().page(report, _static(report, folds.folds(report))))
+    return str(parts().page(report, _static(report, folds(report))))
 
 
-def bundle(report: Report, details: Sequence[folds.Fold], token: str) -> dict[str, str]:
+def bundle(report: Report, details: Sequence[Fold], token: str) -> dict[str, str]:
     """The report as a notebook saves it, with no script. A live panel with the same `token` hides it.
 
     One that would be too large loses its folds, and then its earliest results and its lesser findings and notes.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from nbgpudiag.record.model import PHASES, Card, Record
+from nbgpudiag.record.model import PHASES, Gpu, Record
 from nbgpudiag.record.ranks import throughput
 from nbgpudiag.record.results import Experiment, Finding, Offer
 from nbgpudiag.record.totals import main_stage, steady, whole
@@ -90,7 +90,7 @@ def ending(record: Record) -> str | None:
     }.get(record.outcome)
 
 
-def cards_in_use(record: Record) -> list[Card]:
+def cards_in_use(record: Record) -> list[Gpu]:
     return [card for card in record.cards if card.in_use]
 
 

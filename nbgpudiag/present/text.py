@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from nbgpudiag.present import summary
-from nbgpudiag.present.folds import busiest_lines, folds
+from nbgpudiag.present.sections.details import busiest_lines, folds
 from nbgpudiag.present.tables import Table
 from nbgpudiag.record.results import Experiment, Finding, Report
 from nbgpudiag.record.units import duration, percent

@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets
 
 from nbgpudiag.present import html
-from nbgpudiag.present.folds import Fold
+from nbgpudiag.present.sections.details import Fold
 from nbgpudiag.record.results import Report
 
 

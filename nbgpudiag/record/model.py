@@ -61,7 +61,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Sample:
+class LineSample:
     """The stack samples that found one line doing one thing.
 
     `activity` says what ran below the line. In loading it is one of `read`, `decode`, `collate`, `pin`,
@@ -95,7 +95,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Effort:
+class ThreadTime:
     """How the threads that made batches spent their time: on a core, queued for one, or else waiting."""
 
     seconds: float = 0.0
@@ -141,7 +141,7 @@ class Loader:
     wait_s: float = 0.0  # the loop waited for it, by the host's clock
     startup_s: float = 0.0  # of that, for workers to start the first time
     restart_s: float = 0.0  # and for them to stop and start again
-    effort: Effort | None = None
+    effort: ThreadTime | None = None
     workers_seen: bool = True  # false for workers that started before the cell
     worker_busy: float | None = None  # share of the workers' lives spent making batches
     pin_s: float | None = None  # CPU time of the pinning thread
@@ -151,7 +151,7 @@ class Loader:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A GPU that this process may use. `index` is PyTorch's."""
 
     index: int
@@ -214,7 +214,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Clue:
+class Observation:
     """Something seen in the user's program: a `debug` switch that is on, or a variable that `grows`."""
 
     kind: Literal["debug", "grows"]
@@ -223,7 +223,7 @@ class Clue:
 
 
 @dataclass(frozen=True)
-class Member:
+class RankId:
     """One process's place in a `torch.distributed` job."""
 
     rank: int
@@ -252,6 +252,25 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class CellIdentity:
+    """What tells one notebook cell from another across runs. It holds none of the cell's text, which may be secret."""
+
+    id: str | None  # the front end's id for the cell, if it sent one
+    line_digests: tuple[str, ...] = ()  # a short hash of each line of code, by which an edited cell is recognised
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The exception that ended a run."""
+
+    type: str  # the class's name, such as "OutOfMemoryError"
+    message: str
+    phase: str | None = None  # the loop's phase when it was raised
+    location: Location | None = None  # the innermost line of the user's own in its traceback
+    requested_bytes: int | None = None  # the size of the allocation, if that is what failed
+
+
+@dataclass(frozen=True)
 class Record:
     """One run, finished or so far. While it runs, `steps` is empty, so that a snapshot costs the same at any length."""
 
@@ -261,24 +280,35 @@ class Record:
     started_at: float | None = None  # Unix time
     steps: Steps = field(default_factory=Steps)
     spans: tuple[Span, ...] = ()
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[LineSample, ...] = ()
     calls: tuple[Call, ...] = ()
     loaders: tuple[Loader, ...] = ()
     storage: Storage | None = None
-    cards: tuple[Card, ...] = ()
+    cards: tuple[Gpu, ...] = ()
     readings: tuple[Reading, ...] = ()
     gpu_utilization: float | None = None
     utilization_estimated: bool = False  # from CUDA events, as NVML could not say
     machine: Machine = field(default_factory=Machine)
     model: Model = field(default_factory=Model)
-    clues: tuple[Clue, ...] = ()
+    clues: tuple[Observation, ...] = ()
     overhead_s: float | None = None  # what measuring cost, estimated
     from_trace: bool = False  # read from a `torch.profiler` trace, not measured
     kernels: Kernels | None = None  # once a few steps have been traced
-    member: Member | None = None  # the rank that this record describes: of several, a typical one
+    member: RankId | None = None  # the rank that this record describes: of several, a typical one
     ranks: tuple[Rank, ...] = ()  # every rank, once their records have been merged
     notes: tuple[str, ...] = ()  # what could not be measured, and why, in plain sentences
+    failure: Failure | None = None
+    cell: CellIdentity | None = None  # None unless `%%gpudiag` made the run
+    package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
 
     @property
     def on_gpu(self) -> bool:
         return (self.model.device or "").startswith("cuda")
+
+
+# The names under which these types were released.
+Card = Gpu
+Clue = Observation
+Effort = ThreadTime
+Member = RankId
+Sample = LineSample

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from nbgpudiag.record.model import Member, Rank, Record, Steps
+from nbgpudiag.record.model import Rank, RankId, Record, Steps
 from nbgpudiag.record.totals import Totals, main_stage, stage_totals, steady
 
 MAX_RANKS = 16_384  # beyond any one job, so that a damaged world size cannot exhaust memory
@@ -35,7 +35,7 @@ def throughput(record: Record) -> float | None:
     return sum(rank.throughput or 0.0 for rank in record.ranks) or None
 
 
-def summarize(member: Member, record: Record, *, ended: bool = True) -> Rank:
+def summarize(member: RankId, record: Record, *, ended: bool = True) -> Rank:
     """Once the job has `ended`, a record that says it is running is the last that a dead rank wrote."""
     loop, stage = steady(record), main_stage(record)
     outcome = "lost" if ended and record.outcome == "running" else record.outcome
@@ -79,7 +79,7 @@ def merge(ranks: Sequence[Rank], world_size: int, record_of: Callable[[int], Rec
         cards=tuple(replace(card, in_use=card.index in neighbours_cards) for card in base.cards),
         outcome=outcome,
         error=error,
-        member=Member(middle.rank, count, middle.host),
+        member=RankId(middle.rank, count, middle.host),
         ranks=everyone,
         gpu_utilization=sum(utilizations) / len(utilizations) if utilizations else None,
         notes=(*notes, *base.notes),

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from nbgpudiag.measure import halt
+from nbgpudiag.runtime import halt
 from nbgpudiag.sandbox.copying.copy import Copy, Manifest
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files

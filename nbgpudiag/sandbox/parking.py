@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure import machine, source
+from nbgpudiag.measure import machine
 from nbgpudiag.record.units import size
+from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.copying.buffers import as_bytes, read_to_gpu
 from nbgpudiag.sandbox.copying.copy import SPARE_BYTES, Copy
 from nbgpudiag.sandbox.errors import MovedToHost, Refused
@@ -43,7 +44,7 @@ def obstacle() -> str | None:
             return _no_room(f"{package} may keep their addresses")
     for thread in threading.enumerate():
         frame = sys._current_frames().get(thread.ident or 0)
-        if thread is not threading.current_thread() and source.user_frame(frame):
+        if thread is not threading.current_thread() and user_code.user_frame(frame):
             return _no_room(f"your thread {thread.name!r} may use them")
     return None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from nbgpudiag.record.model import Card, Record
+from nbgpudiag.record.model import Gpu, Record
 from nbgpudiag.sandbox.copying.code import package_of
 from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.process import landlock
@@ -34,7 +34,7 @@ def gpu_of(record: Record) -> int | None:
     return torch.device(record.model.device).index or 0 if record.on_gpu and record.model.device else None
 
 
-def _card(record: Record) -> Card | None:
+def _card(record: Record) -> Gpu | None:
     return next((card for card in record.cards if card.index == gpu_of(record)), None)
 
 

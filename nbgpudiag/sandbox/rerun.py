@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, Generic, TypeVar
 
-from nbgpudiag.measure import halt, source
-from nbgpudiag.measure.patches import Patches
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
+from nbgpudiag.runtime import halt, user_code
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox import shell
 from nbgpudiag.sandbox.copying import copy
 from nbgpudiag.sandbox.copying.copy import Loaded, Manifest
@@ -95,8 +95,8 @@ def describe(error: BaseException) -> str:
 def line_of(error: BaseException) -> str | None:
     """The innermost line of the user's that an error passed through, as "Cell 4, line 7"."""
     lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    own = [line for line in lines if source.package_of(line[0]) is None]
-    return str(source.location(own[-1])) if own else None
+    own = [line for line in lines if user_code.package_of(line[0]) is None]
+    return str(user_code.location(own[-1])) if own else None
 
 
 class Stage:
@@ -114,7 +114,7 @@ class Stage:
         """Make the cells' lines known in this process, for reports, TorchScript and Triton."""
         for filename, (name, lines) in self.manifest.cells.items():
             linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
-            source.name_cell(filename, name)
+            user_code.name_cell(filename, name)
 
     def perform(self, task: Callable[[Rerun], T], view: FileView) -> Answer[T]:
         """Raises Refused if the rerun did something that cannot be contained."""

@@ -7,8 +7,8 @@ import sys
 import types
 from typing import Any
 
-from nbgpudiag.measure import halt
-from nbgpudiag.measure.patches import Patches
+from nbgpudiag.runtime import halt
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.effects.scope import outside
 
 # These set up a front end or measure, and have no part in a rerun.

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.source import local_variables, stack
-from nbgpudiag.sandbox.user_code import is_users
+from nbgpudiag.runtime.user_code import local_variables, stack
+from nbgpudiag.sandbox.user_objects import is_users
 from nbgpudiag.whatif.loaders import Replace
 
 # Modules whose frames stand between a `with` statement and our `__enter__`.

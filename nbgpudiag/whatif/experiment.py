@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbgpudiag.diagnose.findings import diagnose
+from nbgpudiag.diagnose.engine import diagnose
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage

@@ -17,11 +17,11 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from nbgpudiag.diagnose.predict import main_loader
-from nbgpudiag.measure.loaders import core_dataset, length_of
-from nbgpudiag.measure.passive import attribute
-from nbgpudiag.measure.patches import Patches
-from nbgpudiag.measure.source import locate
+from nbgpudiag.measure.data.loaders import core_dataset, length_of
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.runtime.passive import attribute
+from nbgpudiag.runtime.patches import Patches
+from nbgpudiag.runtime.user_code import locate
 from nbgpudiag.sandbox.effects.scope import refuse
 
 # Called as `replace(owner, name, instead)`: patches a function for the rerun's threads, until the rerun ends.

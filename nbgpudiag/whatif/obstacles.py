@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from nbgpudiag.measure.loaders import core_dataset
-from nbgpudiag.measure.passive import attribute, attributes, is_a, items
-from nbgpudiag.measure.patches import Patches
-from nbgpudiag.sandbox.user_code import is_users
+from nbgpudiag.measure.data.loaders import core_dataset
+from nbgpudiag.runtime.passive import attribute, attributes, is_a, items
+from nbgpudiag.runtime.patches import Patches
+from nbgpudiag.sandbox.user_objects import is_users
 
 
 class Blocked(enum.Enum):

@@ -14,7 +14,7 @@ from functools import cached_property
 from nbgpudiag.diagnose.predict import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Finding
-from nbgpudiag.sandbox.user_code import is_users
+from nbgpudiag.sandbox.user_objects import is_users
 
 Arguments = dict[str, str | None]  # source text by keyword; None removes the argument
 

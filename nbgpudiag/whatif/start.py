@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from nbgpudiag.measure.patches import Patches
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.state import start
 from nbgpudiag.whatif import obstacles
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from nbgpudiag.diagnose.case import Case
-from nbgpudiag.diagnose.loading import supply
+from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.diagnose.rules.loading import supply
 from nbgpudiag.record.model import COMPUTE_PHASES, Loader, Record
 from nbgpudiag.record.totals import Totals, steady
 
@@ -104,7 +104,7 @@ def measured(record: Record) -> Step | None:
     if loader := main_loader(record):
         return _with_loader(step, loader, phase_s["data"])
     # With no DataLoader, the loop's own reads are among its other lines.
-    source = supply(Case(record))
+    source = supply(Context(record))
     waiting_s = min(step.host_s, source.share * (source.waiting or 0.0) * loop.seconds / loop.steps)
     return replace(step, host_s=step.host_s - waiting_s, waiting_s=waiting_s)
 
@@ -116,7 +116,7 @@ def _split_computing(record: Record, loop: Totals, samples: float) -> tuple[floa
         arithmetic_s = max(cpu_arithmetic_s(record, samples), computing_s - TYPICAL_LAUNCHING_S)
         kernels_s = min(MOST_ARITHMETIC_SHARE * computing_s, arithmetic_s)
         return computing_s - kernels_s, kernels_s
-    kernels_s = min(computing_s, Case(record).busy * loop.seconds / loop.steps)
+    kernels_s = min(computing_s, Context(record).busy * loop.seconds / loop.steps)
     queued_s = sum(loop.busy[name] for name in COMPUTE_PHASES) / loop.steps
     if queued_s < computing_s / 2:  # the GPU mostly waits, so the host sets the pace
         return computing_s, kernels_s

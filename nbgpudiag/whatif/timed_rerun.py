@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.sandbox.rerun import Rerun, line_of
-from nbgpudiag.sandbox.user_code import calling_modules
+from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
 from nbgpudiag.whatif.loaders import Loaders, Reading

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.halt import Halt
+from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.whatif.loaders import Loaders
 
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbgpudiag.measure.halt import Halt
-from nbgpudiag.measure.trace.capture import Capture, profiler_is_on
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole
 from nbgpudiag.record.units import duration
+from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.errors import Crashed, OutOfTime, Refused, Stopped
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
+from nbgpudiag.traces.capture import Capture, profiler_is_on
 from nbgpudiag.whatif import failures, time_limit
 from nbgpudiag.whatif.start import Start
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import nbgpudiag
-from nbgpudiag.diagnose import findings
-from nbgpudiag.diagnose.findings import diagnose
+from nbgpudiag.diagnose import engine
+from nbgpudiag.diagnose.engine import diagnose
 from nbgpudiag.record.model import Machine
 from nbgpudiag.whatif.changes import predict
 
@@ -94,7 +94,7 @@ def test_a_failing_rule_is_named_and_nothing_is_called_healthy(monkeypatch):
     def broken(_):
         raise ZeroDivisionError("oops")
 
-    monkeypatch.setattr(findings, "_CAUSES", (broken,))
+    monkeypatch.setattr(engine, "_CAUSES", (broken,))
     (only,) = diagnose(recorded("healthy"))
     assert only.id not in HEALTHY
     assert "broken failed" in only.evidence

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nbgpudiag.measure import cruise
 from nbgpudiag.measure.recorder import Halt, Recorder
+from nbgpudiag.measure.steps import fast_path
 
 MAX_STEPS = 20_000  # the fast path begins within some dozens
 
@@ -32,7 +32,7 @@ class Loop:
 
 @pytest.fixture(params=[True, False], ids=["loader", "no loader"])
 def loop(request, monkeypatch):
-    monkeypatch.setattr("nbgpudiag.measure.probes.Probes._switches_left", math.inf)
+    monkeypatch.setattr("nbgpudiag.measure.hooks.probes.Probes._switches_left", math.inf)
     return Loop(request.param)
 
 
@@ -57,8 +57,8 @@ def test_on_step_raises(loop):
 @pytest.mark.parametrize("good_calls", range(4))
 def test_any_reading_of_the_clock_raises(loop, good_calls, monkeypatch):
     calls = itertools.count()
-    clock = cruise.perf_counter
-    monkeypatch.setattr(cruise, "perf_counter", lambda: fail() if next(calls) == good_calls else clock())
+    clock = fast_path.perf_counter
+    monkeypatch.setattr(fast_path, "perf_counter", lambda: fail() if next(calls) == good_calls else clock())
     with Recorder() as recorder:
         train_until_a_probe_fails(loop, recorder)
     assert recorder.record.outcome == "finished"

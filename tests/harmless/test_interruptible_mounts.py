@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import nbgpudiag
-from nbgpudiag.measure.mounts import any_interruptible
+from nbgpudiag.measure.sampling.mounts import any_interruptible
 
 FILES = 8
 WAIT_MS = 30  # several ticks are due within each call

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nbgpudiag.measure import halt
+from nbgpudiag.runtime import halt
 
 # Each is followed by `log("after")`, which must never run. The source is not on disk, as in a rerun's process.
 SWALLOWERS = {

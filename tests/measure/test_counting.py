@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import nbgpudiag
-from nbgpudiag.measure import bursts
+from nbgpudiag.measure.timing import bursts
 
 ROWS, SIZES = 44, [8, 8, 8, 8, 8, 4]
 LOOPS = {}

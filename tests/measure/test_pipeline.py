@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import nbgpudiag
-from nbgpudiag.measure.files import FileFinder
+from nbgpudiag.measure.sampling.data_files import FileFinder
 
 
 def train(loader, epochs=1):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbgpudiag
-from nbgpudiag.measure import stacks
+from nbgpudiag.measure.sampling import sampler
 
 X, Y = torch.randn(80, 4), torch.randn(80, 1)
 
@@ -68,7 +68,7 @@ def test_a_line_without_a_call_gets_its_own_time(sampler):
 
 
 def test_a_long_call_into_c_does_not_take_the_time_of_the_line_before_it(monkeypatch):
-    monkeypatch.setattr(stacks, "interval_s", lambda _: 0.02)  # so no tick comes within 10 ms of the last
+    monkeypatch.setattr(sampler, "interval_s", lambda _: 0.02)  # so no tick comes within 10 ms of the last
     spun_s = 0.0
     with nbgpudiag.profile() as session:
         for _ in range(60):

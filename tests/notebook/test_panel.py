@@ -62,7 +62,7 @@ def test_a_click_waits_for_the_running_cell(kernel):
 
 
 def test_a_request_that_the_kernel_drops_is_reported(kernel):
-    failing = "from nbgpudiag.notebook.kernel import in_turn\nfate = []\n"
+    failing = "from nbgpudiag.notebook.ipykernel_link import in_turn\nfate = []\n"
     failing += "in_turn(lambda: fate.append('ran'), lambda: fate.append('dropped'))\ntime.sleep(0.5)\n1 / 0"
     assert kernel.run(failing).error == "ZeroDivisionError"
     assert kernel.until(lambda: (values := kernel.run("fate").values) != ["[]"] and values) == ["['dropped']"]

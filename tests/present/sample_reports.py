@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from nbgpudiag.record.model import (
-    Card,
-    Effort,
+    Gpu,
+    LineSample,
     Loader,
     Location,
     Machine,
     Model,
     Reading,
     Record,
-    Sample,
     Span,
     Storage,
+    ThreadTime,
 )
 from nbgpudiag.record.results import Arm, Experiment, Finding, Report
 
@@ -28,12 +28,12 @@ def record(seconds=20, cards=1, word="img = Image.open(self.files[i])", **change
         wall_s=seconds,
         spans=tuple(Span("training", second, 1.0, 10, 320, sampled) for second in range(seconds)),
         samples=(
-            Sample(at, "training", "data", "read", 0.7 * seconds, loading=True),
-            Sample(Location("Cell 5", 4, "loss.backward()"), "training", "backward", "torch", 0.15 * seconds),
+            LineSample(at, "training", "data", "read", 0.7 * seconds, loading=True),
+            LineSample(Location("Cell 5", 4, "loss.backward()"), "training", "backward", "torch", 0.15 * seconds),
         ),
-        loaders=(Loader("Galaxies", 32, 0, training=True, batches=200, wait_s=14.0, effort=Effort(14, 2, 0, 200)),),
+        loaders=(Loader("Galaxies", 32, 0, training=True, batches=200, wait_s=14.0, effort=ThreadTime(14, 2, 0, 200)),),
         storage=Storage(f"/home/{word}", "/home", "NFS", True, 32),
-        cards=tuple(Card(index, "Tesla P100", 12 * GB, in_use=not index) for index in range(cards)),
+        cards=tuple(Gpu(index, "Tesla P100", 12 * GB, in_use=not index) for index in range(cards)),
         readings=tuple(
             Reading(second + 1, 1.0, card, 0.2 + second % 3 / 20, 3 * GB, cpu_cores=1.5)
             for second in range(seconds)

@@ -11,8 +11,9 @@ import sample_reports
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from nbgpudiag.present import charts, folds, html, summary, text
-from nbgpudiag.record.model import Card, Location, Record, Sample, Span
+from nbgpudiag.present import charts, html, summary, text
+from nbgpudiag.present.sections import details
+from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span
 from nbgpudiag.record.results import Experiment, Offer
 
 MARKUP = '</code></pre><img src=x onerror="f()"> <script>f()</script> {{ 7 * 7 }} **b** [a](b) _i_ ```'
@@ -88,7 +89,7 @@ def test_predictions(gain, expected):
 
 
 def with_markup():
-    cards = (Card(0, MARKUP, sample_reports.GB, in_use=True),)
+    cards = (Gpu(0, MARKUP, sample_reports.GB, in_use=True),)
     record = replace(sample_reports.record(word=MARKUP, outcome="failed", error=MARKUP, notes=(MARKUP,)), cards=cards)
     return sample_reports.report(record, MARKUP)
 
@@ -127,10 +128,10 @@ def test_the_page_is_self_contained_and_its_pictures_are_well_formed():
 @pytest.mark.parametrize("word", ["files", "<" * 100_000, "图" * 100_000], ids=["short", "markup", "wide"])
 def test_a_saved_report_stays_under_100_kb(word):
     record = sample_reports.record(seconds=2000, cards=8, word=word, notes=(word,) * 50)
-    lines = [Sample(Location(f"Cell {n % 9}", n, word), "training", "other", "", 1.0) for n in range(500)]
+    lines = [LineSample(Location(f"Cell {n % 9}", n, word), "training", "other", "", 1.0) for n in range(500)]
     record = replace(record, samples=tuple(lines), cards=tuple(replace(card, in_use=True) for card in record.cards))
     report = sample_reports.report(record, word, experiments=200)
-    bundle = html.bundle(report, folds.folds(report), "token")
+    bundle = html.bundle(report, details.folds(report), "token")
     saved = json.dumps({kind: form.splitlines(True) for kind, form in bundle.items()}, indent=7, ensure_ascii=False)
     assert len(saved.encode()) < 100_000
     assert all("5.2× (4.9–5.5)" in form for form in bundle.values())
@@ -180,6 +181,6 @@ def test_the_feed_cannot_be_closed_by_its_data():
 
 def test_lines_are_shown_among_their_neighbours():
     source = "\nfor x in loader:\n    loss = f(x)\n    loss.backward()\n    step()\n\nprint()"
-    lines = folds.folds(sample_reports.report(), {"Cell 5": source})[0].tables[1]
+    lines = details.folds(sample_reports.report(), {"Cell 5": source})[0].tables[1]
     assert [(line, str(time)) for line, time, _ in lines.rows] == [("2", ""), ("3", ""), ("4", "3 s · 15 %"), ("5", "")]
     assert lines.rows[2][2] == "    loss.backward()"

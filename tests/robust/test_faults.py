@@ -1,6 +1,5 @@
 """When something of ours fails, training goes on and the report says so. When theirs fails, the error is theirs."""
 
-import importlib
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from trainee import STEPS, Job, changes_since, notes, process_state, profiled, t
 
 import nbgpudiag
 from nbgpudiag.measure.recorder import Recorder
-from nbgpudiag.measure.source import stack
+from nbgpudiag.runtime.user_code import stack
 
 PACKAGE = nbgpudiag.__path__[0]
 
@@ -26,20 +25,19 @@ def fail(*_, **__):
 @pytest.mark.parametrize(
     "part",
     [
-        "loop.Loop.before_fetch",
-        "loop.Loop.after_fetch",
-        "loop.Loop.before_forward",
-        "loop.Loop.after_backward",
-        "loop.Loop.optimizer_begins",
-        "bursts.Bursts.add",
-        "probes.Probes.install",
+        "steps.dispatch.Dispatcher.before_fetch",
+        "steps.dispatch.Dispatcher.after_fetch",
+        "steps.dispatch.Dispatcher.before_forward",
+        "steps.dispatch.Dispatcher.after_backward",
+        "steps.dispatch.Dispatcher.optimizer_begins",
+        "timing.bursts.Bursts.add",
+        "hooks.probes.Probes.install",
         "machine.describe",
-        "nvml.start",
+        "gpu.nvml.start",
         "recorder.Recorder.snapshot",
     ],
 )
 def test_a_part_of_measuring_raises(part, monkeypatch, plain_weights):
-    importlib.import_module(f"nbgpudiag.measure.{part.partition('.')[0]}")
     monkeypatch.setattr(f"nbgpudiag.measure.{part}", fail)
     job, run = profiled(Job().train)
     assert job.weights == plain_weights
@@ -50,7 +48,7 @@ def test_a_part_of_measuring_raises(part, monkeypatch, plain_weights):
 
 def test_sampling_raises(monkeypatch, plain_weights):
     failed = threading.Event()
-    monkeypatch.setattr("nbgpudiag.measure.stacks.Sampler.take", lambda *_: failed.set() or fail())
+    monkeypatch.setattr("nbgpudiag.measure.sampling.sampler.Sampler.take", lambda *_: failed.set() or fail())
     job, run = profiled(lambda: Job().train(lambda: any(time.sleep(0.01) or failed.is_set() for _ in range(6000))))
     assert job.weights == plain_weights
     assert "planted fault" in notes(run)
@@ -125,7 +123,9 @@ def test_an_error_that_a_signal_handler_raises_inside_a_probe_is_not_taken_for_o
         raise TimeoutError("time is up")
 
     previous = signal.signal(signal.SIGUSR1, time_is_up)
-    monkeypatch.setattr("nbgpudiag.measure.loop.Loop.after_backward", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(
+        "nbgpudiag.measure.steps.dispatch.Dispatcher.after_backward", lambda *_: signal.raise_signal(signal.SIGUSR1)
+    )
     try:
         with pytest.raises(TimeoutError, match="time is up"):
             profiled(Job().train)
@@ -148,7 +148,7 @@ def test_an_interrupt_lands_in_a_stack_sample(monkeypatch):
         raise KeyboardInterrupt
 
     def wait_for_a_tick():
-        monkeypatch.setattr("nbgpudiag.measure.stacks.Sampler.take", interrupt)
+        monkeypatch.setattr("nbgpudiag.measure.sampling.sampler.Sampler.take", interrupt)
         for _ in range(6000):
             time.sleep(0.01)
 

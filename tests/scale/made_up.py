@@ -5,7 +5,7 @@ import random
 from array import array
 
 from nbgpudiag.record import storage
-from nbgpudiag.record.model import Card, Location, Machine, Member, Model, Reading, Record, Sample, Span, Steps
+from nbgpudiag.record.model import Gpu, LineSample, Location, Machine, Model, RankId, Reading, Record, Span, Steps
 from nbgpudiag.record.results import Report
 
 OLD_NAMES = {
@@ -90,7 +90,7 @@ def rank_record(rank, world_size, own, step_s, steps=400, spans=40, job="job", o
         sampled["communication"] = max(0.0, step_s * each - sum(sampled.values()))
         parts.append(Span("training", index * each * step_s, each * step_s, each, 32 * each, sampled, busy=busy))
     samples = tuple(
-        Sample(
+        LineSample(
             Location("train.py", 10 + line, f"{phase}_work()"), "training", phase, "", seconds * steps, seconds * steps
         )
         for line, (phase, seconds) in enumerate(own.items())
@@ -103,12 +103,12 @@ def rank_record(rank, world_size, own, step_s, steps=400, spans=40, job="job", o
         steps=Steps(array("b", [1] * steps), array("i", [32] * steps), array("f", [step_s] * steps)),
         spans=tuple(parts),
         samples=samples,
-        cards=(Card(0, "Made-up GPU", 2**34, in_use=True),),
+        cards=(Gpu(0, "Made-up GPU", 2**34, in_use=True),),
         readings=tuple(Reading(span.start_s + span.seconds, span.seconds, 0, utilization, 2**32) for span in parts),
         gpu_utilization=utilization,
         machine=Machine(cores=8),
         model=Model("cuda:0", 10**7),
-        member=Member(rank, world_size, f"node{rank // 8:02}", job),
+        member=RankId(rank, world_size, f"node{rank // 8:02}", job),
     )
 
 

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import nbgpudiag
 from nbgpudiag.diagnose.kernels import mixed_precision
-from nbgpudiag.measure.trace import events
-from nbgpudiag.present import kernels as view
 from nbgpudiag.present import text
+from nbgpudiag.present.sections import kernels as view
 from nbgpudiag.record.files import BadFile
+from nbgpudiag.traces import events
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pytest
 import torch
 from fingerprints import traceless
 
-from nbgpudiag.measure.patches import Patches
 from nbgpudiag.record.model import Record
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes import Setup, apply, parse
 from nbgpudiag.whatif.loaders import Loaders

@@ -10,7 +10,7 @@ import torch
 from fingerprints import state, traceless
 
 from nbgpudiag.diagnose.predict import larger_batch, most_workers
-from nbgpudiag.record.model import Card, Effort, Loader, Machine, Model, Record, Span
+from nbgpudiag.record.model import Gpu, Loader, Machine, Model, Record, Span, ThreadTime
 from nbgpudiag.record.results import Report
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, interval
@@ -194,14 +194,14 @@ def recorded(phases, busy=None, effort=None, cores=8, peak=2**30, **loader):
         span.seconds,
         spans=(span,),
         loaders=(replace(fed, **loader),),
-        cards=(Card(0, "card", 2**34),),
+        cards=(Gpu(0, "card", 2**34),),
         machine=Machine(cores=cores),
         model=Model("cuda:0", 10**6, gpu_peak_bytes=peak),
     )
 
 
-COMPUTING = recorded({"data": 0.08, "backward": 0.002}, effort=Effort(8.0, 8.0, 0.0, 100))
-WAITING = recorded({"data": 0.08, "backward": 0.002}, effort=Effort(8.0, 0.8, 0.0, 100), cores=2)
+COMPUTING = recorded({"data": 0.08, "backward": 0.002}, effort=ThreadTime(8.0, 8.0, 0.0, 100))
+WAITING = recorded({"data": 0.08, "backward": 0.002}, effort=ThreadTime(8.0, 0.8, 0.0, 100), cores=2)
 HEALTHY = recorded({"backward": 0.1}, {"backward": 0.1})
 
 
@@ -246,7 +246,7 @@ def test_what_a_rerun_must_allow_for():
 
 
 def on_card(capability):
-    return replace(HEALTHY, cards=(Card(0, "card", 2**34, capability=capability),))
+    return replace(HEALTHY, cards=(Gpu(0, "card", 2**34, capability=capability),))
 
 
 def kept(changes, cell="", record=HEALTHY, packages=()):

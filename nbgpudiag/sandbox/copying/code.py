@@ -18,7 +18,7 @@ from nbgpudiag.sandbox.copying import loading
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.state.reach import names_in
-from nbgpudiag.sandbox.user_code import is_users_function, users_modules
+from nbgpudiag.sandbox.user_objects import is_users_function, users_modules
 
 # A package of the user's with more modules than this is a library that is installed from its source.
 MOST_MODULES = 150

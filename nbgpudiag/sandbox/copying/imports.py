@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpudiag.sandbox.copying.code import package_of
 from nbgpudiag.sandbox.state.reach import is_shell_name
-from nbgpudiag.sandbox.user_code import is_users, users_modules
+from nbgpudiag.sandbox.user_objects import is_users, users_modules
 
 # What the kernel imports for its own sake. A rerun that needs one of them imports it then.
 _KERNELS_OWN = {"nbgpudiag", "IPython", "ipykernel", "ipywidgets", "bokeh", "debugpy", "zmq", "builtins", "__main__"}

@@ -13,7 +13,7 @@ from nbgpudiag.sandbox.copying import loading
 from nbgpudiag.sandbox.copying.placeholder import Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
-from nbgpudiag.sandbox.user_code import is_users
+from nbgpudiag.sandbox.user_objects import is_users
 
 Reduced = tuple[Any, ...]
 PROTOCOL = 4  # the fifth would make libraries hand over buffers that the copy does not own

@@ -27,7 +27,7 @@ from nbgpudiag.sandbox.errors import Ended, Refused
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.libraries import Place, library_modules
 from nbgpudiag.sandbox.state.rewind import Rewound
-from nbgpudiag.sandbox.user_code import is_users
+from nbgpudiag.sandbox.user_objects import is_users
 
 _SENTINELS = (object, contextvars.ContextVar)
 Reducer = Callable[[Any], Any]

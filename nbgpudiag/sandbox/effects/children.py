@@ -16,8 +16,8 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from nbgpudiag.measure import source
-from nbgpudiag.measure.patches import Patches
+from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.effects.scope import Scope, divert, inside, refuse, users_line
 
 GRACE_S = 0.2  # for a thread to end by itself
@@ -105,7 +105,9 @@ class Children:
 
         def call_soon_checked(loop: Any, *args: Any, **kwargs: Any) -> Any:
             is_older = any(thread.ident == loop._thread_id for thread in self._scope.outsiders.copy())
-            if is_older and source.package_of(sys._getframe(2).f_code.co_filename) != "tornado":  # the kernel's output
+            if (
+                is_older and user_code.package_of(sys._getframe(2).f_code.co_filename) != "tornado"
+            ):  # the kernel's output
                 _refuse_hand_over()
             return call_soon(loop, *args, **kwargs)
 
@@ -154,7 +156,7 @@ def set_reusable_pool_aside() -> Callable[[], None]:
 
 
 def _refuse_hand_over() -> None:
-    callers = (source.package_of(frame.f_code.co_filename) for frame in source.stack(sys._getframe()))
+    callers = (user_code.package_of(frame.f_code.co_filename) for frame in user_code.stack(sys._getframe()))
     library = next((name for name in callers if name not in ("nbgpudiag", "asyncio", "queue")), None)
     refuse(
         f"{users_line()} passes work to a thread of the kernel's{f' through {library}' if library else ''}, and "
@@ -169,4 +171,4 @@ def _join(threads: list[threading.Thread], seconds: float) -> None:
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:
-    return source.user_frame(sys._current_frames().get(thread.ident or 0)) is not None
+    return user_code.user_frame(sys._current_frames().get(thread.ident or 0)) is not None

@@ -19,12 +19,12 @@ from typing import Any
 
 import wrapt
 
-from nbgpudiag.measure.patches import Patches
+from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.effects import file_functions, loggers, native_files, network, programs
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS, WRITING, FileView, Overlay
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, divert, inside, refuse, users_line
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.user_code import called_by_library, is_users
+from nbgpudiag.sandbox.user_objects import called_by_library, is_users
 
 Function = Callable[..., Any]
 _TWO_PATHS = ("os.rename", "os.link", "os.symlink")

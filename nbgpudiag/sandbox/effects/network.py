@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
-from nbgpudiag.measure import source
+from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, refuse, users_line
 from nbgpudiag.sandbox.errors import NeedsNetwork, Refused
 
@@ -69,8 +69,8 @@ def _describe(head: bytes) -> str:
 def _check_answer_is_used(head: bytes) -> None:
     """Some webhooks are a GET. One whose answer the user's own line throws away is no read."""
     called = None
-    for frame in source.stack(sys._getframe()):
-        if source.package_of(frame.f_code.co_filename) is None:
+    for frame in user_code.stack(sys._getframe()):
+        if user_code.package_of(frame.f_code.co_filename) is None:
             break
         called = frame
     else:
@@ -100,7 +100,7 @@ def check_connection(connection: socket.socket, address: Any, ports: Collection[
 
 def _is_wanted_by_the_cell() -> bool:
     """False on a library's background thread, whose connection is more likely telemetry."""
-    return source.user_frame(sys._getframe()) is not None
+    return user_code.user_frame(sys._getframe()) is not None
 
 
 def _block(reason: str | Refused) -> NoReturn:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import wrapt
 
-from nbgpudiag.measure import halt, source
+from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.sandbox.errors import Refused
 
 _thread = threading.local()
@@ -128,7 +128,7 @@ def refuse(reason: str | Refused) -> NoReturn:
 def users_line() -> str:
     """The user's line that is running, as "Cell 4, line 7". For a library's thread it is the cell's own thread's."""
     frames = [sys._getframe(), Scope.current and Scope.current.owners_frame()]
-    places = (call_outside(source.locate, frame) for frame in frames)
+    places = (call_outside(user_code.locate, frame) for frame in frames)
     return str(next(filter(None, places), "The cell"))
 
 

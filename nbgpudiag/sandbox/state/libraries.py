@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from nbgpudiag.sandbox.user_code import is_users, users_modules
+from nbgpudiag.sandbox.user_objects import is_users, users_modules
 
 
 class Place(NamedTuple):

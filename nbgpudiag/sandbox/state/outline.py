@@ -27,7 +27,7 @@ from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import IMMUTABLE, Contents
 from nbgpudiag.sandbox.state.reach import Reach, replaced_by
 from nbgpudiag.sandbox.state.spool import Spool, Spooled
-from nbgpudiag.sandbox.user_code import is_users, is_users_function
+from nbgpudiag.sandbox.user_objects import is_users, is_users_function
 
 MOST_ENTRIES = 60_000  # about 0.1 s; a Trainer with a model of 1,000 modules needs half
 LONG = 2_000  # entries; a longer container is data, not counters

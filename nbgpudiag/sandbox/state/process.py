@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.sandbox.state.settings import Settings
-from nbgpudiag.sandbox.user_code import users_modules
+from nbgpudiag.sandbox.user_objects import users_modules
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from nbgpudiag.diagnose.limits import cores_in_words
 from nbgpudiag.diagnose.predict import main_loader, most_workers
-from nbgpudiag.measure.loaders import length_of
+from nbgpudiag.measure.data.loaders import length_of
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import counted, size

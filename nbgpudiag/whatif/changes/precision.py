@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.diagnose.case import Case
+from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.whatif import autocast
@@ -161,7 +161,7 @@ class CudnnBenchmark(Switch):
 
 def _capability(record: Record) -> float | None:
     """Return the recorded compute capability of the model's GPU. Asking PyTorch would initialize CUDA."""
-    card = Case(record).card
+    card = Context(record).card
     return card.capability if card else None
 
 

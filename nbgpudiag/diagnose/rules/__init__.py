@@ -1,0 +1,1 @@
+"""The rules: each looks at a record and gives the findings that it has evidence for."""

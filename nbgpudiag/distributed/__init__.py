@@ -1,0 +1,1 @@
+"""Measuring the ranks of a `torch.distributed` job."""

@@ -1,0 +1,1 @@
+"""Observing DataLoaders, their workers and their batches."""

@@ -1,0 +1,1 @@
+"""The patches on PyTorch through which the loop is observed."""

@@ -1,0 +1,1 @@
+"""Inspecting the user's model and variables between steps."""

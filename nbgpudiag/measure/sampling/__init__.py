@@ -1,0 +1,1 @@
+"""Stack sampling: time by line and activity."""

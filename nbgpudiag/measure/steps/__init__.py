@@ -1,0 +1,1 @@
+"""Finding and counting the steps of the user's loop."""

@@ -1,0 +1,1 @@
+"""Timing a sample of the steps by phase, and aggregating the results."""

@@ -1,1 +1,0 @@
-"""`torch.profiler` traces: taking one, reading one, and turning it into a record."""

@@ -1,0 +1,1 @@
+"""The sections that are folded below the verdict."""
