@@ -15,7 +15,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install test test-frameworks test-places test-oldest test-newest lint format workloads what-ifs overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -27,6 +27,9 @@ demo-simulated: $(VENV)/has-test  ## the same on the simulated GPU
 	$(SIMGPU) $(LAB)
 
 install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed  ## install all that tests and linters need
+
+quick: $(VENV)/has-test  ## run the tests that are neither slow nor for the GPU
+	$(PYTEST) -m "not slow and not gpu and not frameworks" -n 2
 
 # The what-ifs' tests judge no timing, so they can share the cores.
 test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
@@ -63,6 +66,9 @@ format: $(VENV)/has-lint  ## format the code
 
 workloads: $(VENV)/has-test  ## hold the diagnosis against workloads whose cause is known
 	$(ON_GPU) $(BIN)/python tests/workloads/check.py $(ARGS)
+
+accuracy: $(VENV)/has-test  ## hold phases and utilization against loops of known timing
+	$(ON_GPU) $(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 what-ifs: $(VENV)/has-test  ## hold what-ifs, predictions and Tune against changes made by hand
 	$(ON_GPU) $(BIN)/python benchmarks/whatif.py $(ARGS)

@@ -18,6 +18,7 @@ NEEDS = {
     "hub": lambda: (HUB / "installed").exists() and HUB,
     "npm": lambda: shutil.which("npm"),
 }
+SLOW_FIXTURES = {"browser", "kernel"}  # a test that uses one is marked slow
 
 
 def lack(what):
@@ -31,6 +32,7 @@ def pytest_configure(config):
     multiprocessing.set_start_method("fork")  # the default until Python 3.14; tests of the others name them
     config.addinivalue_line("markers", "gpu: runs on a real card where there is one, and else on the simulated one")
     config.addinivalue_line("markers", "simulator: needs the simulated GPU's faults or counters; implies gpu")
+    config.addinivalue_line("markers", "slow: starts a kernel, a browser or a Python process, or takes over 1.5 s")
     config.addinivalue_line("markers", "places(*names, only=False): where a test's reruns happen")
     config.addinivalue_line("markers", "frameworks: needs the libraries of `make test-frameworks`")
 
@@ -40,6 +42,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("simulator"):
             item.add_marker("gpu")
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(tryfirst=True)
