@@ -140,7 +140,7 @@ class _Watch:
 
     def send(self) -> None:
         now, files = perf_counter(), self._files
-        largest = dict(sorted(self._sampler.tally.copy().items(), key=lambda item: -item[1][0])[:100])
+        largest = dict(sorted(self._sampler.tally.copy().items(), key=lambda item: -item[1].seconds)[:100])
         alive, self._send_at = self._since_sent.read(), now + min(1.0, (now - self._born) / 3)
         queued_s = alive.queued_s and min(alive.queued_s, max(0.0, self._seconds - self._cpu_s))
         effort = ThreadTime(self._seconds, self._cpu_s, queued_s, self._batches) if self._batches else None

@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from nbgpudiag.measure.data import thread_time
 from nbgpudiag.measure.sampling import activity, timer
 from nbgpudiag.measure.sampling.data_files import FileFinder
-from nbgpudiag.measure.sampling.sampler import Sampler, Spot, Tally, add_tally, interval_s
+from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, Tally, add_tally, interval_s
 from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_BACKWARD,
     AFTER_FORWARD,
@@ -151,7 +151,7 @@ class LineProfiler:
             for spot, figures in tally.items():
                 for line, part in self._culprits(spot):
                     true = spot._replace(line=line, state=phase_of_state.get(spot.state, spot.state))
-                    add_tally(settled, {true: [part * figure for figure in figures]})
+                    add_tally(settled, {true: figures.scaled(part)})
             for spot, figures in settled.items():
                 merged[stage, spot] = as_sample(spot, figures, stage, cpu_known=not self._by_thread)
         return _with_calls(list(merged.values()), calls)
@@ -187,9 +187,9 @@ def _scaled(sample: LineSample, part: float) -> LineSample:
 
 
 def as_sample(
-    spot: Spot, figures: list[float], stage: Stage, cpu_known: bool = True, worker: bool = False
+    spot: Spot, figures: SampledTime, stage: Stage, cpu_known: bool = True, worker: bool = False
 ) -> LineSample:
-    seconds, cpu_s, moment = figures
+    seconds, cpu_s, moment = figures.seconds, figures.cpu_s, figures.weighted_at
     where, when = user_code.location(spot.line), moment / seconds if seconds else 0.0
     return LineSample(
         where, stage, spot.state, spot.activity, seconds, cpu_s if cpu_known else None, when, spot.loading, worker

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter, thread_time
 from types import FrameType
 from typing import NamedTuple
@@ -25,12 +26,30 @@ class Spot(NamedTuple):
 
 
 SOONEST_S = 0.0005  # so that a tick does not interrupt the handler that asked for it
-Tally = dict[Spot, list[float]]  # seconds, CPU seconds, and seconds × when
+
+
+@dataclass(slots=True)
+class SampledTime:
+    """The sums over the stack samples of one spot."""
+
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+    weighted_at: float = 0.0  # each stack sample's seconds, multiplied by its time since the sampler's origin
+
+    def __add__(self, other: SampledTime) -> SampledTime:
+        return SampledTime(self.seconds + other.seconds, self.cpu_s + other.cpu_s, self.weighted_at + other.weighted_at)
+
+    def scaled(self, share: float) -> SampledTime:
+        """The given share of this time."""
+        return SampledTime(share * self.seconds, share * self.cpu_s, share * self.weighted_at)
+
+
+Tally = dict[Spot, SampledTime]
 
 
 def add_tally(total: Tally, more: Tally) -> None:
-    for spot, figures in more.copy().items():
-        total[spot] = [a + b for a, b in zip(total.get(spot, (0.0, 0.0, 0.0)), figures)]
+    for spot, time in more.copy().items():
+        total[spot] = total.get(spot, SampledTime()) + time
 
 
 def interval_s(age_s: float) -> float:
@@ -83,8 +102,10 @@ class Sampler:
         seconds, cpu_s = now - self._last, 0.0 if cpu is None else cpu - self._last_cpu
         self._last, self._last_cpu, weight_s = now, cpu or 0.0, weight_s or seconds
         if spot := self._classify(frame, cpu_s < seconds / 2):
-            figures = self.tally.setdefault(spot, [0.0, 0.0, 0.0])
-            figures[0] += weight_s
-            figures[1] += weight_s * cpu_s / seconds if cpu_s else 0.0
-            figures[2] += weight_s * (now - seconds / 2 - self.origin)
+            time = self.tally.get(spot)
+            if time is None:
+                time = self.tally[spot] = SampledTime()
+            time.seconds += weight_s
+            time.cpu_s += weight_s * cpu_s / seconds if cpu_s else 0.0
+            time.weighted_at += weight_s * (now - seconds / 2 - self.origin)
         self.cost_s += min(perf_counter() - now, 0.001)
