@@ -1,0 +1,43 @@
+"""The training frameworks that nbgpudiag knows by name. To add one, write its file and list it in `FRAMEWORKS`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from nbgpudiag.frameworks import accelerate, fastai, huggingface, ignite, lightning
+from nbgpudiag.frameworks.base import Framework
+
+# Where a loop runs in several, the first whose settings are found in the user's code gets the changes.
+FRAMEWORKS: tuple[Framework, ...] = (
+    huggingface.HUGGING_FACE,
+    lightning.LIGHTNING,
+    accelerate.ACCELERATE,
+    fastai.FASTAI,
+    ignite.IGNITE,
+)
+
+
+def in_use(packages: Collection[str]) -> list[Framework]:
+    """Return the frameworks that run a loop, given the top-level packages on the loop's stack."""
+    return [framework for framework in FRAMEWORKS if any(name in packages for name in framework.packages)]
+
+
+def loop_packages() -> tuple[str, ...]:
+    """Return the top-level packages that run a training loop for the user."""
+    return tuple(name for framework in FRAMEWORKS for name in framework.packages)
+
+
+def all_packages() -> tuple[str, ...]:
+    """Return `loop_packages`, and the packages that come with them."""
+    support = (name for framework in FRAMEWORKS for name in framework.support_packages)
+    return (*loop_packages(), *support)
+
+
+def shared_state_classes() -> tuple[str, ...]:
+    """Return the full names of the classes whose instances share one `__dict__`."""
+    return tuple(name for framework in FRAMEWORKS for name in framework.shared_state_classes)
+
+
+def machine_probing_modules() -> tuple[str, ...]:
+    """Return the modules that start programs only to look at the machine."""
+    return tuple(name for framework in FRAMEWORKS for name in framework.machine_probing_modules)

@@ -1,0 +1,5 @@
+"""fastai's Learner."""
+
+from nbgpudiag.frameworks.base import Framework
+
+FASTAI = Framework(name="fastai", packages=("fastai",))

@@ -1,0 +1,5 @@
+"""PyTorch-Ignite's Engine."""
+
+from nbgpudiag.frameworks.base import Framework
+
+IGNITE = Framework(name="Ignite", packages=("ignite",))
