@@ -13,6 +13,7 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import whole
 from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 Rule = Callable[[Context], Finding | None]
 
@@ -71,7 +72,9 @@ def diagnose(record: Record) -> list[Finding]:
     queued = (record.machine.queued_s or 0.0) / record.wall_s if record.wall_s else 0.0
     if queued > CROWDED and all(finding.id != "cpu-limit" for finding in found):
         remarks.append(f" The loop also queued for a core {percent(queued)} of the time: the machine is crowded.")
-    found = found or [Finding("too-short", "This run could not be judged", "", "Please report this as a bug.")]
+    found = found or [
+        Finding(FindingKind.TOO_SHORT, "This run could not be judged", "", "Please report this as a bug.")
+    ]
     return [replace(found[0], evidence=found[0].evidence + "".join(remarks)), *found[1:]]
 
 
@@ -86,10 +89,10 @@ def _too_little(case: Context) -> Finding | None:
     record, loop = case.record, case.loop
     steps, line = whole(record).steps, top_line(sample for sample in record.samples if not sample.worker)
     if not steps and record.outcome == "running":
-        return Finding("no-training", "Waiting for the first step", "No step has ended yet.", "", None, line)
+        return Finding(FindingKind.NO_TRAINING, "Waiting for the first step", "No step has ended yet.", "", None, line)
     if not steps:
         return Finding(
-            "no-training",
+            FindingKind.NO_TRAINING,
             "No training loop was seen",
             f"In {duration(record.wall_s)} no model was run and no backward pass was made.",
             "Profile the cell that runs the loop. The lines show where this one's time went.",
@@ -100,11 +103,13 @@ def _too_little(case: Context) -> Finding | None:
         return kernels.beyond_trace(case)
     if (kind := (record.model.device or "cpu").partition(":")[0]) not in ("cpu", "cuda"):
         evidence = f"The model is on {kind}, whose work cannot be timed: the phases show only where Python waited."
-        return Finding("too-short", "Too little was measured to judge", evidence, "See the time by line.", None, line)
+        return Finding(
+            FindingKind.TOO_SHORT, "Too little was measured to judge", evidence, "See the time by line.", None, line
+        )
     if loop.steps < MIN_STEPS or (loop.steps < FEW_STEPS and loop.seconds < MIN_SECONDS):
         running = record.outcome == "running"
         return Finding(
-            "too-short",
+            FindingKind.TOO_SHORT,
             "Measuring the first steps" if running else "The run is too short to judge",
             f"{counted(steps, 'step')} in {duration(record.wall_s)}, of which the first are warm-up.",
             "" if running else "Let it run for at least 20 steps, or a few seconds.",

@@ -9,6 +9,7 @@ from nbgpudiag.diagnose.rules.loading import waiting_for_data
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 # Tensor cores are rated at 2 (against TF32) to 8 times single precision; real layers gain less.
 HALF_PRECISION_SPEEDUP = 2.5
@@ -48,14 +49,14 @@ def beyond_trace(case: Context) -> Finding | None:
     record, loop = case.record, case.loop
     if loop.steps < LEAST_STEPS:
         evidence = f"It has {counted(len(record.steps.seconds), 'step')} in {duration(record.wall_s)}."
-        return Finding("too-short", "The trace is too short to judge", evidence, "Trace five steps or more.")
+        return Finding(FindingKind.TOO_SHORT, "The trace is too short to judge", evidence, "Trace five steps or more.")
     if record.gpu_utilization is not None or record.model.device == "cpu":
         return None
     # With no kernels there is only the host's clock. It is right about loading if each step waits for the GPU.
     if all(record.steps.phases.get("sync") or [0]) and loop.share("data") >= PLAINLY_LOADING:
         return waiting_for_data(case)
     return Finding(
-        "too-short",
+        FindingKind.TOO_SHORT,
         "The trace has no GPU kernels, so it cannot show what holds the GPU up",
         "The phases show only where Python spent its time, and the GPU may have been at work meanwhile.",
         "Trace with ProfilerActivity.CUDA. Where that is not allowed, %%gpudiag needs no tracing.",
@@ -68,7 +69,7 @@ def unplaced_host_code(case: Context) -> Finding | None:
         return None
     share = case.share(case.idle_s("other"))
     return Finding(
-        "host-code",
+        FindingKind.HOST_CODE,
         f"{case.waiter} waits {percent(share)} of the time for code between the training steps",
         f"{duration(case.per_step(case.idle_s('other')))} of each step is outside the loader, model and optimizer.",
         "To see the line, trace again with with_stack=True, or run the cell under %%gpudiag.",

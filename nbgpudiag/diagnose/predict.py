@@ -7,16 +7,11 @@ import math
 from nbgpudiag.diagnose import limits
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.rules.loading import supply
-from nbgpudiag.record.model import Loader, Record
+from nbgpudiag.record.loaders import main_loader as main_loader
+from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole
 
 MEMORY_SHARE = 0.8  # of the card, which a larger batch may fill; the rest is for fragmentation
-
-
-def main_loader(record: Record) -> Loader | None:
-    """Return the loader that training waited for most; in a cell that only evaluates, any."""
-    trains = any(span.stage == "training" for span in record.spans) or any(one.training for one in record.loaders)
-    return max((one for one in record.loaders if one.training or not trains), key=lambda one: one.wait_s, default=None)
 
 
 def preamble_s(record: Record) -> float:

@@ -16,6 +16,8 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+from nbgpudiag.record.vocabulary import FindingKind, PlainStrEnum
+
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
 
@@ -40,6 +42,8 @@ def encode(value: Any) -> Any:
     """What JSON cannot hold, such as an object given to `what_if(variables=...)`, becomes its `repr`."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
+    if isinstance(value, PlainStrEnum):
+        return str(value)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
@@ -90,6 +94,9 @@ def _decoder(hint: Any) -> Decoder:
         return _whole_number
     if hint in (str, bool):
         return lambda value: _expect(hint, value)
+    if hint is FindingKind:
+        known = {kind.value: kind for kind in FindingKind}
+        return lambda value: known.get(_expect(str, value), value)
     if origin is Literal:
         return lambda value: _choice(args, value)
     if origin in (Union, UnionType):

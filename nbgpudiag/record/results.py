@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.record.vocabulary import FindingKind
 
 Verdict = Literal["faster", "slower", "no-difference", "undecided", "failed", "refused"]
 
@@ -14,7 +15,7 @@ Verdict = Literal["faster", "slower", "no-difference", "undecided", "failed", "r
 class Finding:
     """A cause, in plain sentences. `share` is the part of the time at stake, or None if that is unknown."""
 
-    id: str
+    id: FindingKind  # a plain string if a later version saved an id that this one does not know
     title: str
     evidence: str
     advice: str

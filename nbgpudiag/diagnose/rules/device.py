@@ -7,6 +7,7 @@ from nbgpudiag.diagnose.rules.host import own_work_s, within_model_s
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, number, percent, size
+from nbgpudiag.record.vocabulary import FindingKind
 
 OUTRUN = 0.35  # of the computing phases with the GPU idle; at least this is what a larger batch can win back
 NEIGHBOUR_LOAD = 0.15  # a desktop or an idle notebook stays below
@@ -44,7 +45,13 @@ def slow_transfer(case: Context) -> Finding | None:
     worst = max(calls, key=lambda call: call.bytes + call.count * 1e5, default=None)  # a call costs what 100 KB does
     title = f"Copying data to the GPU takes {percent(case.share(seconds))} of the time"
     return Finding(
-        "slow-transfer", title, evidence + ".", advice, case.share(seconds), worst.location if worst else None, command
+        FindingKind.SLOW_TRANSFER,
+        title,
+        evidence + ".",
+        advice,
+        case.share(seconds),
+        worst.location if worst else None,
+        command,
     )
 
 
@@ -71,7 +78,7 @@ def sync_stall(case: Context) -> Finding | None:
     name = _SHOWN_AS.get(worst.name, f"{worst.name}()" if worst.name == "synchronize" else f".{worst.name}()")
     often = "once" if round(count, 1) == 1 else counted(round(count, 1), "time")
     return Finding(
-        "sync-stall",
+        FindingKind.SYNC_STALL,
         f"Reading results back from the GPU leaves it idle {percent(case.share(idle_s))} of the time",
         f"Python stops to wait for the GPU {often} a step, mostly in {name}. "
         f"Each time the GPU runs out of work: {duration(case.per_step(idle_s))} a step in all.",
@@ -105,7 +112,7 @@ def launch_bound(case: Context) -> Finding | None:
     lines = by_line(forward)
     stands_out = lines and lines[0][1] > case.judged.seconds / 5
     return Finding(
-        "launch-bound",
+        FindingKind.LAUNCH_BOUND,
         f"Each step is too little work for the GPU, which waits {percent(case.share(idle_s))} of the time for Python",
         evidence,
         advice,
@@ -120,7 +127,7 @@ def shared_gpu(case: Context) -> Finding | None:
         return None
     others = "another process" if card.other_processes == 1 else f"{card.other_processes} other processes"
     return Finding(
-        "shared-gpu",
+        FindingKind.SHARED_GPU,
         f"Another process keeps this GPU {percent(card.other_load)} busy",
         f"{card.name} is also used by {others}, and your work has to take turns with that.",
         "Run nvidia-smi to see who it is. If it is another notebook of yours, shut its kernel down; "
@@ -137,7 +144,7 @@ def throttled(case: Context) -> Finding | None:
         return None
     heat = case.mean_reading("temperature_c")
     return Finding(
-        "throttled",
+        FindingKind.THROTTLED,
         f"Heat or a power limit slows the GPU to {percent(clock / top)} of its top speed",
         f"It ran at {number(clock)} of {number(top)} MHz{f' and {number(heat)} °C' if heat else ''}, "
         f"and reported slowing itself down in {percent(slowed)} of the readings.",
@@ -157,7 +164,7 @@ def healthy(case: Context) -> Finding:
     if not case.record.on_gpu:
         advice = "No GPU is available here. A GPU, more cores or a smaller model would make it faster."
         title = "The loop is healthy: with no GPU, the CPU's computation is the limit"
-        return Finding("cpu-bound", title, evidence, advice, computing, model.called_at)
+        return Finding(FindingKind.CPU_BOUND, title, evidence, advice, computing, model.called_at)
     feeding = loop.share("data", "transfer")
     gain = f"could gain {percent(feeding)} at most" if feeding >= 0.05 else "will not help"
     advice, place, command = "Try torch.compile, or a faster card.", model.called_at, None
@@ -169,4 +176,4 @@ def healthy(case: Context) -> Finding:
         command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
     title = f"The loop is healthy: the GPU is the limit, busy {percent(case.busy)} of the time"
     advice = f"More workers or pinned memory {gain}. {advice}"
-    return Finding("gpu-bound", title, evidence, advice, case.busy, place, command)
+    return Finding(FindingKind.GPU_BOUND, title, evidence, advice, case.busy, place, command)

@@ -10,6 +10,7 @@ from nbgpudiag.record.model import COMPUTE_PHASES, LineSample
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import stage_totals
 from nbgpudiag.record.units import duration, number, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 NOTABLE_LINE = 0.05  # of the loop; smaller lines are the ordinary cost of a Python loop
 OUTSIDE_SHARE = 0.5
@@ -88,7 +89,7 @@ def host_code(case: Context) -> Finding | None:
     evidence = f"This line takes {duration(line_s)} of each {duration(step_s)} step, on average"
     evidence += "".join(f"; {line} takes {duration(case.per_step(seconds))}" for line, seconds in lines[1:3])
     return Finding(
-        "host-code",
+        FindingKind.HOST_CODE,
         f"{case.waiter} waits {percent(share)} of the time for {subject}",
         evidence + ". That is time on the CPU in which nothing is trained.",
         _advice(samples, "Do this less often, once before the loop, or on whole batches with torch operations."),
@@ -110,7 +111,7 @@ def outside_loop(case: Context) -> Finding | None:
     if seconds < max(1.0, OUTSIDE_SHARE * record.wall_s):
         return None
     return Finding(
-        "host-code",
+        FindingKind.HOST_CODE,
         f"Code outside the training loop takes {percent(seconds / record.wall_s)} of the cell's time",
         f"This line takes {duration(by_line(samples)[0][1])}; the loop itself takes {duration(case.loop.seconds)}.",
         "Move it to a cell of its own, so that it runs once, or keep its result on disk.",
@@ -146,5 +147,10 @@ def evaluation(case: Context) -> Finding | None:
     share = case.share(checked.seconds)
     where = (loader and loader.used_at) or top_line(s for s in case.record.samples if s.stage == "evaluation")
     return Finding(
-        "evaluation", f"Evaluation takes {percent(share)} of the time", evidence, advice, case.share(excess_s), where
+        FindingKind.EVALUATION,
+        f"Evaluation takes {percent(share)} of the time",
+        evidence,
+        advice,
+        case.share(excess_s),
+        where,
     )

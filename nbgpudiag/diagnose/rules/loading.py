@@ -13,6 +13,7 @@ from nbgpudiag.diagnose.context import CROWDED, Context, seconds_of, top_line
 from nbgpudiag.record.model import LineSample, Loader, Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 MOSTLY_WAITING = 0.5  # of the time in which a batch is made: then removing all computation could not halve it
 MOSTLY_PLUMBING = 0.7
@@ -146,7 +147,7 @@ def _slow_storage(case: Context, source: Supply) -> Finding | None:
         command = f"cp -r {shlex.quote(storage.folder)} {scratch}/{shlex.quote(name)}"
     place = "files on a network drive" if storage.remote else "files on disk"
     title = f"{case.waiter} waits {percent(source.share)} of the time for {place}"
-    return Finding("slow-storage", title, evidence, advice, source.share, source.line, command)
+    return Finding(FindingKind.SLOW_STORAGE, title, evidence, advice, source.share, source.line, command)
 
 
 def _is_plumbing(sample: LineSample) -> bool:
@@ -174,7 +175,7 @@ def _loader_overhead(case: Context, source: Supply) -> Finding | None:
     evidence += f" and sent over from {counted(loader.num_workers, 'worker')}" if loader.num_workers else ""
     evidence += f": the loop waits {duration(case.per_step(source.share * case.loop.seconds))} a step for it."
     return Finding(
-        "loader-overhead",
+        FindingKind.LOADER_OVERHEAD,
         f"{case.waiter} waits {percent(source.share)} of the time for batches of data that is already in memory",
         evidence,
         "Keep the data in tensors, on the GPU if they fit, and take each batch with one index, with no workers.",
@@ -200,7 +201,7 @@ def _slow_loading(case: Context, source: Supply) -> Finding:
         evidence += f" For {percent(source.waiting)} of that it waits and does not compute."
     cause = f": mostly {parts[0][0]}" if parts and parts[0][1] >= 0.5 and not parts[0][0].startswith("line ") else ""
     title = f"{case.waiter} waits {percent(source.share)} of the time for data to be prepared{cause}"
-    return Finding("slow-loading", title, evidence, advice, source.share, source.line, command)
+    return Finding(FindingKind.SLOW_LOADING, title, evidence, advice, source.share, source.line, command)
 
 
 def worker_restarts(case: Context) -> Finding | None:
@@ -210,7 +211,7 @@ def worker_restarts(case: Context) -> Finding | None:
     share, each_step = case.share(_restart_s(case)), loader.batches < 2 * loader.passes and (loader.length or 2) > 1
     period = "step" if each_step else "epoch"
     return Finding(
-        "worker-restarts",
+        FindingKind.WORKER_RESTARTS,
         f"{case.waiter} waits {percent(share)} of the time for workers that start again every {period}",
         f"The loader's workers were started {loader.passes} times for {loader.batches} batches, "
         f"at {duration(loader.restart_s / (loader.passes - 1))} a time.",
@@ -236,7 +237,7 @@ def cpu_limit(case: Context) -> Finding | None:
         crowded = (effort.queued_s or 0.0) / effort.seconds
         if crowded >= CROWDED or paused:
             return Finding(
-                "cpu-limit",
+                FindingKind.CPU_LIMIT,
                 f"{counted(loader.num_workers, 'busy worker')} share {has}, and cannot keep up",
                 f"The workers spend {percent(crowded)} of their working time queueing for a core, "
                 f"and the loop waits {percent(source.share)} of the time for them.{paused}",
@@ -249,7 +250,7 @@ def cpu_limit(case: Context) -> Finding | None:
     threads = machine.torch_threads or 1
     if threads > cores and (queued >= THROTTLED or paused):
         return Finding(
-            "cpu-limit",
+            FindingKind.CPU_LIMIT,
             f"PyTorch runs {threads} threads on {has}",
             f"The threads hold each other up: the loop queues for a core {percent(queued)} of the time.{paused}",
             f"Use {counted(fit, 'thread')}, or {limits.more_cores(machine)}.",
@@ -260,5 +261,5 @@ def cpu_limit(case: Context) -> Finding | None:
     if paused and machine.cores_limited_by == "quota" and idle > THROTTLED:
         title = f"The job's CPU quota of {counted(cores, 'core')} keeps pausing it"
         advice = f"Use fewer workers or threads, or {limits.more_cores(machine)}."
-        return Finding("cpu-limit", title, paused.strip(), advice, min(throttled, idle))
+        return Finding(FindingKind.CPU_LIMIT, title, paused.strip(), advice, min(throttled, idle))
     return None

@@ -6,6 +6,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 _SWITCHES = {
     "anomaly detection": (
@@ -34,7 +35,7 @@ def gpu_unused(case: Context) -> Finding | None:
     )
     if not reason:
         return Finding(
-            "gpu-unused",
+            FindingKind.GPU_UNUSED,
             f"The model runs on the CPU, and the GPU ({record.cards[0].name}) is not used",
             evidence,
             "Move the model to the GPU before you make the optimizer, and move each batch there too.",
@@ -49,7 +50,7 @@ def gpu_unused(case: Context) -> Finding | None:
     )
     evidence = f"This machine has a GPU, but {reason}. {evidence}"
     return Finding(
-        "gpu-unused", "PyTorch cannot use this machine's GPU", evidence, advice, share, record.model.called_at
+        FindingKind.GPU_UNUSED, "PyTorch cannot use this machine's GPU", evidence, advice, share, record.model.called_at
     )
 
 
@@ -60,7 +61,7 @@ def unused_batch(case: Context) -> Finding | None:
     drawn = f"{loader.used_at} draws" if loader.used_at else "The loop draws"
     each = f" of {counted(loader.batch_size, 'sample')}" if loader.batch_size else ""
     return Finding(
-        "unused-batch",
+        FindingKind.UNUSED_BATCH,
         "The loop draws batches, but trains on something else",
         f"{drawn} batches{each}. Over several steps, nothing from them reached the model or the loss.",
         "Pass the loop's own batch to the model and the loss. Check the variable names: "
@@ -81,5 +82,5 @@ def debug_mode(case: Context) -> Finding | None:
     if clues[1:]:
         evidence += f" Also on: {', '.join(clue.name for clue in clues[1:])}."
     return Finding(
-        "debug-mode", f"A debugging mode slows every step: {name}", evidence, advice, None, clues[0].location
+        FindingKind.DEBUG_MODE, f"A debugging mode slows every step: {name}", evidence, advice, None, clues[0].location
     )

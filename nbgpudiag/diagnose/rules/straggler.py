@@ -11,6 +11,7 @@ from nbgpudiag.record.ranks import by_speed, name_ranks, own_s, typical
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import main_stage
 from nbgpudiag.record.units import duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
 
 LEAST_SHARE = 0.15  # of a step; like cards differ by up to a tenth, from their power limits and cooling
 LEAST_RATIO = 1.25  # of the typical rank's own work
@@ -67,7 +68,7 @@ def straggler(case: Context, diagnose: Callable[[Record], list[Finding]]) -> Fin
         advice = f"{cause.advice} {advice}" if kind == "other" and cause.id != "host-code" else cause.advice
     location = (cause.location if cause else None) or _extra_line(slow.record or record, record, kind)
     title += f", which spends longer {doing}"
-    return Finding("straggler", title, evidence, advice, share, location, cause.command if cause else None)
+    return Finding(FindingKind.STRAGGLER, title, evidence, advice, share, location, cause.command if cause else None)
 
 
 def communication(case: Context) -> Finding | None:
@@ -88,7 +89,7 @@ def communication(case: Context) -> Finding | None:
     else:
         evidence = f"Even the slowest rank {evidence}"
     return Finding(
-        "communication",
+        FindingKind.COMMUNICATION,
         f"The ranks spend {percent(share)} of the time exchanging data and waiting for each other",
         evidence,
         "Give each rank more work for each exchange: a larger batch, or gradient accumulation under model.no_sync(). "

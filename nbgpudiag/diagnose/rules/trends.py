@@ -10,6 +10,7 @@ from nbgpudiag.record.model import Location, Span
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals
 from nbgpudiag.record.units import duration, number, size
+from nbgpudiag.record.vocabulary import FindingKind
 
 SLOWER = 1.5  # last quarter against first; a busy neighbour or a warming card gives less
 RISE = 1.1  # twice, from a quarter to the next, with no such fall: a single change of pace is no trend
@@ -66,7 +67,7 @@ def slowdown(case: Context) -> Finding | None:
         if sample.stage == "training" and sample.location and sample.phase == phase and not sample.worker:
             lateness[sample.location] += sample.seconds * (sample.mean_time_s - middle_s + case.training.seconds / 10)
     return Finding(
-        "slowdown",
+        FindingKind.SLOWDOWN,
         f"Steps keep getting slower: {number(times)} times as slow by the end",
         f"A step took {duration(first.step_s)} at first and {duration(last.step_s)} at the end. "
         f"The extra time is in the {phase} phase.",
@@ -99,7 +100,7 @@ def memory_growth(case: Context) -> Finding | None:
         evidence = f"It rose by {size(grown)} in {duration(seconds)}, or {size(a_step)} a step."
         evidence += f" The variable {name} grows with it, in the {phase} phase." if name else ""
         return Finding(
-            "memory-growth",
+            FindingKind.MEMORY_GROWTH,
             f"{kind} memory keeps rising" + (f": at this rate it runs out in {duration(left_s)}" if left_s else ""),
             evidence,
             "Keep numbers, not tensors, from step to step: a tensor holds its whole graph. "
