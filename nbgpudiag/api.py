@@ -13,9 +13,9 @@ class Session:
     run: Run
 
     def __init__(self, steps: int | None, seconds: float | None, sampler: str | None) -> None:
-        from nbgpudiag.measure.recorder import Recorder
+        from nbgpudiag.distributed.recorder import DistributedRecorder
 
-        self._recorder = Recorder(steps=steps, seconds=seconds, sampler=sampler)
+        self._recorder = DistributedRecorder(steps=steps, seconds=seconds, sampler=sampler)
 
     def __enter__(self) -> Session:
         self._recorder.__enter__()

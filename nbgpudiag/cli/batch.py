@@ -84,9 +84,9 @@ class Job:
             return
         try:
             from nbgpudiag.distributed.autosave import Autosave
-            from nbgpudiag.measure.recorder import Recorder
+            from nbgpudiag.distributed.recorder import DistributedRecorder
 
-            self._unattended = Autosave(Recorder(), self._deliver, SAVE_EVERY_S)
+            self._unattended = Autosave(DistributedRecorder(), self._deliver, SAVE_EVERY_S)
             self._unattended.start()
         except Exception as error:
             self._notes.append(f"Measuring could not start ({type(error).__name__}: {error}).")

@@ -34,7 +34,7 @@ from nbgpudiag.measure.timing.bursts import Bursts
 from nbgpudiag.measure.timing.phase_tracker import OTHER, PhaseTracker
 from nbgpudiag.record.model import Machine, Outcome, Record, Span, Storage
 from nbgpudiag.record.totals import whole
-from nbgpudiag.runtime import guard, user_code
+from nbgpudiag.runtime import cuda, guard, user_code
 from nbgpudiag.runtime.halt import Halt, settle
 
 __all__ = ["AlreadyProfiling", "Halt", "Recorder"]
@@ -197,7 +197,7 @@ class Recorder:
     def _drain(self) -> None:
         try:
             self.clock.enter(OTHER)
-            self._monitor.used = cuda_events.used_devices() or self._monitor.used
+            self._monitor.used = cuda.used_devices() or self._monitor.used
             for index in self._monitor.used:
                 torch.cuda.synchronize(index)
         finally:
@@ -264,7 +264,7 @@ class Recorder:
 
     def _find_card(self) -> None:
         device = torch.device(self._program.model.device or "cuda")
-        index = None if device.type != "cuda" else cuda_events.active_device() if device.index is None else device.index
+        index = None if device.type != "cuda" else cuda.active_device() if device.index is None else device.index
         if index is not None and not self._cuda_seen:
             self._cuda_seen = True
             self._probes.install_for_cuda()
@@ -274,7 +274,7 @@ class Recorder:
         elif self.clock.events:
             self.clock.events.follow_stream()
         if index is not None and device.index is not None and index not in self._monitor.used:
-            self._monitor.used = sorted({index, *cuda_events.used_devices()})
+            self._monitor.used = sorted({index, *cuda.used_devices()})
 
     def _between_steps(self) -> tuple[int | None, int | None]:
         return self._program.memory(self.clock.card, perf_counter() - self._origin)

@@ -121,7 +121,7 @@ class Profiled:
             raise
 
     def _begin(self) -> None:
-        from nbgpudiag.measure.recorder import Recorder
+        from nbgpudiag.distributed.recorder import DistributedRecorder
 
         options = self._options
         if options.panel:
@@ -134,7 +134,7 @@ class Profiled:
             self._start = start
         self._stack.enter_context(hiding_halt(self._shell))
         on_step = self._panel.on_step if self._panel else None
-        self._recorder = Recorder(
+        self._recorder = DistributedRecorder(
             steps=options.steps, seconds=options.seconds, sampler=options.sampler, on_step=on_step
         )
         self._stack.enter_context(self._recorder)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, Generic, TypeVar
 
-from nbgpudiag.measure.recorder import Recorder
+from nbgpudiag.distributed.recorder import DistributedRecorder
 from nbgpudiag.record.model import Record
 from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.runtime.patches import Patches
@@ -65,7 +65,7 @@ class Rerun:
             stage.between_steps()
             on_step(training, samples)
 
-        recorder = Recorder(on_step=after_step)
+        recorder = DistributedRecorder(on_step=after_step)
         try:
             with recorder:
                 stage.manifest.settings.apply_random_state()

@@ -17,13 +17,13 @@ import torch
 from torch.utils import data
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.data.batch_queue import BatchQueue
 from nbgpudiag.measure.data.lengths import Lengths
 from nbgpudiag.measure.data.thread_time import Stopwatch, add_efforts, scheduled
 from nbgpudiag.measure.data.workers import Inbox, WorkerMain
 from nbgpudiag.measure.sampling.data_files import FileFinder
 from nbgpudiag.measure.sampling.lines import as_sample
 from nbgpudiag.measure.sampling.sampler import Tally, add_tally
-from nbgpudiag.measure.steps.boundaries import BatchQueue
 from nbgpudiag.record.model import LineSample, Loader, ThreadTime
 from nbgpudiag.runtime import passive, user_code
 from nbgpudiag.runtime.patches import Patches

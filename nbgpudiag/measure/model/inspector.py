@@ -14,9 +14,8 @@ import torch
 
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.model import clues
-from nbgpudiag.measure.timing import cuda_events
 from nbgpudiag.record.model import Model, Observation
-from nbgpudiag.runtime import guard, module_tree, passive, user_code
+from nbgpudiag.runtime import cuda, guard, module_tree, passive, user_code
 
 MAX_MODULES = 64
 GROWTH_BYTES = 1 << 20  # memory must rise by this, and by twice as much each time, for a look at the loop's variables
@@ -65,7 +64,7 @@ class ModelInspector:
         if perf_counter() < self._memory_at:
             return None, None
         self._memory_at = perf_counter() + min(2.0, age_s / 20)
-        gpu_bytes, peak_bytes = (None, None) if card is None else cuda_events.memory(card)
+        gpu_bytes, peak_bytes = (None, None) if card is None else cuda.memory(card)
         host_bytes = None
         with suppress(OSError, psutil.Error):
             usage = psutil.Process().memory_info()

@@ -7,26 +7,17 @@ fetching ahead, or from two loaders, opens nothing. Without a loader a step open
 from __future__ import annotations
 
 import dis
-from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from nbgpudiag.measure.data.batch_queue import BatchQueue
 from nbgpudiag.measure.data.batches import sample_count
 
 Site = tuple[int, int, int]  # the ids of the module and of the calling code, and the offset in that code
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
-
-
-class BatchQueue:
-    """One iterator's batches that no step has consumed yet, by size."""
-
-    def __init__(self) -> None:
-        self.pending: deque[int] = deque(maxlen=4096)
-        self.alive = True
-        self.trained = False
 
 
 class Step:

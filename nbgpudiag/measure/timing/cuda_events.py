@@ -6,34 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbgpudiag.runtime import cuda
+
 # The host's and the card's clocks drift apart by some microseconds a second.
 RESYNC_S = 2.0
-_native: Any = torch._C
 
 
 class Stamp(NamedTuple):
     event: Any
     idle: bool  # the GPU was seen to have nothing queued, so the event happened at once
-
-
-def active_device() -> int | None:
-    """The current card, if the user's code has set it up. Asking sets nothing up."""
-    if not torch.cuda.is_initialized():
-        return None
-    index = torch.cuda.current_device()
-    return index if _native._cuda_hasPrimaryContext(index) else None
-
-
-def used_devices() -> list[int]:
-    """The cards on which PyTorch holds memory."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [i for i in range(count) if _native._cuda_hasPrimaryContext(i) and memory(i)[1]]
-
-
-def memory(index: int) -> tuple[int, int]:
-    """Bytes held by tensors now, and the most that the allocator has reserved."""
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"]
 
 
 class Events:
@@ -44,7 +25,7 @@ class Events:
         self._pool: list[Any] = []
         self._last: tuple[Any, float] | None = None
         self._resync_at = 0.0
-        self._capturing = _native._cuda_isCurrentStreamCapturing
+        self._capturing = cuda.graph_capture_check()
         self.follow_stream()
 
     def follow_stream(self) -> None:

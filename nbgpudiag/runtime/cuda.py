@@ -1,0 +1,47 @@
+"""Questions about CUDA that never set it up. Owns `torch.cuda`'s private API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_native: Any = torch._C
+
+# Every `torch.cuda.synchronize()` goes through this attribute, even if the program imported the function by name.
+SYNCHRONIZE = (_native, "_cuda_synchronize")
+
+
+def active_device() -> int | None:
+    """The index of the current GPU, or None unless the user's code has set that GPU up."""
+    if not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device()
+    return index if _native._cuda_hasPrimaryContext(index) else None
+
+
+def used_devices() -> list[int]:
+    """The GPUs on which PyTorch has reserved memory."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if _has_reserved_memory(index)]
+
+
+def _has_reserved_memory(index: int) -> bool:
+    if not _native._cuda_hasPrimaryContext(index):
+        return False
+    _, peak_bytes = memory(index)
+    return peak_bytes > 0
+
+
+def memory(index: int) -> tuple[int, int]:
+    """Bytes held by tensors now, and the most that the allocator has reserved."""
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"]
+
+
+def graph_capture_check() -> Callable[[], bool]:
+    """The native function that says whether a CUDA graph is being captured. CPU builds of PyTorch lack it."""
+    check: Callable[[], bool] = _native._cuda_isCurrentStreamCapturing
+    return check
