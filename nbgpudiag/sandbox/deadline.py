@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-from nbgpudiag.sandbox.errors import OutOfTime, Stopped
+from nbgpudiag.sandbox.errors import OutOfTime, StoppedByUser
 
 PROGRESS_EVERY_S = 0.25
 
@@ -84,12 +84,12 @@ class Deadline:
             self.watcher.progress(self.status, min(1.0, self.elapsed_s / self.seconds))
 
     def check(self) -> None:
-        """Show the progress, and raise KeyboardInterrupt, Stopped or OutOfTime if the work must end."""
+        """Show the progress, and raise KeyboardInterrupt, StoppedByUser or OutOfTime if the work must end."""
         self.show_progress()
         if not self.has_ended():
             return
         if self.interrupted:
             raise KeyboardInterrupt
         if self.stopped:
-            raise Stopped
+            raise StoppedByUser
         raise OutOfTime

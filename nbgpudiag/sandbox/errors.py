@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from nbgpudiag.errors import Error
 
-class Refused(Exception):
+
+class Refused(Error):
     """The rerun cannot be made safely. The message gives the reason and the way out."""
 
 
@@ -27,15 +29,15 @@ class NoRoom(Refused):
     """The copy does not fit on the GPU."""
 
 
-class Crashed(Exception):
+class Crashed(Error):
     """The rerun's process ended without an answer."""
 
 
-class Ended(Exception):
+class Ended(Error):
     """The reruns were ended from outside."""
 
 
-class Stopped(Ended):
+class StoppedByUser(Ended):
     """The user pressed Stop."""
 
 
@@ -43,5 +45,5 @@ class OutOfTime(Ended):
     """The time limit was reached."""
 
 
-class MovedToHost(RuntimeError):
+class MovedToHost(Error, RuntimeError):
     """Tensors that waited on the host could not return to the GPU. They are intact, and on the CPU."""

@@ -21,14 +21,16 @@ from nbgpudiag.sandbox.effects.scope import outside
 from nbgpudiag.sandbox.process.child import Supervisor
 from nbgpudiag.sandbox.rerun import Answer, Rerun, Stage
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.state.start import Cell
+from nbgpudiag.sandbox.state.cell_start import RerunnableCell
 
 T = TypeVar("T")
 LOOK_EVERY_S = 0.2  # at Stop and the deadline, while the cell does something other than steps
 
 
 class InKernel:
-    def __init__(self, cell: Cell, copy: Copy, manifest: Manifest, scratch: Scratch, deadline: Deadline) -> None:
+    def __init__(
+        self, cell: RerunnableCell, copy: Copy, manifest: Manifest, scratch: Scratch, deadline: Deadline
+    ) -> None:
         self._cell = cell
         self._deadline = deadline
         self._containment = Containment(scratch, compiler_caches.real_folders(), ports=None)

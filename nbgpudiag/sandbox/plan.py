@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from nbgpudiag.record.model import Gpu, Record
-from nbgpudiag.sandbox.copying.code import package_of
+from nbgpudiag.sandbox.copying.definitions import top_level_package
 from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.process import landlock
-from nbgpudiag.sandbox.state.process import has_compiled_code
-from nbgpudiag.sandbox.state.start import Start
+from nbgpudiag.sandbox.state.cell_start import CellStart
+from nbgpudiag.sandbox.state.process_state import has_compiled_code
 
 CONTEXT_BYTES = 600 * 2**20  # a second CUDA context with its libraries' kernels
 # Measured on a two-core virtual machine, with a margin.
@@ -38,7 +38,7 @@ def _card(record: Record) -> Gpu | None:
     return next((card for card in record.cards if card.index == gpu_of(record)), None)
 
 
-def kernel_reason(record: Record, start: Start) -> str | None:
+def kernel_reason(record: Record, start: CellStart) -> str | None:
     """Why the cell can be rerun only inside the kernel, if that is known."""
     card = _card(record)
     if card and card.exclusive:
@@ -53,7 +53,7 @@ def is_confined() -> bool:
     return landlock.version() > 0
 
 
-def must_park(record: Record, start: Start, growth: float) -> bool:
+def must_park(record: Record, start: CellStart, growth: float) -> bool:
     """Whether the rerun is expected not to fit beside the kernel's tensors. Its activations grow by `growth`."""
     gpu = gpu_of(record)
     if gpu is None or not record.model.gpu_peak_bytes or not torch.cuda.is_initialized():
@@ -66,12 +66,12 @@ def must_park(record: Record, start: Start, growth: float) -> bool:
     return bool(missing_bytes + context_bytes > 0 and would_help) or cannot_fit_beside(record, start)
 
 
-def cannot_fit_beside(record: Record, start: Start) -> bool:
+def cannot_fit_beside(record: Record, start: CellStart) -> bool:
     """Whether even the tensors that the cell started with have no room for a second copy."""
     gpu = gpu_of(record)
-    if gpu is None or start.outline is None or not torch.cuda.is_initialized():
+    if gpu is None or start.initial_state is None or not torch.cuda.is_initialized():
         return False
-    return min(_lasting_bytes(record), start.outline.data_bytes) > _room_bytes(gpu)
+    return min(_lasting_bytes(record), start.initial_state.data_bytes) > _room_bytes(gpu)
 
 
 def _lasting_bytes(record: Record) -> int:
@@ -87,11 +87,11 @@ def _room_bytes(gpu: int) -> float:
     return float(free_bytes + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu))
 
 
-def costs(record: Record, start: Start) -> Costs:
+def costs(record: Record, start: CellStart) -> Costs:
     """Estimates, on the safe side."""
-    copying_s = (start.outline.data_bytes if start.outline else 0) / COPY_BYTES_PER_S
+    copying_s = (start.initial_state.data_bytes if start.initial_state else 0) / COPY_BYTES_PER_S
     packages = {"torch", *packages_in(start.cell.namespace)}
-    modules = sum(package_of(name) in packages for name in list(sys.modules))
+    modules = sum(top_level_package(name) in packages for name in list(sys.modules))
     startup_s = PROCESS_S + max(0, modules - TORCH_MODULES) * MODULE_S + copying_s
     if must_park(record, start, 1.0):  # there and back
         startup_s += 2 * torch.cuda.memory_allocated(gpu_of(record)) / COPY_BYTES_PER_S

@@ -18,13 +18,13 @@ from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox import shell
 from nbgpudiag.sandbox.copying import copy
 from nbgpudiag.sandbox.copying.copy import Loaded, Manifest
-from nbgpudiag.sandbox.copying.placeholder import Placeholder, needs_kernel
 from nbgpudiag.sandbox.effects.children import Children, set_reusable_pool_aside
 from nbgpudiag.sandbox.effects.containment import Containment
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import RerunAborted, call_outside, divert
 from nbgpudiag.sandbox.errors import NeedsKernel, Refused
-from nbgpudiag.sandbox.state import process
+from nbgpudiag.sandbox.placeholder import Placeholder, needs_kernel
+from nbgpudiag.sandbox.state import process_state
 
 T = TypeVar("T")
 OnStep = Callable[[bool, int], None]
@@ -138,8 +138,8 @@ class Stage:
 
     def _perform(self, task: Callable[[Rerun], T], stack: ExitStack) -> tuple[T, tuple[str, str | None] | None]:
         """The task's result, and the cell's error with its line. What is entered first is undone last."""
-        stack.enter_context(process.restored_afterwards())
-        stack.enter_context(process.without_users_modules())
+        stack.enter_context(process_state.restored_afterwards())
+        stack.enter_context(process_state.without_users_modules())
         patches = stack.enter_context(Patches())
         children = Children(self.containment.scope, patches, self.containment.for_new_process())
         if self.in_kernel:

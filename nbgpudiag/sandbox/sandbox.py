@@ -26,11 +26,11 @@ from nbgpudiag.sandbox.in_kernel import InKernel
 from nbgpudiag.sandbox.parking import Parking
 from nbgpudiag.sandbox.process import landlock
 from nbgpudiag.sandbox.process.child import Child, CudaDidNotStart
-from nbgpudiag.sandbox.process.main import Launch
+from nbgpudiag.sandbox.process.main import LaunchOptions
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.state.process import has_compiled_code
-from nbgpudiag.sandbox.state.start import Start
+from nbgpudiag.sandbox.state.cell_start import CellStart
+from nbgpudiag.sandbox.state.process_state import has_compiled_code
 
 T = TypeVar("T")
 CLEANUP_S = 0.6  # of the time limit, for killing the process and removing its files
@@ -42,7 +42,7 @@ NO_CELL = "This run has no cell to rerun: it was loaded, or came from profile().
 UNCONFINED = "This system has no Landlock, so writes by native code that nbgpudiag does not know are not blocked."
 
 
-def obstacle(start: Start | None) -> str | None:
+def obstacle(start: CellStart | None) -> str | None:
     """Why the cell cannot be rerun at all, as far as that is known without trying."""
     return start.obstacle() if start else NO_CELL
 
@@ -57,7 +57,7 @@ class Sandbox:
     def __init__(
         self,
         record: Record,
-        start: Start | None,
+        start: CellStart | None,
         deadline: Deadline,
         *,
         values: dict[str, Any] | None = None,
@@ -82,7 +82,7 @@ class Sandbox:
         self._exits = ExitStack()
         self._runner_exits = ExitStack()
         self._runner: Child | InKernel | None = None
-        freeing_s = (start.outline.data_bytes if start.outline else 0) / FREED_BYTES_PER_S
+        freeing_s = (start.initial_state.data_bytes if start.initial_state else 0) / FREED_BYTES_PER_S
         deadline.reserve(min(CLEANUP_S + freeing_s, deadline.seconds / 2))
 
     def __enter__(self) -> Sandbox:
@@ -121,7 +121,10 @@ class Sandbox:
         self._with_runner(lambda: None)
 
     def run(self, task: Callable[[Rerun], T], view: FileView) -> T:
-        """Call `task`, which must be picklable, with a fresh copy. Raises Refused, Crashed, Stopped or OutOfTime."""
+        """Call `task`, which must be picklable, with a fresh copy.
+
+        Raises Refused, Crashed, StoppedByUser or OutOfTime.
+        """
 
         def attempt() -> T:
             assert self._runner
@@ -221,11 +224,11 @@ class Sandbox:
         child.prepare(manifest, modules_to_import(namespace, self._copy.packages), compiles)
         return child
 
-    def _launch(self) -> Launch:
+    def _launch(self) -> LaunchOptions:
         writable = self.scratch.roots
         if self._has_workers or not _has_data_in_shared_memory():
             writable.append("/dev/shm")
-        return Launch(
+        return LaunchOptions(
             self.scratch,
             landlock.version(),
             writable,

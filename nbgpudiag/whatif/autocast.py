@@ -12,7 +12,7 @@ import torch
 
 from nbgpudiag.runtime.user_code import local_variables, stack
 from nbgpudiag.sandbox.user_objects import is_users
-from nbgpudiag.whatif.loaders import Replace
+from nbgpudiag.whatif.loader_overrides import Replace
 
 # Modules whose frames stand between a `with` statement and our `__enter__`.
 _PASS_THROUGH = ("nbgpudiag.", "torch.cuda.amp.autocast_mode", "contextlib")

@@ -13,7 +13,7 @@ from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import percent
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.errors import Ended, Refused, Stopped
+from nbgpudiag.sandbox.errors import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import caveats, changes, failures, time_limit
 from nbgpudiag.whatif.changes import Changes
@@ -152,7 +152,7 @@ def _run_round(runner: TrialRunner, blank: Experiment, number: int, trial_s: flo
             with suppress(Ended):
                 baseline()  # if this fails too, the change is not to blame
         if runner.sandbox.deadline.stopped:
-            raise Stopped from None
+            raise StoppedByUser from None
         raise
     return Round(baseline(), after)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from nbgpudiag.errors import Error
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.record.units import duration
-from nbgpudiag.sandbox.errors import Crashed, MovedToHost, OutOfTime, Refused, Stopped
+from nbgpudiag.sandbox.errors import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes import Changes, selected
 
@@ -14,7 +15,7 @@ LONGEST_ERROR = 300  # characters
 _CUDA_IN_A_WORKER = ("re-initialize CUDA", "cannot pin 'torch.cuda")
 
 
-class Failed(Exception):
+class Failed(Error):
     """The cell could not run with these changes."""
 
 
@@ -47,7 +48,7 @@ def explained(error: str, line: str | None, changes: Changes) -> Exception:
 
 
 def reason_for(error: Exception, seconds: float) -> str:
-    if isinstance(error, Stopped):
+    if isinstance(error, StoppedByUser):
         return "Stopped before one round had finished."
     if isinstance(error, OutOfTime):
         return f"The {duration(seconds)} were up before one round had finished. Measure longer, or pass more seconds."

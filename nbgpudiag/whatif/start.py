@@ -5,14 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 
 from nbgpudiag.runtime.patches import Patches
-from nbgpudiag.sandbox.state import start
+from nbgpudiag.sandbox.state.cell_start import CellStart, RerunnableCell
 from nbgpudiag.whatif import obstacles
 
 
-class Start(start.Start):
+class Start(CellStart):
     """The cell's starting state, and what would stop a change to each of its DataLoaders."""
 
-    def __init__(self, cell: start.Cell) -> None:
+    def __init__(self, cell: RerunnableCell) -> None:
         super().__init__(cell)
         self.obstacles: dict[str, obstacles.Found] = {}  # by the class name of the data set
         self._patches = Patches()

@@ -28,7 +28,7 @@ MOST_ARITHMETIC_SHARE = 0.9  # on the CPU, some of the model's time is always Py
 
 
 @dataclass(frozen=True)
-class Step:
+class StepModel:
     """The seconds of one step by who spends them, and the settings that decide how they overlap."""
 
     launching_s: float  # the host, in the model and the optimizer, whatever the batch size
@@ -81,7 +81,7 @@ class Step:
         return host_s if self.on_gpu else host_s + self.kernels_s * self.cores
 
 
-def measured(record: Record) -> Step | None:
+def measured(record: Record) -> StepModel | None:
     """Fit the model to the run's steady loop. Returns None if it had none."""
     loop = steady(record)
     if not loop.steps or not loop.seconds:
@@ -89,7 +89,7 @@ def measured(record: Record) -> Step | None:
     phase_s = {name: seconds / loop.steps for name, seconds in loop.phases.items()}
     samples = loop.samples / loop.steps or 1.0
     launching_s, kernels_s = _split_computing(record, loop, samples)
-    step = Step(
+    step = StepModel(
         launching_s=launching_s,
         host_s=phase_s["other"] + phase_s["sync"],
         kernels_s=kernels_s,
@@ -124,7 +124,7 @@ def _split_computing(record: Record, loop: Totals, samples: float) -> tuple[floa
     return max(computing_s - queued_s, hidden_s), kernels_s
 
 
-def _with_loader(step: Step, loader: Loader, data_s: float) -> Step:
+def _with_loader(step: StepModel, loader: Loader, data_s: float) -> StepModel:
     """Add what is known of the DataLoader, for which a step waited `data_s`."""
     workers = loader.num_workers
     step = replace(step, workers=workers, persistent=loader.persistent_workers, batch_bytes=loader.batch_bytes or 0)
@@ -163,7 +163,7 @@ def cpu_arithmetic_s(record: Record, samples: float) -> float:
     return flops / (CORE_FLOPS * (record.machine.cores or 1))
 
 
-def speed_up(record: Record, before: Step, after: Step) -> float | None:
+def speed_up(record: Record, before: StepModel, after: StepModel) -> float | None:
     """Return the ratio of samples per second, where `before` is `measured(record)`. None if a step takes no time."""
     loop = steady(record)
     # Time that the model does not explain stays; where it explains too much, it does so on both sides.

@@ -11,12 +11,12 @@ from nbgpudiag.sandbox.rerun import Rerun, line_of
 from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
-from nbgpudiag.whatif.loaders import Loaders, Reading
-from nbgpudiag.whatif.timing import Block, Pace, Stopwatch
+from nbgpudiag.whatif.loader_overrides import Loaders, RowsRead
+from nbgpudiag.whatif.timing import Block, Pace, StepTimer
 
 
 @dataclass(frozen=True)
-class Timing:
+class RerunTiming:
     """What one rerun showed."""
 
     record: Record  # without its warm-up
@@ -30,7 +30,7 @@ class Timing:
     loader_names: list[str]
     loader_made_at: Location | None
     drawn: list[Any]  # the batches of indices, if they were asked for
-    reading: Reading | None
+    rows_read: RowsRead | None
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class TimedRerun:
     record: Record  # of the profiled run
     changes: Changes
     pace: Pace
-    reading: Reading | None = None
+    rows_read: RowsRead | None = None
     replay: list[Any] | None = None
     times_turnover: bool = False
     reports_drawn: bool = False
 
-    def __call__(self, rerun: Rerun) -> Timing:
+    def __call__(self, rerun: Rerun) -> RerunTiming:
         loaders = Loaders(self.record, self.pace.whole_passes)
         loaders.replay = self.replay or []
-        loaders.reading = self.reading
+        loaders.rows_read = self.rows_read
         packages: set[str] = set()
         try:
             with ExitStack() as stack:
@@ -62,31 +62,31 @@ class TimedRerun:
                         for callback in setup.after_first_step:
                             callback()
 
-                stopwatch = Stopwatch(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
-                record = rerun.run(stopwatch, setup.pinned)
-            drawn = loaders.drawn[: stopwatch.steps] if self.reports_drawn else []
+                timer = StepTimer(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
+                record = rerun.run(timer, setup.pinned)
+            drawn = loaders.drawn[: timer.steps] if self.reports_drawn else []
             times_turnover = self.times_turnover and loaders.workers and not rerun.failure
             turnover_s = loaders.time_turnover() if times_turnover else 0.0
         finally:
             loaders.stop_workers()
             loaders.let_go()
-        return Timing(
-            record=_without_warm_up(record, stopwatch),
+        return RerunTiming(
+            record=_without_warm_up(record, timer),
             failed_at=line_of(rerun.failure) if rerun.failure else None,
-            steps=stopwatch.steps,
-            blocks=[] if rerun.failure else [replace(block, event=None) for block in stopwatch.steady()],
-            counts_samples=stopwatch.counts_samples,
+            steps=timer.steps,
+            blocks=[] if rerun.failure else [replace(block, event=None) for block in timer.steady()],
+            counts_samples=timer.counts_samples,
             turnover_s=turnover_s,
             packages=packages,
             read_a_loader=loaders.fed_id is not None,
             loader_names=[name for name, loader in rerun.loaders if id(loader) == loaders.fed_id],
             loader_made_at=loaders.made_at,
             drawn=drawn,
-            reading=loaders.reading,
+            rows_read=loaders.rows_read,
         )
 
 
-def _without_warm_up(record: Record, stopwatch: Stopwatch) -> Record:
+def _without_warm_up(record: Record, timer: StepTimer) -> Record:
     """Warm-up, and the batches that were thrown away, are no part of the breakdown."""
-    spans = tuple(span for span in record.spans if span.start_s >= stopwatch.warm_s - stopwatch.began_s)
+    spans = tuple(span for span in record.spans if span.start_s >= timer.warm_s - timer.began_s)
     return replace(record, spans=spans) if any(span.steps for span in spans) else record

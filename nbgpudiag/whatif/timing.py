@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.runtime.halt import Halt
-from nbgpudiag.whatif.loaders import Loaders
+from nbgpudiag.whatif.loader_overrides import Loaders
 
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %
 SHORTEST_STEP_S = 1e-5  # no step is really shorter; it bounds a block's size
@@ -53,7 +53,7 @@ class Block:
     seconds: float = 0.0
 
 
-class Stopwatch:
+class StepTimer:
     """A recorder's `on_step` that times the steps, and raises `Halt` when it has enough.
 
     `card` is the index of the model's GPU, or None on the CPU. On a GPU, blocks end at CUDA events, since the host

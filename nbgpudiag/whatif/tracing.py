@@ -11,7 +11,7 @@ from nbgpudiag.record.units import duration
 from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.effects.file_overlay import FileView
-from nbgpudiag.sandbox.errors import Crashed, OutOfTime, Refused, Stopped
+from nbgpudiag.sandbox.errors import Crashed, OutOfTime, Refused, StoppedByUser
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
 from nbgpudiag.traces.capture import Capture, profiler_is_on
@@ -83,7 +83,7 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
     try:
         with Sandbox(record, start, deadline) as sandbox:
             result = _run(task, sandbox)
-    except Stopped:
+    except StoppedByUser:
         raise Refused("The trace was stopped.") from None
     except OutOfTime:
         raise Refused(f"The trace did not finish within {duration(deadline.seconds)}. Trace fewer steps.") from None

@@ -18,9 +18,9 @@ from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import failures, obstacles
 from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, step_growth, without_values
 from nbgpudiag.whatif.failures import Failed
-from nbgpudiag.whatif.loaders import Reading
+from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
-from nbgpudiag.whatif.timed_rerun import TimedRerun, Timing
+from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
 
 WINDOW_S = 0.5  # of steady steps in each rerun
@@ -61,13 +61,13 @@ class TrialRunner:
         self.waits_for_files = any(finding.id == "slow-storage" for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.counts_samples = True
-        self._outline = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
-        self._reading = self._unread_rows()
+        self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
+        self._rows_read = self._unread_rows()
         self._hide_after: float | None = None
         self._has_made_steps = False
         self._turnovers: dict[str, list[float]] = {}  # by the changes
-        self._copied: dict[float, Timing] = {}  # by the growth of a batch: the rerun that filled the local copy
-        self._latest: Timing | None = None
+        self._copied: dict[float, RerunTiming] = {}  # by the growth of a batch: the rerun that filled the local copy
+        self._latest: RerunTiming | None = None
 
     def _has_short_epochs(self) -> bool:
         loader = self.loader
@@ -76,11 +76,11 @@ class TrialRunner:
         looping_s = sum(stage_totals(self.record, stage).seconds for stage in ("training", "evaluation"))
         return looping_s / loader.passes <= SHORT_EPOCH_S or loader.batches / loader.passes <= SHORT_EPOCH_STEPS
 
-    def _unread_rows(self) -> Reading | None:
+    def _unread_rows(self) -> RowsRead | None:
         """Where the run waited for files and left some unread, the reruns read those, which no cache holds."""
         loader = self.loader
         if loader and self.waits_for_files and loader.passes == 1 and loader.batches < (loader.length or 0):
-            return Reading(loader.samples)
+            return RowsRead(loader.samples)
         return None
 
     @property
@@ -105,7 +105,7 @@ class TrialRunner:
 
     def trial(self, changes: Changes, most_s: float) -> Trial:
         """`most_s` is as in `Pace`. Raises Failed, and what `Sandbox.run` raises."""
-        task = TimedRerun(self._outline, without_values(changes), self._pace(most_s), self._reading)
+        task = TimedRerun(self._small_record, without_values(changes), self._pace(most_s), self._rows_read)
         if reads_local_copy(changes):
             task = self._after_copying_files(task)
         turnovers = self._turnovers.setdefault(repr(task.changes), [])
@@ -124,7 +124,7 @@ class TrialRunner:
         steps = sum(block.steps for block in timing.blocks)
         restart_s = self._restart_s(min(turnovers, default=0.0), timing.record, seconds / steps)
         seconds += restart_s * samples / (self.epoch_samples or math.inf)
-        cached = bool(timing.reading and timing.reading.ran_out)
+        cached = bool(timing.rows_read and timing.rows_read.ran_out)
         elapsed_s = perf_counter() - began_s
         return Trial(samples / seconds, _error(timing.blocks), samples / steps, timing.record, elapsed_s, cached)
 
@@ -142,7 +142,7 @@ class TrialRunner:
         waited_s = step_s * (loader.num_workers if loader else 0) * steady(record).share("data")
         return max(0.0, turnover_s - waited_s)
 
-    def _run(self, task: TimedRerun) -> Timing:
+    def _run(self, task: TimedRerun) -> RerunTiming:
         timing = self._once(task)
         if failures.is_out_of_gpu_memory(timing.record.error):
             if self.sandbox.make_room():
@@ -156,11 +156,11 @@ class TrialRunner:
             raise failures.explained(timing.record.error or "an error", timing.failed_at, task.changes)
         if needs_loader(task.changes) and not timing.read_a_loader:
             raise Refused(obstacles.UNCHANGEABLE)
-        self._reading = timing.reading or self._reading
+        self._rows_read = timing.rows_read or self._rows_read
         self._latest = timing
         return timing
 
-    def _without_the_runs_files(self, task: TimedRerun) -> Timing | None:
+    def _without_the_runs_files(self, task: TimedRerun) -> RerunTiming | None:
         """A cell that makes no step may have resumed from the profiled run's own last checkpoint."""
         self._hide_after = self.sandbox.start.time
         timing = self._once(task)
@@ -169,7 +169,7 @@ class TrialRunner:
         self._hide_after = None
         return None
 
-    def _once(self, task: TimedRerun) -> Timing:
+    def _once(self, task: TimedRerun) -> RerunTiming:
         storage = self.record.storage
         mount = (storage and storage.mount) or "/"
         return self.sandbox.run(task, FileView(self._hide_after, mount if reads_local_copy(task.changes) else None))
@@ -183,10 +183,10 @@ class TrialRunner:
         has_one_loader = sum(loader.training for loader in self.record.loaders) <= 1  # or their batches would mix
         replay: list[Any] = copying.drawn if has_one_loader else []
         if replay:
-            return replace(task, replay=replay, reading=None)
+            return replace(task, replay=replay, rows_read=None)
         return replace(task, pace=replace(task.pace, most_steps=copying.steps))
 
-    def _copy_files(self, task: TimedRerun) -> Timing:
+    def _copy_files(self, task: TimedRerun) -> RerunTiming:
         deadline = self.sandbox.deadline
         status = deadline.status
         deadline.announce("Copying the files that the rerun needs")

@@ -15,7 +15,7 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes import Setup, apply, parse
-from nbgpudiag.whatif.loaders import Loaders
+from nbgpudiag.whatif.loader_overrides import Loaders
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -424,12 +424,12 @@ TIMING_ON_THE_SECOND_CARD = """
 import torch
 from nbgpudiag.record.model import Model, Record
 from nbgpudiag.whatif.changes import timed_card
-from nbgpudiag.whatif.loaders import Loaders
-from nbgpudiag.whatif.timing import Pace, Stopwatch
+from nbgpudiag.whatif.loader_overrides import Loaders
+from nbgpudiag.whatif.timing import Pace, StepTimer
 
 x = torch.ones(4, 4, device="cuda:1")
 card = timed_card(Record(1.0, model=Model("cuda:1")), {})
-watch = Stopwatch(Pace(600, 600, 1.0, 0.1), Loaders(None), card, lambda steps: None)
+watch = StepTimer(Pace(600, 600, 1.0, 0.1), Loaders(None), card, lambda steps: None)
 for _ in range(6):
     x @ x
     watch(True, 4)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from fingerprints import MEASURED, traceless
 
-from nbgpudiag.sandbox.effects import programs
+from nbgpudiag.sandbox.effects import subprocesses
 from nbgpudiag.sandbox.process import landlock
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -193,4 +193,4 @@ def test_a_crash_is_a_failure(notebook):
     ],
 )
 def test_only_commands_that_read_are_allowed(command, reads):
-    assert programs._only_reads(command) == reads
+    assert subprocesses._only_reads(command) == reads

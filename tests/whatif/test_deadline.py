@@ -8,7 +8,7 @@ from fingerprints import traceless
 from nbgpudiag.notebook.choices import choices
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.sandbox.deadline import Deadline, Unwatched
-from nbgpudiag.sandbox.errors import OutOfTime, Stopped
+from nbgpudiag.sandbox.errors import OutOfTime, StoppedByUser
 from nbgpudiag.whatif import experiment, time_limit
 
 ENDLESS = {
@@ -40,7 +40,7 @@ def test_stop_is_remembered():
     watcher.should_stop = iter([True, False]).__next__
     deadline = Deadline(10, watcher, Clock())
     for _ in range(2):
-        with pytest.raises(Stopped):
+        with pytest.raises(StoppedByUser):
             deadline.check()
 
 

@@ -179,4 +179,4 @@ def test_keeping_the_start_copies_neither_weights_nor_data(notebook):
     with start:
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert start.outline and peak < 2**20
+    assert start.initial_state and peak < 2**20

@@ -40,7 +40,7 @@ class FileRange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """Where everything lies in the file."""
 
     regions: list[Region]
@@ -86,7 +86,7 @@ class BufferWriter:
         self.gpu_storages.append(storage)
         return len(self.gpu_storages) - 1
 
-    def layout(self, offset: int) -> Layout:
+    def layout(self, offset: int) -> FileLayout:
         """For a file whose first `offset` bytes are taken."""
         regions = []
         for start, end, count in _merged(self._ranges):
@@ -98,9 +98,9 @@ class BufferWriter:
         for storage in self.gpu_storages:
             gpu_offsets.append(offset)
             offset += storage.nbytes()
-        return Layout(regions, gpu_offsets, host_end, offset)
+        return FileLayout(regions, gpu_offsets, host_end, offset)
 
-    def write(self, file: IO[bytes], layout: Layout, check: Callable[[], None]) -> None:
+    def write(self, file: IO[bytes], layout: FileLayout, check: Callable[[], None]) -> None:
         for region in layout.regions:
             file.seek(region.offset)
             for start, end in _chunks(region.size_bytes):
@@ -177,7 +177,7 @@ def read_to_gpu(file: IO[bytes], offset: int, storage: torch.UntypedStorage) -> 
 class BufferReader:
     """One rerun's view of the buffers. What it writes is its own, and what it only reads takes no memory."""
 
-    def __init__(self, file: IO[bytes], layout: Layout) -> None:
+    def __init__(self, file: IO[bytes], layout: FileLayout) -> None:
         self._file = file
         self._layout = layout
         self._addresses = [region.address for region in layout.regions]

@@ -19,20 +19,20 @@ import torch
 
 from nbgpudiag.measure import machine
 from nbgpudiag.record.units import size
-from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.buffers import BufferReader, Layout
-from nbgpudiag.sandbox.copying.code import copied_modules, package_of
+from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.copying.buffers import BufferReader, FileLayout
+from nbgpudiag.sandbox.copying.definitions import copied_modules, top_level_package
 from nbgpudiag.sandbox.copying.imports import packages_in
-from nbgpudiag.sandbox.copying.loading import Loading
+from nbgpudiag.sandbox.copying.load_context import LoadContext
 from nbgpudiag.sandbox.copying.pickler import Pickler
 from nbgpudiag.sandbox.errors import NeedsKernel, NoRoom, Refused
 from nbgpudiag.sandbox.program import Program
-from nbgpudiag.sandbox.state import contents, libraries
-from nbgpudiag.sandbox.state.libraries import LibraryState
+from nbgpudiag.sandbox.state import contents, library_state
+from nbgpudiag.sandbox.state.cell_start import CellStart
+from nbgpudiag.sandbox.state.library_state import LibraryState
 from nbgpudiag.sandbox.state.reach import Reach
 from nbgpudiag.sandbox.state.rewind import Rewound, rewind
 from nbgpudiag.sandbox.state.settings import Settings
-from nbgpudiag.sandbox.state.start import Start
 
 SPARE_BYTES = 256 * 2**20  # of host memory, left for the rerun's own batches and workers
 LOADED_TIMES = 2  # Python objects take room twice: pickled, and loaded
@@ -42,7 +42,7 @@ LOADED_TIMES = 2  # Python objects take room twice: pickled, and loaded
 class Manifest:
     """What a process needs besides the file to load the copy."""
 
-    layout: Layout
+    layout: FileLayout
     settings: Settings
     cells: dict[str, tuple[str, list[str]]]  # each cell's name and lines, by its file name
     uses_shell: bool
@@ -52,7 +52,7 @@ class Manifest:
 class Copy:
     """The kernel's side. `file` exists from the start, so that a process can inherit it before it is written."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: CellStart) -> None:
         self.file = _file_in_memory()
         self.shared: list[Any] = []
         self.read: set[str] = set()  # the variables that the cell's code reads
@@ -65,10 +65,10 @@ class Copy:
     def write(self, values: dict[str, Any], to_host: bool, in_kernel: bool, check: Callable[[], None]) -> Manifest:
         """`values` are copied along with the variables. `check` is called often, and may raise."""
         start = self._start
-        assert start.outline
+        assert start.initial_state
         self._free_bytes = machine.describe().memory_free_bytes
         with _collector_paused(), ExitStack() as stack:
-            rewound = rewind(start.outline, start.cell.namespace, to_host)
+            rewound = rewind(start.initial_state, start.cell.namespace, to_host)
             try:
                 pickler = self._pickle(rewound, values, in_kernel, check, stack, flat=False)
             except (RuntimeError, pickle.PicklingError):  # too deep, or a thread changed a container meanwhile
@@ -130,7 +130,7 @@ class Copy:
             while True:
                 imported = (reach.imported | pickler.code.imported) & copyable.keys()
                 if "get_ipython" in reach.read:  # a script may import any of them
-                    imported |= {name for name in copyable if package_of(name) in packages_in(namespace)}
+                    imported |= {name for name in copyable if top_level_package(name) in packages_in(namespace)}
                 if not names and imported <= done:
                     return
                 for module in sorted(imported - done):
@@ -145,12 +145,12 @@ class Copy:
             dump("value", name, value)
         dump_all_that_is_named()
         earlier = [source for source in start.cell.sources().values() if source.strip() != start.cell.source.strip()]
-        state = libraries.collect(namespace, start.cell.source, earlier, list(pickler.code.modules.values()))
+        state = library_state.collect(namespace, start.cell.source, earlier, list(pickler.code.modules.values()))
         dump("libraries", "a library's setting", state)
         dump_all_that_is_named()
         pickler.dump(("end", ""))
         self.read = reach.read
-        pickler.code.packages.update(map(package_of, reach.imported | pickler.code.imported))
+        pickler.code.packages.update(map(top_level_package, reach.imported | pickler.code.imported))
         return pickler
 
     def close(self) -> None:
@@ -209,7 +209,7 @@ def _collector_paused() -> Iterator[None]:
 class Loaded:
     """One fresh copy."""
 
-    parts: Loading
+    parts: LoadContext
     program: Program
     values: dict[str, Any]
     libraries: LibraryState
@@ -220,18 +220,18 @@ class _Unpickler(pickle.Unpickler):
         try:
             found = super().find_class(module, name)
         except (ImportError, AttributeError) as error:
-            variable = loading.current.get().variable
+            variable = load_context.current.get().variable
             raise NeedsKernel(f"`{variable}` needs {module}.{name}, which another process cannot import") from error
-        return loading.current.get().redirected(found)
+        return load_context.current.get().redirected(found)
 
 
 def load(file: IO[bytes], manifest: Manifest, shared: list[Any], redirected: Callable[[Any], Any]) -> Loaded:
     """Load a copy, and make its notebook this process's `__main__`."""
-    parts = Loading(BufferReader(file, manifest.layout), shared, redirected)
+    parts = LoadContext(BufferReader(file, manifest.layout), shared, redirected)
     vars(parts.main)["__builtins__"] = builtins
     sys.modules["__main__"] = parts.main
     found: dict[str, dict[str, Any]] = {"variable": vars(parts.main)}
-    token = loading.current.set(parts)
+    token = load_context.current.set(parts)
     try:
         with _collector_paused():
             for kind, name, value in _records(parts):
@@ -248,13 +248,13 @@ def load(file: IO[bytes], manifest: Manifest, shared: list[Any], redirected: Cal
     except Exception as error:
         raise Refused(_not_copied(parts.variable or "a variable", error)) from error
     finally:
-        loading.current.reset(token)
+        load_context.current.reset(token)
     [program] = found["program"].values()
-    [library_state] = found["libraries"].values()
-    return Loaded(parts, program, found.get("value", {}), library_state)
+    [libraries] = found["libraries"].values()
+    return Loaded(parts, program, found.get("value", {}), libraries)
 
 
-def _records(parts: Loading) -> Iterator[tuple[str, str, Any]]:
+def _records(parts: LoadContext) -> Iterator[tuple[str, str, Any]]:
     unpickler = _Unpickler(parts.buffers.memory)
     while True:
         kind, parts.variable = unpickler.load()

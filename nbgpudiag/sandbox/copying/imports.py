@@ -6,7 +6,7 @@ import sys
 import types
 from typing import Any
 
-from nbgpudiag.sandbox.copying.code import package_of
+from nbgpudiag.sandbox.copying.definitions import top_level_package
 from nbgpudiag.sandbox.state.reach import is_shell_name
 from nbgpudiag.sandbox.user_objects import is_users, users_modules
 
@@ -21,9 +21,9 @@ def packages_in(variables: dict[str, Any]) -> set[str]:
         if is_shell_name(name):
             continue
         if issubclass(type(value), types.ModuleType):
-            packages.add(package_of(vars(value).get("__name__")))
+            packages.add(top_level_package(vars(value).get("__name__")))
         elif issubclass(type(value), type | types.FunctionType):
-            packages.add(package_of(value.__module__))
+            packages.add(top_level_package(value.__module__))
     return packages
 
 
@@ -34,9 +34,9 @@ def modules_to_import(namespace: dict[str, Any], packages: set[str] | None = Non
     """
     wanted = {"torch", *packages_in(namespace), *(packages or ())}
     for name, module in users_modules().items():
-        if package_of(name) in wanted:
+        if top_level_package(name) in wanted:
             wanted |= packages_in(vars(module))
     wanted -= _KERNELS_OWN
-    names = [name for name in sys.modules.copy() if package_of(name) in wanted and not is_users(name)]
+    names = [name for name in sys.modules.copy() if top_level_package(name) in wanted and not is_users(name)]
     # PyTorch imports its private parts when it needs them. Every optimizer needs Dynamo, which takes seconds.
     return [name for name in names if not name.startswith("torch._") or name == "torch._dynamo"]

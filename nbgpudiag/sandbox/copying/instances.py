@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.placeholder import Placeholder, class_name, needs_kernel
+from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.placeholder import Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.user_objects import is_users
@@ -65,7 +65,7 @@ def _make_attribute_dict(cls: type) -> Any:
 
 def _register(value: Any) -> None:
     cls: Any = type(value)
-    current = loading.current.get()
+    current = load_context.current.get()
     if issubclass(cls, torch.utils.data.DataLoader):
         current.loaders.append((current.variable, value))
     elif issubclass(cls, torch.optim.Optimizer):
@@ -105,7 +105,7 @@ def _rebuild(name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) ->
     except (MemoryError, torch.cuda.OutOfMemoryError):
         raise
     except Exception:
-        return Placeholder(needs_kernel(loading.current.get().variable, name))
+        return Placeholder(needs_kernel(load_context.current.get().variable, name))
     _register(value)
     return value
 
@@ -124,4 +124,4 @@ def _set_state(value: Any, state: Any) -> None:
     except (MemoryError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
-        raise needs_kernel(loading.current.get().variable, class_name(cls)) from error
+        raise needs_kernel(load_context.current.get().variable, class_name(cls)) from error

@@ -18,14 +18,14 @@ import cloudpickle
 import numpy as np
 import torch
 
-from nbgpudiag.sandbox.copying import handles, instances, libraries, loading, uncopyable
+from nbgpudiag.sandbox.copying import instances, library_objects, load_context, stdlib_objects, uncopyable
 from nbgpudiag.sandbox.copying.buffers import BufferWriter
-from nbgpudiag.sandbox.copying.code import CodeReducer, package_of
-from nbgpudiag.sandbox.copying.placeholder import Missing, Placeholder, class_name, needs_kernel
+from nbgpudiag.sandbox.copying.definitions import CodeReducer, top_level_package
 from nbgpudiag.sandbox.copying.tensors import TensorReducer
 from nbgpudiag.sandbox.errors import Ended, Refused
+from nbgpudiag.sandbox.placeholder import Missing, Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
-from nbgpudiag.sandbox.state.libraries import Place, library_modules
+from nbgpudiag.sandbox.state.library_state import Place, library_modules
 from nbgpudiag.sandbox.state.rewind import Rewound
 from nbgpudiag.sandbox.user_objects import is_users
 
@@ -116,13 +116,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _as_usual
         reduce = self._choose_for_instances(cls)
         if hasattr(cls, "flush") or cls.__name__ == "DisableOnWriteError":
-            return lambda value: handles.reduce_stream(value) or reduce(value)
+            return lambda value: stdlib_objects.reduce_stream(value) or reduce(value)
         return reduce
 
     def _choose_for_instances(self, cls: type) -> Reducer:
-        if special := libraries.reducer_for(cls):
+        if special := library_objects.reducer_for(cls):
             return special
-        if special := handles.reducer_for(cls):
+        if special := stdlib_objects.reducer_for(cls):
             return lambda value: self._constant(value) or special(value)
         if cls in self._dispatch_table:
             return _as_usual
@@ -137,7 +137,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if original := vars(function).get("diverted_from"):  # left over from a rerun inside the kernel
             return _same, (original,)
         reduced = self.code.function(function)
-        return reduced if reduced is NotImplemented else libraries.compiled_function(function) or reduced
+        return reduced if reduced is NotImplemented else library_objects.compiled_function(function) or reduced
 
     def _raw(self, value: Any) -> Any:
         reduced = instances.raw(value, self._earlier.get(id(value)) or contents.read(value))
@@ -159,7 +159,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if package not in self._constants:
             found = self._constants[package] = {}
             for module, variables in self._libraries.items():
-                if package_of(module) in _NO_CONSTANTS or package not in (package_of(module), "builtins"):
+                if top_level_package(module) in _NO_CONSTANTS or package not in (top_level_package(module), "builtins"):
                     continue
                 for name, value in variables.items():
                     if package != "builtins" or type(value) in _SENTINELS:
@@ -174,7 +174,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """By name, for a library's sentinel or singleton, which the library recognizes by its identity."""
         cls = type(value)
         home = getattr(value, "__module__", None) if hasattr(cls, "cache_info") else cls.__module__
-        places = self._constants_of("builtins" if cls in _SENTINELS else package_of(home)).get(id(value))
+        places = self._constants_of("builtins" if cls in _SENTINELS else top_level_package(home)).get(id(value))
         return (_find_constant, (places, class_name(cls))) if places else None
 
     def _without_copy(self, value: Any) -> Any:
@@ -201,7 +201,7 @@ def _same(value: Any) -> Any:
 
 
 def _find_shared(number: int) -> Any:
-    return loading.current.get().shared[number]
+    return load_context.current.get().shared[number]
 
 
 def _find_constant(places: list[Place], name: str) -> Any:
@@ -211,4 +211,4 @@ def _find_constant(places: list[Place], name: str) -> Any:
                 return value
         except (ImportError, AttributeError):
             continue
-    return Placeholder(needs_kernel(loading.current.get().variable, name))
+    return Placeholder(needs_kernel(load_context.current.get().variable, name))

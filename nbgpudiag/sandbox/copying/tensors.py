@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbgpudiag.sandbox.copying import loading
+from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.buffers import BufferWriter, FileRange, as_bytes, map_privately
 from nbgpudiag.sandbox.state import contents
 
@@ -101,11 +101,11 @@ def _make_empty_storage(device: torch.device) -> torch.UntypedStorage:
 
 
 def _make_gpu_storage(number: int, size_bytes: int, device: torch.device) -> torch.UntypedStorage:
-    return loading.current.get().buffers.gpu(number, size_bytes, device)
+    return load_context.current.get().buffers.gpu(number, size_bytes, device)
 
 
 def _make_host_storage(where: int | FileRange, size_bytes: int, pinned: bool, shared: bool) -> torch.UntypedStorage:
-    memory, must_stay = loading.current.get().buffers.host(where, size_bytes)
+    memory, must_stay = load_context.current.get().buffers.host(where, size_bytes)
     data = torch.frombuffer(memory, dtype=torch.uint8)
     if pinned:
         data = data.pin_memory()
@@ -141,7 +141,7 @@ def _make_tensor(
     if not is_leaf:  # its graph is not copied; like the original, it may be changed in place
         with torch.enable_grad():
             tensor = tensor.clone()
-    loading.current.get().tensors.append(tensor)
+    load_context.current.get().tensors.append(tensor)
     return tensor
 
 
@@ -160,7 +160,7 @@ def _make_array(
     cls: type[np.ndarray[Any, Any]], where: int | FileRange, size_bytes: int, view: tuple[Any, ...], writeable: bool
 ) -> np.ndarray[Any, Any]:
     shape, dtype, offset, strides = view
-    memory, must_stay = loading.current.get().buffers.host(where, size_bytes)
+    memory, must_stay = load_context.current.get().buffers.host(where, size_bytes)
     array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, memory, offset, strides)
     if size_bytes <= OWN_MEMORY_BYTES and not must_stay and array.nbytes <= size_bytes:
         array = array.copy(order="K")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.sandbox.copying.placeholder import class_name
+from nbgpudiag.sandbox.placeholder import class_name
 from nbgpudiag.sandbox.state import contents
 
 MOST_REFERENTS = 20_000  # looked at in an object, for weights that sharing it would expose

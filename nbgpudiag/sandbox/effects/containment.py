@@ -20,7 +20,7 @@ from typing import Any
 import wrapt
 
 from nbgpudiag.runtime.patches import Patches
-from nbgpudiag.sandbox.effects import file_functions, loggers, native_files, network, programs
+from nbgpudiag.sandbox.effects import file_functions, loggers, native_files, network, subprocesses
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS, WRITING, FileView, Overlay
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, divert, inside, refuse, users_line
 from nbgpudiag.sandbox.scratch import Scratch
@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 _TWO_PATHS = ("os.rename", "os.link", "os.symlink")
 _ONE_PATH = ("remove", "mkdir", "rmdir", "truncate", "chmod", "chown", "utime", "setxattr", "removexattr")
 _FILE_EVENTS = {"open", *_TWO_PATHS, *(f"os.{name}" for name in _ONE_PATH)}
-_WATCHED_EVENTS = {*_FILE_EVENTS, *programs.EVENTS, "socket.connect"}
+_WATCHED_EVENTS = {*_FILE_EVENTS, *subprocesses.EVENTS, "socket.connect"}
 # They define the originals, which the import system and the overlay call directly.
 _UNTOUCHED = ("posix", "nt", "_io", "_sqlite3", file_functions.__name__)
 _COVERED_MODULES = sorted(
@@ -187,8 +187,8 @@ class Containment:
 
     def check(self, event: str, arguments: tuple[Any, ...]) -> None:
         """An audit event of the rerun's. A change to a file that gets here went round the overlay."""
-        if event in programs.EVENTS:
-            programs.check(event, arguments)
+        if event in subprocesses.EVENTS:
+            subprocesses.check(event, arguments)
         elif event == "socket.connect":
             network.check_connection(*arguments, self._ports, str(self.scratch.folder))  # type: ignore[call-arg]
         elif event != "open" or arguments[2] & WRITING:

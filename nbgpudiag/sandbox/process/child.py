@@ -20,7 +20,7 @@ from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.errors import Crashed
 from nbgpudiag.sandbox.process import main, supervisor
-from nbgpudiag.sandbox.process.main import Launch
+from nbgpudiag.sandbox.process.main import LaunchOptions
 from nbgpudiag.sandbox.rerun import Answer, Rerun
 from nbgpudiag.sandbox.scratch import Scratch
 
@@ -82,7 +82,9 @@ class Supervisor:
 class Child:
     """It starts importing at once, while the kernel writes the copy."""
 
-    def __init__(self, launch: Launch, copy_file: IO[bytes], environment: dict[str, str], deadline: Deadline) -> None:
+    def __init__(
+        self, launch: LaunchOptions, copy_file: IO[bytes], environment: dict[str, str], deadline: Deadline
+    ) -> None:
         self._scratch = launch.scratch
         self._deadline = deadline
         self._is_starting_cuda = False

@@ -29,7 +29,7 @@ _SIGNAL_ON_PARENTS_DEATH = 1  # PR_SET_PDEATHSIG
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchOptions:
     """The kernel's first message. The second is the manifest, and each later one a task."""
 
     scratch: Scratch
@@ -61,7 +61,7 @@ def _receive(connection: Connection) -> Any:
 
 def main(channel: int, copy_file: int) -> None:
     connection = Connection(channel)
-    launch: Launch = _receive(connection)
+    launch: LaunchOptions = _receive(connection)
     sys.dont_write_bytecode = True
     tempfile.tempdir = str(launch.scratch.folder.parent)  # under confinement it would find none to write to
     _protect_the_kernel()
@@ -98,7 +98,7 @@ def _reserve_descriptors(open_files: dict[int, str | None]) -> None:
             os.close(descriptor)
 
 
-def _start_cuda(launch: Launch, connection: Connection) -> None:
+def _start_cuda(launch: LaunchOptions, connection: Connection) -> None:
     if launch.gpu is None:
         return
     import torch
@@ -117,7 +117,7 @@ def _import(modules: Iterable[str]) -> None:
                 importlib.import_module(name)
 
 
-def _serve(launch: Launch, connection: Connection, copy_file: int) -> None:
+def _serve(launch: LaunchOptions, connection: Connection, copy_file: int) -> None:
     caches = compiler_caches.private_folders(launch.caches, launch.scratch.compiler_caches)
     os.environ.update(caches)
     # The paths of its sockets are limited to about a hundred characters, so it gets no folder of its own.

@@ -1,4 +1,4 @@
-"""Works out from an outline how the variables looked at the cell's start. The user's objects are only read."""
+"""Works out from an initial state how the variables looked at the cell's start. The user's objects are only read."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbgpudiag.sandbox.copying.placeholder import Missing
+from nbgpudiag.sandbox.placeholder import Missing
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
-from nbgpudiag.sandbox.state.outline import Layout, Note, Outline, read_any
+from nbgpudiag.sandbox.state.initial_state import ArrayLayout, InitialState, SavedObject, read_any
 from nbgpudiag.sandbox.state.spool import Spooled
 
 _NOTHING: Any = object()
@@ -34,23 +34,23 @@ class Rewound:
 class LostParameter:
     """Stands for the weights of a layer that the cell has replaced. A copy has fresh ones of the same shape."""
 
-    layout: Layout
+    layout: ArrayLayout
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _fresh_parameter, (self.layout,)
 
 
-def _fresh_parameter(layout: Layout) -> torch.nn.Parameter:
+def _fresh_parameter(layout: ArrayLayout) -> torch.nn.Parameter:
     values = (torch.randn(layout.shape) * LOST_WEIGHT_SCALE).to(layout.device, layout.dtype)
     return torch.nn.Parameter(values, layout.requires_grad)
 
 
-def rewind(outline: Outline, namespace: dict[str, Any], to_host: bool) -> Rewound:
+def rewind(initial_state: InitialState, namespace: dict[str, Any], to_host: bool) -> Rewound:
     """With `to_host`, tensors that have moved to a GPU since the start count as being on the CPU again."""
     reader = _Reader(to_host)
-    for name, note in outline.variables.items():
+    for name, note in initial_state.variables.items():
         reader.result.variables[name] = reader.value(note, namespace.get(name, _NOTHING))
-    for note in outline.modules.values():
+    for note in initial_state.modules.values():
         reader.value(note, _NOTHING)
     reader.finish()
     return reader.result
@@ -62,14 +62,14 @@ class _Reader:
     def __init__(self, to_host: bool) -> None:
         self.result = Rewound()
         self._to_host = to_host
-        self._found: dict[Note, Any] = {}
-        self._pending: deque[tuple[Note, Any, Any, bool]] = deque()
+        self._found: dict[SavedObject, Any] = {}
+        self._pending: deque[tuple[SavedObject, Any, Any, bool]] = deque()
         self._optimizers: list[tuple[dict[str, Any], Any]] = []
         self._rebuilt: list[tuple[Any, Contents]] = []
 
     def value(self, note: Any, now: Any) -> Any:
         """What `note` stands for. `now` is what stands in the same place today."""
-        if type(note) is not Note:
+        if type(note) is not SavedObject:
             return note
         if note not in self._found:
             found = self._find(note, now)
@@ -81,7 +81,7 @@ class _Reader:
             self._found[note] = found
         return self._found[note]
 
-    def _find(self, note: Note, now: Any) -> Any:
+    def _find(self, note: SavedObject, now: Any) -> Any:
         if isinstance(note.saved, Spooled):
             return note.saved.load()
         if note.saved is not None:
@@ -117,7 +117,7 @@ class _Reader:
             return cls(*parts) if callable(parts[0]) else parts[0]
         return tuple.__new__(cls, parts) if contents.native_base(cls) is tuple else cls(parts)
 
-    def _numbers(self, note: Note, cls: type, now: Any) -> Any:
+    def _numbers(self, note: SavedObject, cls: type, now: Any) -> Any:
         layout = note.layout
         family = np.ndarray if issubclass(cls, np.ndarray) else torch.Tensor
         fits = issubclass(type(now), family) and (not layout or id(now) == note.address or now.shape == layout.shape)
@@ -144,7 +144,7 @@ class _Reader:
         for target, found in self._rebuilt:
             contents.fill(target, found)
 
-    def _contents(self, note: Note, target: Any, now: Any) -> Contents:
+    def _contents(self, note: SavedObject, target: Any, now: Any) -> Contents:
         assert note.contents
         _, attributes, items = note.contents
         today = read_any(now) if type(now) is type(target) else Contents(object, {})
@@ -162,7 +162,7 @@ def _by_key(items: dict[Any, Any] | list[Any] | None) -> dict[Any, Any]:
     return items if isinstance(items, dict) else dict(enumerate(items or ()))
 
 
-def _has_saved_values(note: Note, now: Any) -> bool:
+def _has_saved_values(note: SavedObject, now: Any) -> bool:
     """Whether a small array or tensor is unchanged. It is then copied itself, with what shares its memory."""
     saved: Any = note.saved
     if note.layout is None or id(now) != note.address or type(now) is not type(saved):

@@ -17,8 +17,7 @@ from nbgpudiag.record.totals import whole
 from nbgpudiag.whatif import obstacles, step_model
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
-from nbgpudiag.whatif.changes.device import Device
-from nbgpudiag.whatif.changes.loading import (
+from nbgpudiag.whatif.changes.data_loading import (
     CachedBatch,
     NumWorkers,
     PersistentWorkers,
@@ -26,6 +25,7 @@ from nbgpudiag.whatif.changes.loading import (
     PrefetchFactor,
     shared_memory_obstacle,
 )
+from nbgpudiag.whatif.changes.device import OnCpu
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.variables import Variables
@@ -68,7 +68,7 @@ ALL: tuple[Change, ...] = (
     MixedPrecision(),
     TF32(),
     CudnnBenchmark(),
-    Device(),
+    OnCpu(),
     Variables(),
 )
 _BY_KEY = {change.key: change for change in ALL}

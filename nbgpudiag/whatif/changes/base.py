@@ -14,10 +14,10 @@ import torch
 from nbgpudiag.diagnose.predict import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
-from nbgpudiag.whatif.loaders import Loaders, Replace
+from nbgpudiag.whatif.loader_overrides import Loaders, Replace
 from nbgpudiag.whatif.obstacles import Blocked
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 Changes = Mapping[str, Any]  # values by key, such as {"num_workers": 4}
 
@@ -123,7 +123,7 @@ class Change(ABC):
         """Say why the first round shows that the change did not reach the loop. The batches are samples a step."""
         return None
 
-    def predict(self, value: Any, step: Step, record: Record) -> Step | None:
+    def predict(self, value: Any, step: StepModel, record: Record) -> StepModel | None:
         """Return the modelled step with the change made, or None if nothing can be predicted with it."""
         return step
 

@@ -16,7 +16,7 @@ from nbgpudiag.record.units import number
 from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
 from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 # Estimates of what a step costs whatever its batch size.
 COPY_LATENCY_S = 1e-4
@@ -52,7 +52,7 @@ class BatchSize(LoaderCount):
     def step_growth(self, value: int, record: Record) -> float:
         return value / (batch_size_of(record) or 1)
 
-    def predict(self, value: int, step: Step, record: Record) -> Step:
+    def predict(self, value: int, step: StepModel, record: Record) -> StepModel:
         times = value / (self.current(record) or step.samples)
         fixed_copying_s = min(step.copying_s, COPY_LATENCY_S)
         fixed_kernels_s = min(step.kernels_s, step.launching_s * KERNEL_FLOOR)

@@ -12,9 +12,9 @@ import torch
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.whatif.changes.base import Button, Change, Setup, has_finding
-from nbgpudiag.whatif.changes.loading import PinMemory
+from nbgpudiag.whatif.changes.data_loading import PinMemory
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
-from nbgpudiag.whatif.step_model import Step, cpu_arithmetic_s
+from nbgpudiag.whatif.step_model import StepModel, cpu_arithmetic_s
 
 TINY_PARAMETERS = 1_000_000  # up to about here a CPU can keep up with a GPU that waits for Python
 # Estimates for the prediction.
@@ -24,7 +24,7 @@ DISPATCH_SHARE = 0.6  # of the time to launch a kernel, the part that a CPU oper
 _DEVICE_ASSIGNMENT = re.compile(r"""\s*(\w*device\w*)\s*=.*["']cuda""", re.IGNORECASE)
 
 
-class Device(Change):
+class OnCpu(Change):
     key = "device"
     needs_gpu = True
     runs_on_cpu = True
@@ -37,7 +37,7 @@ class Device(Change):
     def label(self, value: str, record: Record) -> str:
         return "on the CPU"
 
-    def predict(self, value: str, step: Step, record: Record) -> Step:
+    def predict(self, value: str, step: StepModel, record: Record) -> StepModel:
         arithmetic_s = max(cpu_arithmetic_s(record, step.samples), step.kernels_s * LEAST_SLOWDOWN)
         return replace(step, on_gpu=False, kernels_s=arithmetic_s, launching_s=step.launching_s * DISPATCH_SHARE)
 

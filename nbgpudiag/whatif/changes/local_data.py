@@ -8,7 +8,7 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.whatif.changes.base import Button, SearchState, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 OPEN_S = 1e-4  # a round figure for the CPU time that a network file system adds to a file
 
@@ -18,7 +18,7 @@ class LocalData(Switch):
     noun = "local data"
     tuned_first = True  # it removes the waiting that would make many workers look best
 
-    def predict(self, value: bool, step: Step, record: Record) -> Step:
+    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         if not value:
             return step
         saved_s = min(OPEN_S * step.files, step.making_s / 2)  # decoding and collating remain

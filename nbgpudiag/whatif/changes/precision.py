@@ -14,7 +14,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.whatif import autocast
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
 # Round figures for a model's kernels as a whole, on a GPU with tensor cores.
@@ -43,7 +43,7 @@ class MixedPrecision(Switch):
             note += " float16 also needs a GradScaler, whose small cost is not included."
         return note
 
-    def predict(self, value: bool | str, step: Step, record: Record) -> Step:
+    def predict(self, value: bool | str, step: StepModel, record: Record) -> StepModel:
         if not value or step.autocast:
             return step
         kernels_s = step.kernels_s / HALF_GAIN
@@ -102,7 +102,7 @@ class TF32(Switch):
             "Try amp=True instead."
         )
 
-    def predict(self, value: bool, step: Step, record: Record) -> Step | None:
+    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel | None:
         if value and _lacks_tf32(record):
             return None
         if not value or step.autocast:

@@ -11,7 +11,7 @@ from nbgpudiag.record.model import Location, Record
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.changes.base import Change, Setup
 from nbgpudiag.whatif.source_edit import Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 LONGEST_VALUE = 40  # characters, so that a label fits on a line
 
@@ -29,7 +29,7 @@ class Variables(Change):
     def label(self, value: dict[str, Any], record: Record) -> str:
         return ", ".join(f"{name} = {_short(given)}" for name, given in value.items())
 
-    def predict(self, value: dict[str, Any], step: Step, record: Record) -> None:
+    def predict(self, value: dict[str, Any], step: StepModel, record: Record) -> None:
         return None
 
     def values(self, value: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from nbgpudiag.sandbox.copying.buffers import BufferReader
 
 
 @dataclass
-class Loading:
+class LoadContext:
     """One fresh copy, while it is loaded and afterwards."""
 
     buffers: BufferReader
@@ -30,4 +30,4 @@ class Loading:
     last_steps: list[Callable[[], object]] = field(default_factory=list)  # need every object to be complete
 
 
-current: ContextVar[Loading] = ContextVar("loading")
+current: ContextVar[LoadContext] = ContextVar("loading")

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from nbgpudiag.sandbox.program import Program
-from nbgpudiag.sandbox.state.outline import SHORT_TEXT, Note, Outline
+from nbgpudiag.sandbox.state.initial_state import SHORT_TEXT, InitialState, SavedObject
 from nbgpudiag.sandbox.state.settings import Settings
 
 
-class Cell(Protocol):
+class RerunnableCell(Protocol):
     """A cell that can be run again."""
 
     @property
@@ -54,24 +54,24 @@ class Needs:
     startup_s: float = 0.0  # the longest that it took to reach the first rerun
 
 
-class Start:
+class CellStart:
     """Entered around the profiled run, before the recorder. Whatever goes wrong here costs only the reruns."""
 
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: RerunnableCell) -> None:
         self.cell = cell
-        self.outline: Outline | None = None
-        self.fault = "the cell has not run"  # why there is no outline
+        self.initial_state: InitialState | None = None
+        self.fault = "the cell has not run"  # why there is no initial state
         self.created: set[str] = set()  # the variables that the run made
         self.needs = Needs()
         self._left: dict[str, Callable[[Any], bool]] = {}  # recognizes the values that the run left
 
-    def __enter__(self) -> Start:
+    def __enter__(self) -> CellStart:
         self.time = time.time()
         self._bound = set(self.cell.namespace)
         try:
             self.code = compile(self.cell.source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
             self.settings = Settings.current()
-            self.outline = Outline.of(self.cell.namespace, self.code)
+            self.initial_state = InitialState.of(self.cell.namespace, self.code)
         except Exception as error:
             self.fault = f"{type(error).__name__}: {error}"
         return self
@@ -79,9 +79,9 @@ class Start:
     def __exit__(self, *_: object) -> None:
         namespace = self.cell.namespace
         self.created = namespace.keys() - self._bound
-        if self.outline:
+        if self.initial_state:
             with suppress(Exception):
-                names = sorted(self.outline.read_only & namespace.keys())
+                names = sorted(self.initial_state.read_only & namespace.keys())
                 self._left = {name: _recognizer(namespace[name]) for name in names}
 
     def plain_names(self) -> list[str]:
@@ -90,11 +90,13 @@ class Start:
 
     def rebound_values(self) -> list[str]:
         """The variables that have been rebound since the run, and whose old value is kept in full."""
-        return [name for name in self._moved() if name in self.cell.namespace and type(self._noted(name)) is not Note]
+        return [
+            name for name in self._moved() if name in self.cell.namespace and type(self._noted(name)) is not SavedObject
+        ]
 
     def obstacle(self) -> str | None:
         """Why the cell cannot be rerun, as far as that is known without trying."""
-        if self.outline is None:
+        if self.initial_state is None:
             return f"The cell's starting state could not be kept ({self.fault}). Please report this as a bug."
         kept = self.rebound_values()
         lost = [name for name in self._moved() if name not in kept]
@@ -107,8 +109,8 @@ class Start:
         )
 
     def _noted(self, name: str) -> Any:
-        assert self.outline
-        return self.outline.variables[name]
+        assert self.initial_state
+        return self.initial_state.variables[name]
 
     def _moved(self) -> list[str]:
         namespace = self.cell.namespace
@@ -123,7 +125,7 @@ def _recognizer(value: Any) -> Callable[[Any], bool]:
     if cls in (str, bytes) and len(value) <= SHORT_TEXT:
         digest = hash(value)
         return lambda other: type(other) is cls and hash(other) == digest
-    if not issubclass(cls, torch.Tensor | np.ndarray):  # see `outline` on weak references to these
+    if not issubclass(cls, torch.Tensor | np.ndarray):  # see `initial_state` on weak references to these
         with suppress(TypeError):
             reference = weakref.ref(value)
             return lambda other: reference() is other

@@ -33,10 +33,10 @@ from nbgpudiag.whatif.changes.base import (
     has_finding,
 )
 from nbgpudiag.whatif.changes.local_data import LocalData
-from nbgpudiag.whatif.loaders import DEFAULT_PREFETCH
+from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
 from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
-from nbgpudiag.whatif.step_model import Step
+from nbgpudiag.whatif.step_model import StepModel
 
 # Round figures for a current server.
 PINNED_GAIN = 2.2  # a pinned copy over a pageable one
@@ -58,7 +58,7 @@ class NumWorkers(LoaderCount):
             kinds.add(Blocked.SEVERAL_WORKERS)
         return kinds
 
-    def predict(self, value: int, step: Step, record: Record) -> Step:
+    def predict(self, value: int, step: StepModel, record: Record) -> StepModel:
         return replace(step, workers=value)
 
     def offer(self, report: Report) -> Button:
@@ -131,7 +131,7 @@ class PersistentWorkers(Switch, LoaderArgument):
     def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
         return _lacks_workers(self.key, record, changes) if value else None
 
-    def predict(self, value: bool, step: Step, record: Record) -> Step:
+    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         return replace(step, persistent=value)
 
     def offer(self, report: Report) -> Button | None:
@@ -159,7 +159,7 @@ class PinMemory(Switch, LoaderArgument):
     def blocked_by(self, value: bool, workers_now: int) -> set[Blocked]:
         return {Blocked.PINNING} if value else set()
 
-    def predict(self, value: bool, step: Step, record: Record) -> Step:
+    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         loader = main_loader(record)
         if not value or loader is None:
             return step
@@ -205,7 +205,7 @@ class CachedBatch(Switch):
     def label(self, value: bool, record: Record) -> str:
         return self.noun if value else "loading"
 
-    def predict(self, value: bool, step: Step, record: Record) -> Step:
+    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0) if value else step
 
     def offer(self, report: Report) -> Button:
@@ -216,7 +216,7 @@ class CachedBatch(Switch):
             return
         recorded = main_loader(setup.record)
         setup.loaders.override(NumWorkers.key, 0)
-        setup.loaders.reading = None  # one batch is read, so the unread rows are left for other reruns
+        setup.loaders.rows_read = None  # one batch is read, so the unread rows are left for other reruns
         setup.loaders.on_start.append(partial(_repeat_first_batch, recorded.batches if recorded else 0))
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.placeholder import Placeholder, class_name
+from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.effects import loggers
 from nbgpudiag.sandbox.errors import NeedsKernel
+from nbgpudiag.sandbox.placeholder import Placeholder, class_name
 from nbgpudiag.sandbox.state import contents
 
 Reduced = tuple[Any, ...]
@@ -123,7 +123,7 @@ def _hdf5_object(value: Any) -> Reduced | None:
 
 def _open_hdf5(path: str, name: str | None) -> Any:
     file = importlib.import_module("h5py").File(path, "r")
-    loading.current.get().files.append(file)
+    load_context.current.get().files.append(file)
     return file if name is None else file[name]
 
 

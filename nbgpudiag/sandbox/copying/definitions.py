@@ -14,7 +14,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from nbgpudiag.sandbox.copying import loading
+from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.state.reach import names_in
@@ -29,15 +29,16 @@ _TRACKING_ID = -2  # its place among the arguments of cloudpickle's functions th
 def copied_modules() -> dict[str, types.ModuleType]:
     """The user's modules that are copied as they are in memory. Their files may have been edited since."""
     modules = users_modules()
-    sizes = Counter(package_of(name) for name in modules)
+    sizes = Counter(top_level_package(name) for name in modules)
     imported = {package for package, count in sizes.items() if count > MOST_MODULES}
     for name, module in modules.items():
         if type(module) is not types.ModuleType or not (vars(module).get("__file__") or ".py").endswith(".py"):
-            imported.add(package_of(name))
-    return {name: module for name, module in modules.items() if package_of(name) not in imported}
+            imported.add(top_level_package(name))
+    return {name: module for name, module in modules.items() if top_level_package(name) not in imported}
 
 
-def package_of(module: object) -> str:
+def top_level_package(module: object) -> str:
+    """Return the first part of a module's name: "torch" for "torch.nn"."""
     return str(module).partition(".")[0]
 
 
@@ -69,7 +70,7 @@ class CodeReducer:
             return _notebook, ()
         name = str(members.get("__name__"))
         if not self.is_copied(name) and sys.modules[name] is module:
-            self.packages.add(package_of(name))
+            self.packages.add(top_level_package(name))
             return importlib.import_module, (name,)
         is_imported = self._copyable.get(name) is module
         if is_imported:
@@ -90,7 +91,7 @@ class CodeReducer:
         """None for a native class that has no name to be imported by."""
         is_native = not cls.__flags__ & contents.HEAP_TYPE or _is_unnamed_native(type(cls))
         if is_native or not self.is_copied(cls.__module__):
-            self.packages.add(package_of(cls.__module__))
+            self.packages.add(top_level_package(cls.__module__))
             if _is_importable(cls):
                 return NotImplemented
             if is_native:
@@ -104,7 +105,7 @@ class CodeReducer:
 
     def function(self, function: types.FunctionType) -> Any:
         if not self.is_copied(function.__module__) and _is_importable(function) and not self._is_patch(function):
-            self.packages.add(package_of(function.__module__))
+            self.packages.add(top_level_package(function.__module__))
             return NotImplemented
         attributes = vars(function)
         if earlier := self._earlier.get(id(function)):
@@ -157,7 +158,7 @@ def _is_unnamed_native(cls: type) -> bool:
 
 
 def _notebook() -> types.ModuleType:
-    return loading.current.get().main
+    return load_context.current.get().main
 
 
 def _make_module(name: str, is_imported: bool) -> types.ModuleType:
@@ -176,7 +177,7 @@ def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, 
     (members, slots), cls.__qualname__, _ = state
     hooks = ("__new__", "__init__", "__prepare__") if issubclass(cls, type) else ("__init_subclass__",)
     for name in members.keys() & hooks:
-        loading.current.get().last_steps.append(functools.partial(setattr, cls, name, members.pop(name)))
+        load_context.current.get().last_steps.append(functools.partial(setattr, cls, name, members.pop(name)))
     fill(cls, (members, slots))
 
 

@@ -38,7 +38,7 @@ READY_SHARE = 0.25  # or within this share of a step
 
 
 @dataclass
-class Reading:
+class RowsRead:
     """Which rows one experiment's reruns have read, where a cache would make reading them again too fast."""
 
     skip: int = 0  # rows at the sampler's start that the profiled run read
@@ -59,7 +59,7 @@ class Loaders:
         self.on_start: list[Callable[[Any, Any], None]] = []  # called with it and each of its new iterators
         self.repeat_short_passes = False
 
-        self.reading: Reading | None = None  # if set, rows that no rerun has read come first
+        self.rows_read: RowsRead | None = None  # if set, rows that no rerun has read come first
         self.replay: list[Any] = []  # if not empty, only these batches of indices are drawn
 
         self.drawn: list[Any] = []  # the batches of indices that were drawn
@@ -276,8 +276,8 @@ class _ReorderedSampler:
         if self._repeat_to and (short_pass := list(batches)):
             full = [batch for batch in short_pass if len(batch) == len(short_pass[0])]
             batches = itertools.islice(itertools.cycle(full), len(self))
-        if self._loaders.reading:
-            batches = self._unread_first(batches, self._loaders.reading)
+        if self._loaders.rows_read:
+            batches = self._unread_first(batches, self._loaders.rows_read)
         return self._remembered(batches)
 
     def _remembered(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -286,23 +286,23 @@ class _ReorderedSampler:
                 self._loaders.drawn.append(batch)
             yield batch
 
-    def _unread_first(self, batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
+    def _unread_first(self, batches: Iterator[Any], rows_read: RowsRead) -> Iterator[Any]:
         postponed = []
         most_postponed = length_of(self) or MOST_POSTPONED
         for batch in batches:
             rows = _rows(batch)
-            if reading.skip > 0:
-                reading.skip -= len(rows)
-                reading.seen.update(rows)
-            seen = [row for row in rows if row in reading.seen]
+            if rows_read.skip > 0:
+                rows_read.skip -= len(rows)
+                rows_read.seen.update(rows)
+            seen = [row for row in rows if row in rows_read.seen]
             if len(seen) <= MOST_SEEN_SHARE * len(rows):
-                reading.seen.update(rows)
+                rows_read.seen.update(rows)
                 yield batch
             else:
                 postponed.append(batch)
                 if len(postponed) >= most_postponed:
                     break
-        reading.ran_out = True
+        rows_read.ran_out = True
         yield from postponed
         yield from batches
 

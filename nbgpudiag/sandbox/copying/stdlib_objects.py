@@ -29,10 +29,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nbgpudiag.sandbox.copying import loading
-from nbgpudiag.sandbox.copying.placeholder import Placeholder
+from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.effects.children import fresh_pool, pool_setup
-from nbgpudiag.sandbox.state.outline import count_arguments
+from nbgpudiag.sandbox.placeholder import Placeholder
+from nbgpudiag.sandbox.state.initial_state import count_arguments
 
 Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Reduced | None]
@@ -69,7 +69,7 @@ def reduce_file(file: Any) -> Reduced | None:
 def _reopen(path: str, text: dict[str, Any] | None, position: int) -> Any:
     file = open(path, "r" if text else "rb", **(text or {}))  # noqa: PTH123, SIM115
     file.seek(position)
-    loading.current.get().files.append(file)
+    load_context.current.get().files.append(file)
     return file
 
 
@@ -82,7 +82,7 @@ def _scratch_file(name: Any, text: dict[str, Any] | None, content: tuple[str, in
             shutil.copyfileobj(original, binary)
         file.seek(content[1])
     binary.raw.name = name
-    loading.current.get().files.append(file)
+    load_context.current.get().files.append(file)
     return file
 
 
@@ -126,7 +126,7 @@ def _weak_proxy(proxy: Any) -> Reduced:
 def _make_weak(make: Callable[[Any], Any], target: Any) -> Any:
     if target is None:
         return weakref.ref(set())  # dead at once
-    loading.current.get().referents.append(target)
+    load_context.current.get().referents.append(target)
     return make(target)
 
 
@@ -136,8 +136,8 @@ def _weak_container(container: Any) -> Reduced:
 
 
 def _fill_weak_container(container: Any, state: tuple[list[Any]]) -> None:
-    loading.current.get().referents.append(state)
-    loading.current.get().last_steps.append(lambda: container.update(state[0]))
+    load_context.current.get().referents.append(state)
+    load_context.current.get().last_steps.append(lambda: container.update(state[0]))
 
 
 def _cached_function(cached: Any) -> Reduced:
@@ -167,7 +167,7 @@ def _builtin(function: Any) -> Any:
 
 
 def _native_method(owner: Any, name: str) -> Any:
-    return owner if isinstance(owner, Placeholder) else loading.current.get().redirected(getattr(owner, name))
+    return owner if isinstance(owner, Placeholder) else load_context.current.get().redirected(getattr(owner, name))
 
 
 def _make_lock() -> Any:

@@ -49,7 +49,7 @@ _NOT_ENTERED = re.compile(
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArrayLayout:
     """A tensor's or array's shape, and a tensor's type of element and device."""
 
     shape: tuple[int, ...]
@@ -58,7 +58,7 @@ class Layout:
     requires_grad: bool = False
 
 
-class Note:
+class SavedObject:
     """One object as the cell found it. In `contents`, mutable objects are notes in their turn."""
 
     __slots__ = ("address", "cls", "contents", "find", "layout", "length", "maxlen", "saved", "variable")
@@ -70,27 +70,27 @@ class Note:
         self.find: Callable[[], Any] | None = None  # gives the object, while that is alive
         self.contents: Contents | None = None
         self.saved: Spooled | Any | None = None  # a copy, where the value itself was kept
-        self.layout: Layout | None = None
+        self.layout: ArrayLayout | None = None
         self.length: int | None = None  # of a long list
         self.maxlen: int | None = None  # of a deque
 
 
 @dataclass(frozen=True)
-class Outline:
+class InitialState:
     variables: dict[str, Any]  # each a Note, or the value itself if that is immutable or a library's
-    modules: dict[str, Note]  # the user's own, by name
+    modules: dict[str, SavedObject]  # the user's own, by name
     read_only: frozenset[str]  # the variables that the cell reads and never assigns
     data_bytes: int  # of the tensors and arrays that were met
 
     @classmethod
-    def of(cls, namespace: dict[str, Any], code: types.CodeType) -> Outline:
+    def of(cls, namespace: dict[str, Any], code: types.CodeType) -> InitialState:
         writer = _Writer(namespace, code)
         writer.finish()
         read_only = (writer.reach.read - writer.reach.assigned) & writer.variables.keys()
         return cls(writer.variables, writer.modules, frozenset(read_only), writer.data_bytes)
 
 
-Queue = deque[tuple[Any, Note]]
+Queue = deque[tuple[Any, SavedObject]]
 
 
 class _Writer:
@@ -99,9 +99,9 @@ class _Writer:
     def __init__(self, namespace: dict[str, Any], code: types.CodeType) -> None:
         self.reach = Reach(namespace)
         self.variables: dict[str, Any] = {}
-        self.modules: dict[str, Note] = {}
+        self.modules: dict[str, SavedObject] = {}
         self.data_bytes = 0
-        self._notes: dict[int, tuple[Any, Note]] = {}
+        self._notes: dict[int, tuple[Any, SavedObject]] = {}
         self._entered: dict[type, bool] = {}
         self._near: Queue = deque()
         self._far: Queue = deque()
@@ -133,7 +133,7 @@ class _Writer:
         if id(value) in self._notes:
             return self._notes[id(value)][1]
         cls = type(value)
-        note = Note(variable, value)
+        note = SavedObject(variable, value)
         self._notes[id(value)] = value, note
         note.cls = cls if issubclass(cls, type) else self._note(cls, variable, self._near)
         is_long = issubclass(cls, _CONTAINERS) and _length(value) > LONG
@@ -166,16 +166,16 @@ class _Writer:
             return name == "__main__" or not is_users(name)
         return value is self.reach.namespace or value is sys.modules
 
-    def _note_numbers(self, value: Any, note: Note) -> None:
+    def _note_numbers(self, value: Any, note: SavedObject) -> None:
         if isinstance(value, np.ndarray):
-            note.layout = Layout(value.shape)
+            note.layout = ArrayLayout(value.shape)
             self.data_bytes += value.nbytes if type(value) is np.ndarray else 0
             if type(value) is np.ndarray and value.size <= SMALL and not value.dtype.hasobject:
                 note.saved = value.copy()
         elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
             if value.is_nested:
                 return
-            note.layout = Layout(tuple(value.shape), value.dtype, value.device, value.requires_grad)
+            note.layout = ArrayLayout(tuple(value.shape), value.dtype, value.device, value.requires_grad)
             self.data_bytes += value.numel() * value.element_size()
             if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1 and not value.requires_grad:
                 note.saved = value.clone()
@@ -188,7 +188,7 @@ class _Writer:
             self._entered[cls] = special or (contents.is_plain(cls) and not machinery)
         return self._entered[cls]
 
-    def _write(self, value: Any, note: Note, queue: Queue) -> None:
+    def _write(self, value: Any, note: SavedObject, queue: Queue) -> None:
         found = self._read(value)
         if found is None:
             return
