@@ -12,6 +12,7 @@ from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import percent
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.errors import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
@@ -28,7 +29,12 @@ MOST_ROUNDS = 100
 PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
 SHORTEST_TRIAL_S = 0.7  # enough for warm-up and the timed window
 NEXT_ROUND = 1.1  # it is begun if it fits while taking this many times as long as the last
-_NOT_OF_THE_LOOP = ("too-short", "slowdown", "memory-growth", "gpu-unused")  # in so short a run, these mislead
+_NOT_OF_THE_LOOP = (
+    FindingKind.TOO_SHORT,
+    FindingKind.SLOWDOWN,
+    FindingKind.MEMORY_GROWTH,
+    FindingKind.GPU_UNUSED,
+)  # in so short a run, these mislead
 
 
 class Round(NamedTuple):

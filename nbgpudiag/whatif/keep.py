@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from nbgpudiag import frameworks
+from nbgpudiag.frameworks.base import Arguments, Framework
 from nbgpudiag.record.model import Location
 from nbgpudiag.whatif.changes import Changes, selected
-from nbgpudiag.whatif.source_edit import Arguments, Facts, Snippet, Sources
+from nbgpudiag.whatif.source_edit import CallSite, Facts, Snippet, Sources
 
 __all__ = ["Facts", "code_to_keep"]
 
@@ -14,12 +16,13 @@ _LOADER_POSITIONS = {"batch_size": 1, "num_workers": 5, "pin_memory": 7}  # in D
 def code_to_keep(facts: Facts, changes: Changes) -> tuple[str | None, Location | None]:
     """Return the lines to copy and the first one's place. Each later one stands under a comment naming its own."""
     sources = Sources(facts)
-    snippets, rest = _edit_trainer(sources, changes)
+    snippets, rest = _edit_framework_settings(sources, changes)
     snippets += _edit_loader(sources, rest)
     for change, value in selected(rest):
         snippets += change.code(value, sources)
     if not snippets:
         return None, None
+
     first, *others = snippets
     lines = [first.text]
     for snippet in others:
@@ -29,20 +32,34 @@ def code_to_keep(facts: Facts, changes: Changes) -> tuple[str | None, Location |
     return "\n".join(lines), first.place
 
 
-def _edit_trainer(sources: Sources, changes: Changes) -> tuple[list[Snippet], Changes]:
+def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[Snippet], Changes]:
     """Put changes into the settings of the framework that runs the loop. Also returns those that it lacks."""
-    packages = set(sources.facts.packages)
-    record = sources.record
-    if "transformers" in packages and (call := sources.latest_call(".*TrainingArguments")):
-        by_key = {change.key: change.hugging_face_arguments(value, record) for change, value in selected(changes)}
-    elif packages & {"lightning", "pytorch_lightning"} and (call := sources.latest_call("Trainer")):
-        by_key = {change.key: change.lightning_arguments(value, record) for change, value in selected(changes)}
-    else:
+    found = _find_settings_call(sources)
+    if found is None:
         return [], changes
-    arguments = {name: text for own in by_key.values() for name, text in own.items()}
+    framework, call = found
+
+    arguments: Arguments = {}
+    remaining = dict(changes)
+    for change, value in selected(changes):
+        setting = framework.arguments_for(change.key, change.framework_value(value, sources.record))
+        if setting:
+            arguments.update(setting)
+            del remaining[change.key]
     if not arguments:
         return [], changes
-    return [call.edited(arguments)], {key: value for key, value in changes.items() if not by_key[key]}
+    return [call.edited(arguments)], remaining
+
+
+def _find_settings_call(sources: Sources) -> tuple[Framework, CallSite] | None:
+    """Find the user's call that configures a framework which runs the loop, such as `Trainer(...)`."""
+    for framework in frameworks.in_use(sources.facts.packages):
+        if framework.settings_call is None:
+            continue
+        call = sources.latest_call(framework.settings_call)
+        if call is not None:
+            return framework, call
+    return None
 
 
 def _edit_loader(sources: Sources, changes: Changes) -> list[Snippet]:

@@ -11,12 +11,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.sandbox.user_objects import is_users
-
-Arguments = dict[str, str | None]  # source text by keyword; None removes the argument
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import math
 from dataclasses import dataclass, replace
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.predict import main_loader
 from nbgpudiag.diagnose.rules.loading import supply
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import COMPUTE_PHASES, Loader, Record
 from nbgpudiag.record.totals import Totals, steady
 

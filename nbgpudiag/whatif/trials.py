@@ -8,10 +8,11 @@ from statistics import fmean, stdev
 from time import perf_counter
 from typing import Any
 
-from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Record, Steps
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.errors import Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
@@ -58,7 +59,7 @@ class TrialRunner:
         self.loader = main_loader(record)
         self.training = main_stage(record) != "evaluation" and any(record.steps.training)
         self.whole_passes = self._has_short_epochs()
-        self.waits_for_files = any(finding.id == "slow-storage" for finding in report.findings)
+        self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.counts_samples = True
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send

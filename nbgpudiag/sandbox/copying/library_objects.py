@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nbgpudiag import frameworks
 from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.effects import loggers
 from nbgpudiag.sandbox.errors import NeedsKernel
@@ -163,12 +164,12 @@ def _make_tls_context(authorities: bytes, check_hostname: bool, verify_mode: ssl
     return context
 
 
-def _singleton(state: Any) -> Reduced:
-    """Accelerate's states share one dict for each class, which `state.libraries` carries."""
-    return _make_singleton, (type(state),)
+def _shared_state_instance(state: Any) -> Reduced:
+    """For an object whose `__dict__` belongs to its class. `state.library_state` carries that dict."""
+    return _make_shared_state_instance, (type(state),)
 
 
-def _make_singleton(cls: Any) -> Any:
+def _make_shared_state_instance(cls: Any) -> Any:
     state = object.__new__(cls)
     state.__dict__ = cls._shared_state
     return state
@@ -217,9 +218,7 @@ _REDUCERS: dict[str, Reducer] = {
     "urllib3.connectionpool.HTTPConnectionPool": _urllib3_pool,
     "httpcore.ConnectionPool": _httpcore_pool,
     "ssl.SSLContext": _tls_context,
-    "accelerate.state.PartialState": _singleton,
-    "accelerate.state.AcceleratorState": _singleton,
-    "accelerate.state.GradientState": _singleton,
+    **dict.fromkeys(frameworks.shared_state_classes(), _shared_state_instance),
     "tensorboard.summary.writer.event_file_writer.EventFileWriter": _blank,
     "tensorboardX.event_file_writer.EventFileWriter": _blank,
     "wandb.sdk.wandb_run.Run": _wandb_run,

@@ -8,6 +8,7 @@ import shlex
 from pathlib import PurePath
 from typing import Any
 
+from nbgpudiag import frameworks
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS
 from nbgpudiag.sandbox.effects.scope import refuse, users_line
 from nbgpudiag.sandbox.user_objects import called_by_library
@@ -25,7 +26,7 @@ EVENTS = {
 _TRUSTED_CALLERS = (
     *COMPILERS,
     *("platform", "ctypes.util", "matplotlib.font_manager", "torch.utils.collect_env", "cpuinfo", "numpy.testing"),
-    "accelerate.utils.environment",
+    *frameworks.machine_probing_modules(),
 )
 _READ_ONLY = re.compile(
     r"(ls|df|du|free|uname|lscpu|nproc|pwd|echo|cat|head|tail|wc|grep|which|whoami|uptime)( .*)?|date|hostname"

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpudiag import frameworks
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import IMMUTABLE, Contents
 from nbgpudiag.sandbox.state.reach import Reach, replaced_by
@@ -43,9 +44,11 @@ _NOT_ENTERED = re.compile(
     r"(nbgpudiag|IPython|ipykernel|ipywidgets|traitlets|jupyter_client|comm|zmq|tornado|asyncio|threading|queue"
     r"|concurrent|multiprocessing|subprocess|socket|ssl|logging|_frozen_importlib\w*|importlib|typing|ctypes|bokeh"
     r"|weakref|_weakrefset|os|matplotlib|pandas|PIL|pyarrow|datasets|h5py|triton|tensorboard|wandb|mlflow|comet_ml"
-    r"|neptune|clearml|aim|urllib3|requests|httpx|botocore|fsspec|accelerate\.state"
+    r"|neptune|clearml|aim|urllib3|requests|httpx|botocore|fsspec"
     r"|torch\.(_dynamo|_inductor|_ops|fx|jit|profiler|distributed\.distributed_c10d))(\.|$)"
 )
+# A framework's shared state is carried whole by `library_state`.
+_SHARED_STATE_MODULES = {name.rpartition(".")[0] for name in frameworks.shared_state_classes()}
 
 
 @dataclass(frozen=True)
@@ -184,7 +187,9 @@ class _Writer:
         cls = type(value)
         if cls not in self._entered:
             special = issubclass(cls, type | tuple) or cls in (types.FunctionType, types.MethodType, types.ModuleType)
-            machinery = _NOT_ENTERED.match(str(cls.__module__)) and not issubclass(cls, torch.nn.Module)
+            module = str(cls.__module__)
+            is_listed = bool(_NOT_ENTERED.match(module)) or module in _SHARED_STATE_MODULES
+            machinery = is_listed and not issubclass(cls, torch.nn.Module)
             self._entered[cls] = special or (contents.is_plain(cls) and not machinery)
         return self._entered[cls]
 

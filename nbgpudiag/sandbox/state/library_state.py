@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from nbgpudiag import frameworks
 from nbgpudiag.sandbox.user_objects import is_users, users_modules
 
 
@@ -41,13 +42,18 @@ def _places(module: str, *paths: str) -> list[Place]:
     return [Place(module, tuple(path.split("."))) for path in paths]
 
 
+def _shared_state_place(class_name: str) -> Place:
+    module, _, name = class_name.rpartition(".")
+    return Place(module, (name, "_shared_state"))
+
+
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 # Dicts in which libraries keep state for the user. Others hold references to them, so they are filled in place.
 TABLES = (
     *_places("torch.nn.modules.module", *(f"_global_{kind}" for kind in _HOOK_KINDS)),
     *_places("torch.nn.modules.module", "_global_forward_hooks_always_called", "_global_forward_hooks_with_kwargs"),
     *_places("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
-    *_places("accelerate.state", *(f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient"))),
+    *map(_shared_state_place, frameworks.shared_state_classes()),
     *_places("gymnasium.envs.registration", "registry"),
     *_places("gym.envs.registration", "registry"),
 )

@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from nbgpudiag.diagnose.predict import main_loader
+from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.loader_overrides import Loaders, Replace
 from nbgpudiag.whatif.obstacles import Blocked
-from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 Changes = Mapping[str, Any]  # values by key, such as {"num_workers": 4}
@@ -155,13 +157,9 @@ class Change(ABC):
         """Return the other lines that keep the change."""
         return []
 
-    def hugging_face_arguments(self, value: Any, record: Record) -> Arguments:
-        """Return the arguments of `TrainingArguments` that keep the change. If any, they replace its other code."""
-        return {}
-
-    def lightning_arguments(self, value: Any, record: Record) -> Arguments:
-        """Return the arguments of Lightning's `Trainer` that keep the change. If any, they replace its other code."""
-        return {}
+    def framework_value(self, value: Any, record: Record) -> Any:
+        """Return the value to write into a framework's setting for this key. See `Framework.settings`."""
+        return value
 
 
 class Switch(Change):
@@ -200,9 +198,6 @@ class LoaderArgument(Change):
     def loader_arguments(self, value: Any, sources: Sources) -> Arguments:
         return {self.key: repr(value)}
 
-    def hugging_face_arguments(self, value: Any, record: Record) -> Arguments:
-        return {f"dataloader_{self.key}": repr(value)}
-
 
 class LoaderCount(LoaderArgument):
     """An argument of the DataLoader that is a whole number."""
@@ -224,5 +219,5 @@ class LoaderCount(LoaderArgument):
         return "" if current is None else f"{current} → {value}"
 
 
-def has_finding(report: Report, finding_id: str) -> bool:
-    return any(finding.id == finding_id for finding in report.findings)
+def has_finding(report: Report, kind: FindingKind) -> bool:
+    return any(finding.id == kind for finding in report.findings)

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from nbgpudiag.diagnose.predict import batch_size_of, larger_batch
+from nbgpudiag.frameworks.base import Arguments
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import number
 from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
 from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
-from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 # Estimates of what a step costs whatever its batch size.
@@ -107,9 +108,6 @@ class BatchSize(LoaderCount):
         if sampler is None:
             return [Snippet(f"# batches of {value}")]
         return [sampler.edited({self.key: repr(value)}, positions={self.key: 1})]
-
-    def hugging_face_arguments(self, value: int, record: Record) -> Arguments:
-        return {"per_device_train_batch_size": repr(value)}
 
 
 def _resize(batch_size: int, loader: Any) -> None:

@@ -16,11 +16,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from nbgpudiag.diagnose.limits import cores_in_words
-from nbgpudiag.diagnose.predict import main_loader, most_workers
+from nbgpudiag.diagnose.predict import most_workers
+from nbgpudiag.frameworks.base import Arguments
 from nbgpudiag.measure.data.loaders import length_of
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import counted, size
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.changes.base import (
     Button,
@@ -35,7 +38,7 @@ from nbgpudiag.whatif.changes.base import (
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
-from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 # Round figures for a current server.
@@ -137,7 +140,7 @@ class PersistentWorkers(Switch, LoaderArgument):
     def offer(self, report: Report) -> Button | None:
         if not _workers(report.record, {}) or self.current(report.record):
             return None
-        return Button("Persistent workers", True, position=50, primary=has_finding(report, "worker-restarts"))
+        return Button("Persistent workers", True, position=50, primary=has_finding(report, FindingKind.WORKER_RESTARTS))
 
     def candidates(self, search: SearchState) -> list[bool]:
         loader = main_loader(search.record)

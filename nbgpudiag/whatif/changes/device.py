@@ -11,9 +11,10 @@ import torch
 
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Change, Setup, has_finding
 from nbgpudiag.whatif.changes.data_loading import PinMemory
-from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel, cpu_arithmetic_s
 
 TINY_PARAMETERS = 1_000_000  # up to about here a CPU can keep up with a GPU that waits for Python
@@ -45,7 +46,7 @@ class OnCpu(Change):
         if not report.record.on_gpu:
             return None
         is_tiny = (report.record.model.parameters or 0) <= TINY_PARAMETERS
-        if is_tiny and has_finding(report, "launch-bound"):
+        if is_tiny and has_finding(report, FindingKind.LAUNCH_BOUND):
             return Button("On the CPU", "cpu", position=0, primary=True)
         return Button("On the CPU", "cpu", position=110)
 
@@ -71,12 +72,6 @@ class OnCpu(Change):
                 if found := _DEVICE_ASSIGNMENT.match(line):
                     return [Snippet(f'{found[1]} = torch.device("cpu")', Location(file, number, line.strip()))]
         return [Snippet('# use "cpu" wherever the model and the batches are moved to "cuda"')]
-
-    def hugging_face_arguments(self, value: str, record: Record) -> Arguments:
-        return {"use_cpu": "True"}
-
-    def lightning_arguments(self, value: str, record: Record) -> Arguments:
-        return {"accelerator": '"cpu"'}
 
 
 def _move_to_cpu(tensors: Iterable[torch.Tensor]) -> None:

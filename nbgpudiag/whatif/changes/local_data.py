@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, SearchState, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
@@ -26,7 +27,7 @@ class LocalData(Switch):
 
     def offer(self, report: Report) -> Button | None:
         storage = report.record.storage
-        is_slow = has_finding(report, "slow-storage")
+        is_slow = has_finding(report, FindingKind.SLOW_STORAGE)
         if storage and (storage.remote or is_slow):
             return Button("Local data", True, position=40, primary=is_slow)
         return None
@@ -40,7 +41,9 @@ class LocalData(Switch):
     def code(self, value: bool, sources: Sources) -> list[Snippet]:
         if not value:
             return []
-        commands = [finding.command or "" for finding in sources.facts.findings if finding.id == "slow-storage"]
+        commands = [
+            finding.command or "" for finding in sources.facts.findings if finding.id == FindingKind.SLOW_STORAGE
+        ]
         copies = [f"!{command}" for command in commands if command.startswith("cp ")]
         first_line = copies[0] if copies else "# copy the data to local disk"
         return [Snippet(f"{first_line}\n# and point your data set at the copy")]

@@ -11,9 +11,10 @@ import torch
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import autocast
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch, has_finding
-from nbgpudiag.whatif.source_edit import Arguments, Snippet, Sources
+from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
@@ -54,7 +55,7 @@ class MixedPrecision(Switch):
             return None
         if report.record.model.autocast:
             return Button("Mixed precision", True, position=80, useless="The model already runs in mixed precision.")
-        return Button("Mixed precision", True, position=80, primary=has_finding(report, "gpu-bound"))
+        return Button("Mixed precision", True, position=80, primary=has_finding(report, FindingKind.GPU_BOUND))
 
     def candidates(self, search: SearchState) -> list[bool]:
         return [True]
@@ -75,15 +76,10 @@ class MixedPrecision(Switch):
             lines.append('# and scale the loss with torch.amp.GradScaler("cuda")')
         return [Snippet("\n".join(lines), place)]
 
-    def hugging_face_arguments(self, value: bool | str, record: Record) -> Arguments:
-        if value and _half_type(value, record) == torch.bfloat16:
-            return {"bf16": "True"}
-        return {"fp16": repr(bool(value))}
-
-    def lightning_arguments(self, value: bool | str, record: Record) -> Arguments:
+    def framework_value(self, value: bool | str, record: Record) -> bool | str:
         if not value:
-            return {"precision": '"32-true"'}
-        return {"precision": '"bf16-mixed"' if _half_type(value, record) == torch.bfloat16 else '"16-mixed"'}
+            return False
+        return "bfloat16" if _half_type(value, record) == torch.bfloat16 else "float16"
 
 
 class TF32(Switch):
@@ -127,9 +123,6 @@ class TF32(Switch):
             return [Snippet(f'torch.backends.cuda.matmul.fp32_precision = "{"tf32" if value else "ieee"}"')]
         return [Snippet(f'torch.set_float32_matmul_precision("{"high" if value else "highest"}")')]
 
-    def hugging_face_arguments(self, value: bool, record: Record) -> Arguments:
-        return {"tf32": repr(value)}
-
 
 class CudnnBenchmark(Switch):
     key = "cudnn_benchmark"
@@ -154,9 +147,6 @@ class CudnnBenchmark(Switch):
 
     def code(self, value: bool, sources: Sources) -> list[Snippet]:
         return [Snippet(f"torch.backends.cudnn.benchmark = {value}")]
-
-    def lightning_arguments(self, value: bool, record: Record) -> Arguments:
-        return {"benchmark": repr(value)}
 
 
 def _capability(record: Record) -> float | None:
