@@ -1,23 +1,29 @@
-"""The job's real limits, from the operating system and Slurm."""
+"""The machine as the job may use it: cores, memory and storage, from the operating system, cgroups and Slurm."""
 
 from __future__ import annotations
 
 import os
 import platform
-import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from nbgpudiag.record.model import Machine, Storage
 
-_REMOTE = {
+# Each path takes a reading of the mount table, and perhaps requests to a file server. More paths would only make the
+# vote among mounts surer.
+MAX_PATHS = 32
+
+# The kernel's name for each kind of file system that may lie across a network, and the name to show.
+_REMOTE_FILE_SYSTEMS = {
     "nfs": "NFS",
     "nfs4": "NFS",
     "lustre": "Lustre",
@@ -34,139 +40,238 @@ _REMOTE = {
     "virtiofs": "virtiofs",
     "fuse": "FUSE",
 }
+# Where schedulers and sites name a job's node-local folder, the most specific first.
 _SCRATCH_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS", "TMPDIR")
+_SHARED_MEMORY = Path("/dev/shm")
+
+# In cpu.stat, each version's key for the time throttled, and its units in a second.
+_THROTTLE_KEYS = {"throttled_usec": 1e6, "throttled_time": 1e9}
+# Each version's files for the memory limit and for the memory in use.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+)
 
 
-def _words(path: Path) -> list[str]:
+class _Membership(NamedTuple):
+    """One line of /proc/self/cgroup."""
+
+    controllers: str  # separated by commas; empty in version 2, which has one hierarchy for all
+    group: Path  # relative to the hierarchy's root
+
+
+class Cgroup:
+    """The limits of this process's control groups, version 1 or 2. An ancestor's limit binds too.
+
+    `root` is the folder that holds `proc` and `sys`.
+    """
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._hierarchies = root / "sys/fs/cgroup"
+        self._memberships: list[_Membership] = []
+        for line in _read_words(root / "proc/self/cgroup"):
+            if line.count(":") >= 2:
+                _hierarchy_id, controllers, group = line.split(":", 2)
+                self._memberships.append(_Membership(controllers, Path(group.lstrip("/"))))
+
+    def cores(self) -> float | None:
+        """The CPU quota in cores, or None if there is no quota."""
+        quotas = [_read_quota(folder) for folder in self._folders("cpu")]
+        return min((quota for quota in quotas if quota is not None), default=None)
+
+    def throttled_s(self) -> float | None:
+        """For how long the CPU quota has paused the group since it was made, or None if that is not reported."""
+        totals_s = []
+        for folder in self._folders("cpu"):
+            stats = _read_stats(folder / "cpu.stat")
+            for key, units_per_s in _THROTTLE_KEYS.items():
+                if key in stats:
+                    totals_s.append(int(stats[key]) / units_per_s)
+        return max(totals_s, default=None)
+
+    def memory_free_bytes(self) -> int | None:
+        """What is left under the memory limit, or None if there is no limit.
+
+        Cached files count as free, since the kernel drops them on demand.
+        """
+        free_bytes = []
+        for folder in self._folders("memory"):
+            for limit_file, usage_file in _MEMORY_FILES:
+                limit = _read_words(folder / limit_file)
+                usage = _read_words(folder / usage_file)
+                if limit and usage and limit[0].isdigit():  # version 2 writes "max" for no limit
+                    held_bytes = int(usage[0]) - _read_cached_bytes(folder)
+                    free_bytes.append(max(0, int(limit[0]) - held_bytes))
+        return min(free_bytes, default=None)
+
+    def _folders(self, controller: str) -> Iterator[Path]:
+        """The folders of this process's group for `controller`, and of its ancestors. Some may not exist."""
+        for controllers, group in self._memberships:
+            if not controllers or controller in controllers.split(","):
+                for path in (group, *group.parents):
+                    yield self._hierarchies / controllers / path
+
+
+def _read_quota(folder: Path) -> float | None:
+    words = _read_words(folder / "cpu.max")
+    if not words:  # version 1 keeps the two numbers in two files
+        words = _read_words(folder / "cpu.cfs_quota_us")
+        words += _read_words(folder / "cpu.cfs_period_us")
+    if len(words) != 2:
+        return None
+    quota_us, period_us = words
+    if not quota_us.isdigit():  # "max" or "-1" stands for no quota
+        return None
+    return int(quota_us) / int(period_us)
+
+
+def _read_cached_bytes(folder: Path) -> int:
+    stats = _read_stats(folder / "memory.stat")
+    cached_bytes = 0
+    for key in ("inactive_file", "active_file"):
+        # In version 1, only the figures with the prefix include the group's descendants.
+        figure = stats.get(f"total_{key}") or stats.get(key, "0")
+        cached_bytes += int(figure)
+    return cached_bytes
+
+
+def _read_stats(path: Path) -> dict[str, str]:
+    """Read a file that has a key and a value on each line."""
+    words = _read_words(path)
+    return dict(zip(words[::2], words[1::2]))
+
+
+def _read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
         return []
 
 
-class Cgroup:
-    """The limits of this process's control groups, version 1 or 2. An ancestor's limit binds too."""
-
-    def __init__(self, root: Path = Path("/")) -> None:
-        self._base = root / "sys/fs/cgroup"
-        self._entries = [entry.split(":", 2)[1:] for entry in _words(root / "proc/self/cgroup") if entry.count(":") > 1]
-
-    def _folders(self, controller: str) -> Iterator[Path]:
-        for controllers, path in self._entries:
-            if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (self._base / controllers / part for part in (own, *own.parents))
-
-    def cores(self) -> float | None:
-        quotas = []
-        for folder in self._folders("cpu"):
-            words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
-            if len(words) == 2 and words[0].isdigit():
-                quotas.append(int(words[0]) / int(words[1]))
-        return min(quotas, default=None)
-
-    def throttled_s(self) -> float | None:
-        totals = []
-        for folder in self._folders("cpu"):
-            words = _words(folder / "cpu.stat")
-            stats = dict(zip(words[::2], words[1::2]))
-            totals += [
-                int(stats[key]) / unit
-                for key, unit in (("throttled_usec", 1e6), ("throttled_time", 1e9))
-                if key in stats
-            ]
-        return max(totals, default=None)
-
-    def memory_free_bytes(self) -> int | None:
-        """Cached files count as free, since the kernel drops them on demand."""
-        rooms = []
-        for folder in self._folders("memory"):
-            for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
-                figures = _words(folder / limit) + _words(folder / used)
-                if len(figures) == 2 and figures[0].isdigit():
-                    words = _words(folder / "memory.stat")
-                    stats = dict(zip(words[::2], map(int, words[1::2])))
-                    cached = sum(stats.get(f"total_{k}", stats.get(k, 0)) for k in ("inactive_file", "active_file"))
-                    rooms.append(max(0, int(figures[0]) - int(figures[1]) + cached))
-        return min(rooms, default=None)
-
-
-def _number(*variables: str) -> int | None:
-    return next((int(text) for name in variables if (text := os.environ.get(name, "")).isdigit() and int(text)), None)
-
-
 def mount_of(path: str | os.PathLike[str]) -> Storage:
-    """The file system that holds `path`."""
+    """Describe the file system that holds `path`. The mount and its kind are None if they cannot be found."""
     resolved = Path(path).resolve()
-    mounts = {}
-    with suppress(OSError, psutil.Error):
-        mounts = {Path(part.mountpoint): part.fstype for part in psutil.disk_partitions(all=True)}
-    mount = next((folder for folder in (resolved, *resolved.parents) if folder in mounts), None)
-    if mount is None:
-        return Storage(str(resolved), None, None, remote=False)
-    kind, _, driver = mounts[mount].partition(".")
-    name = _REMOTE.get(kind, kind) + (f" ({driver})" if driver else "")
-    return Storage(str(resolved), str(mount), name, remote=kind in _REMOTE)
+    file_systems = _read_mounts()
+    for folder in (resolved, *resolved.parents):
+        if folder not in file_systems:
+            continue
+        kind, _, driver = file_systems[folder].partition(".")  # as in "fuse.sshfs"
+        name = _REMOTE_FILE_SYSTEMS.get(kind, kind)
+        return Storage(
+            folder=str(resolved),
+            mount=str(folder),
+            kind=f"{name} ({driver})" if driver else name,
+            remote=kind in _REMOTE_FILE_SYSTEMS,
+        )
+    return Storage(folder=str(resolved), mount=None, kind=None, remote=False)
 
 
 def storage_of(paths: list[str]) -> Storage:
-    """The folder that holds these files or folders, preferring those on a remote file system."""
-    found = [mount_of(path) for path in paths[:32]]
-    chosen = max(found, key=lambda one: (one.remote, sum(other.mount == one.mount for other in found)))
-    common = Path(os.path.commonpath([one.folder for one in found if one.mount == chosen.mount]))
-    return replace(chosen, folder=str(common if common.is_dir() else common.parent))
+    """Describe the folder that holds these files or folders, of which there must be at least one.
+
+    If they lie on several mounts, a remote mount is preferred, and then the mount that holds the most.
+    """
+    places = [mount_of(path) for path in paths[:MAX_PATHS]]
+    paths_by_mount = Counter(place.mount for place in places)
+    chosen = max(places, key=lambda place: (place.remote, paths_by_mount[place.mount]))
+    on_chosen_mount = [place.folder for place in places if place.mount == chosen.mount]
+    folder = Path(os.path.commonpath(on_chosen_mount))
+    if not folder.is_dir():
+        folder = folder.parent
+    return replace(chosen, folder=str(folder))
 
 
-def _scratch() -> tuple[str | None, str | None]:
-    for variable, folder in (
-        *((name, os.environ.get(name)) for name in _SCRATCH_VARIABLES),
-        (None, tempfile.tempdir or "/tmp"),
-    ):
-        if folder and os.access(folder, os.W_OK) and not mount_of(folder).remote:
-            return folder, variable
-    return None, None
+def _read_mounts() -> dict[Path, str]:
+    """The type of the file system at each mount point."""
+    try:
+        partitions = psutil.disk_partitions(all=True)
+    except (OSError, psutil.Error):
+        return {}
+    return {Path(partition.mountpoint): partition.fstype for partition in partitions}
+
+
+class _CoreLimit(NamedTuple):
+    cores: float | None
+    source: str | None  # None for the host's own count
+
+
+class _ScratchFolder(NamedTuple):
+    folder: str | None
+    variable: str | None  # the environment variable that names it
 
 
 def describe(cgroup: Cgroup | None = None) -> Machine:
-    cgroup = cgroup or Cgroup()
-    host_cores = os.cpu_count()
-    limits = {
-        None: host_cores,
-        "Slurm": _number("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"),
-        "affinity": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
-        "quota": cgroup.cores(),
-    }
-    limited_by = min(limits, key=lambda name: limits[name] or float("inf"))
-    rooms = [cgroup.memory_free_bytes()]
-    with suppress(OSError, psutil.Error):
-        rooms.append(psutil.virtual_memory().available)
-        if granted_mb := _number("SLURM_MEM_PER_NODE"):
-            rooms.append(max(0, granted_mb * 2**20 - psutil.Process().memory_info().rss))
-    folder, variable = _scratch()
-    cuda = {"CUDA": torch.version.cuda} if torch.version.cuda else {}
+    """Read the job's limits, its free memory and its software's versions. `cgroup` defaults to this process's own."""
+    if cgroup is None:
+        cgroup = Cgroup()
+    core_limit = _find_core_limit(cgroup)
+    scratch = _find_scratch_folder()
     return Machine(
-        cores=limits[limited_by],
-        cores_limited_by=limited_by,
-        host_cores=host_cores,
+        cores=core_limit.cores,
+        cores_limited_by=core_limit.source,
+        host_cores=os.cpu_count(),
         torch_threads=torch.get_num_threads(),
-        memory_free_bytes=min((room for room in rooms if room is not None), default=None),
-        shm_free_bytes=shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None,
-        local_folder=folder,
-        local_variable=variable,
-        job_ends_at=_number("SLURM_JOB_END_TIME"),
-        versions={"Python": platform.python_version(), "PyTorch": str(torch.__version__), **cuda},
+        memory_free_bytes=_read_free_memory_bytes(cgroup),
+        shm_free_bytes=shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else None,
+        local_folder=scratch.folder,
+        local_variable=scratch.variable,
+        job_ends_at=_read_positive_variable("SLURM_JOB_END_TIME"),
+        versions=_read_versions(),
     )
 
 
-def no_cuda_reason(driver_cuda: int | None) -> str | None:
-    """Why PyTorch cannot use a card that NVML shows. `driver_cuda` is the driver's newest major version."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not torch.version.cuda:
-        return f"this PyTorch ({torch.__version__}) was built without CUDA"
-    if driver_cuda and driver_cuda < int(re.split(r"\D", torch.version.cuda)[0]):
-        return f"this PyTorch needs CUDA {torch.version.cuda}, and the driver supports only CUDA {driver_cuda}"
-    if visible is not None and not torch.cuda.device_count():
-        return f'CUDA_VISIBLE_DEVICES is "{visible}", which hides every card'
+def _find_core_limit(cgroup: Cgroup) -> _CoreLimit:
+    """The tightest limit on cores. Of equal limits the earliest listed is named, as it tends to cause the others."""
+    slurm_cores = _read_positive_variable("SLURM_CPUS_PER_TASK") or _read_positive_variable("SLURM_CPUS_ON_NODE")
+    affinity_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    limits = (
+        _CoreLimit(os.cpu_count(), source=None),
+        _CoreLimit(slurm_cores, source="Slurm"),
+        _CoreLimit(affinity_cores, source="affinity"),
+        _CoreLimit(cgroup.cores(), source="quota"),
+    )
+    return min(limits, key=lambda limit: limit.cores or float("inf"))
+
+
+def _read_free_memory_bytes(cgroup: Cgroup) -> int | None:
+    """The least of what the cgroup, the host and Slurm's allocation leave."""
+    free_bytes = []
+    in_cgroup_bytes = cgroup.memory_free_bytes()
+    if in_cgroup_bytes is not None:
+        free_bytes.append(in_cgroup_bytes)
+    with suppress(OSError, psutil.Error):
+        free_bytes.append(psutil.virtual_memory().available)
+        granted_mib = _read_positive_variable("SLURM_MEM_PER_NODE")
+        if granted_mib:
+            resident_bytes = psutil.Process().memory_info().rss
+            free_bytes.append(max(0, granted_mib * 2**20 - resident_bytes))
+    return min(free_bytes, default=None)
+
+
+def _find_scratch_folder() -> _ScratchFolder:
+    """The first temporary folder that is writable and on a local file system."""
+    candidates = [_ScratchFolder(os.environ.get(name), name) for name in _SCRATCH_VARIABLES]
+    candidates.append(_ScratchFolder(tempfile.tempdir or "/tmp", variable=None))
+    for candidate in candidates:
+        folder = candidate.folder
+        if folder and os.access(folder, os.W_OK) and not mount_of(folder).remote:
+            return candidate
+    return _ScratchFolder(folder=None, variable=None)
+
+
+def _read_versions() -> dict[str, str]:
+    versions = {
+        "Python": platform.python_version(),
+        "PyTorch": str(torch.__version__),
+    }
+    if torch.version.cuda:
+        versions["CUDA"] = torch.version.cuda
+    return versions
+
+
+def _read_positive_variable(name: str) -> int | None:
+    """An environment variable's value, if that is a whole number above zero."""
+    text = os.environ.get(name, "")
+    if text.isdigit() and int(text) > 0:
+        return int(text)
     return None

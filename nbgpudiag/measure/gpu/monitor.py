@@ -1,161 +1,200 @@
-"""Readings of the cards and of CPU use over time, on a thread of their own, since NVML can hang."""
+"""Polling the GPUs and the job's CPU use, on a thread of its own because a call to NVML can hang."""
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
-from dataclasses import fields, replace
-from time import perf_counter, process_time, sleep, thread_time
-from typing import Any
+from dataclasses import replace
+from time import perf_counter, process_time, thread_time
 
-import psutil
-import torch
-
+from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.gpu import nvml
-from nbgpudiag.measure.gpu.utilization import NEIGHBOUR_LOAD, Meter
-from nbgpudiag.measure.machine import no_cuda_reason
+from nbgpudiag.measure.gpu.inventory import GpuInventory, explain_no_cuda
+from nbgpudiag.measure.gpu.meter import IDLE_WATCH_S, UtilizationMeter
 from nbgpudiag.measure.timing.series import BoundedSeries
 from nbgpudiag.record.model import Gpu, Reading
 
+# Readings are averaged into this many slots of time. More slots give finer charts and a larger record.
 READING_SLOTS = 256
-CONDITION_EVERY_S, NEIGHBOURS_EVERY_S = 0.5, 2.0
-# NVML refreshes six times a second at best. Slower polling skips periods, and can keep step with the loop.
-UTILIZATION_EVERY_S = 0.16
-HUNG_AFTER_S = 0.2  # how long the report waits for this thread
-LINGER_S = 0.42  # two of NVML's shortest periods
+FIRST_SLOT_S = 0.1  # doubles whenever the run outgrows the slots
 
+# NVML refreshes utilization six times a second at best. Slower polling skips periods, and can fall in step with the
+# training loop.
+POLL_INTERVAL_S = 0.16
+# Polling faster at first shows when a short run's GPU work begins. It ends after NVML's longest period, plus a margin.
+EARLY_POLL_INTERVAL_S = 0.05
+EARLY_POLLING_S = 1.5
+CPU_ONLY_POLL_INTERVAL_S = 0.5  # CPU time is a running total, so slow polling loses only detail
 
-def _merge(first: Reading, second: Reading) -> Reading:
-    seconds = first.seconds + second.seconds
-    means: dict[str, Any] = {}
-    for column in fields(Reading)[3:]:
-        a, b = getattr(first, column.name), getattr(second, column.name)
-        means[column.name] = b if a is None else a if b is None else (a * first.seconds + b * second.seconds) / seconds
-    return Reading(second.time_s, seconds, first.card, **means)
+# Sensors take several NVML calls and change slowly. Their interval is a share of the run so far, within two limits,
+# which trades the detail of short runs against the cost in long ones.
+SENSOR_INTERVAL_SHARE = 0.1
+MIN_SENSOR_INTERVAL_S = 0.5
+MAX_SENSOR_INTERVAL_S = 2.0
+NEIGHBOUR_INTERVAL_S = nvml.PROCESS_HISTORY_S  # so that each reading covers the time since the one before
+
+# How long the report waits for the thread. A longer wait would spare a slow NVML, and delay the report if NVML hangs.
+HUNG_AFTER_S = 0.2
+MIN_READING_S = 1e-6  # a reading's length is a divisor, so it must not be zero
+
+_AVERAGED_FIELDS = ("utilization", *nvml.Sensors._fields, "cpu_cores")
 
 
 class GpuMonitor:
-    def __init__(self, origin: float, worker_cpu_s: Callable[[], float], note: Callable[[str], None]) -> None:
-        self.origin, self._worker_cpu_s, self._note = origin, worker_cpu_s, note
-        self.readings: BoundedSeries[Reading] = BoundedSeries(_merge, READING_SLOTS, 0.1)
-        self.meters: dict[int, Meter] = {}
-        self.used: list[int] = []
-        self.driver: str | None = None
+    """Collects a bounded series of `Reading`s, from `thread.start()` until `stop()`.
+
+    Times are seconds since `origin` on `clock`. `cpu_clock` gives this process's CPU time, and `worker_cpu_s` that of
+    its DataLoader workers. `note` receives a sentence for the report if readings are lost.
+    """
+
+    def __init__(
+        self,
+        origin: float,
+        worker_cpu_s: Callable[[], float],
+        note: Callable[[str], None],
+        clock: Callable[[], float] = perf_counter,
+        cpu_clock: Callable[[], float] = process_time,
+    ) -> None:
+        self.origin = origin
+        self.used: list[int] = []  # the indexes of the GPUs that the user's code uses, set by the training thread
+        self.readings: BoundedSeries[Reading] = BoundedSeries(merge_readings, READING_SLOTS, FIRST_SLOT_S)
+        self.meters: dict[int, UtilizationMeter] = {}  # by GPU index
+        self.driver: str | None = None  # the driver's version
         self.no_cuda_reason: str | None = None
-        self._seen_by_torch: dict[int, tuple[Gpu, str | None]] = {}
-        self._seen_by_nvml: dict[int, Gpu] = {}
-        self._devices: list[nvml.Device] = []
-        self._matched = self._lingering = False
-        self._done = threading.Event()
+        self.cost_s = 0.0  # the thread's CPU time
         self.thread = threading.Thread(target=self._run, name="nbgpudiag-nvml", daemon=True)
-        self.cost_s = 0.0
+
+        self._worker_cpu_s = worker_cpu_s
+        self._note = note
+        self._clock = clock
+        self._cpu_clock = cpu_clock
+        self._inventory = GpuInventory()
+        self._stopping = threading.Event()
+        self._watching_idle_gpu = False
+        self._sensors: dict[int, nvml.Sensors] = {}  # the latest, by GPU index
+        self._sensors_due_s = 0.0
+        self._neighbours_due_s = 0.0
+        self._last_poll_s = 0.0
+        self._last_cpu_s: float | None = None
 
     def meet_cards(self) -> None:
-        """Ask PyTorch for its cards; on the training thread, once the user's code has set CUDA up."""
-        found = {}
-        for index in range(torch.cuda.device_count()):
-            about = torch.cuda.get_device_properties(index)
-            uuid = getattr(about, "uuid", None)
-            capability = about.major + about.minor / 10
-            card = Gpu(index, about.name, about.total_memory, mig="MIG" in about.name, capability=capability)
-            found[index] = card, uuid and str(uuid)
-        self._seen_by_torch = found
+        """Read PyTorch's list of GPUs. Call it on the training thread, once the user's code has initialized CUDA."""
+        self._inventory.ask_torch()
 
     def cards(self) -> tuple[Gpu, ...]:
-        cards = {index: card for index, (card, _) in self._seen_by_torch.items()}
-        for index, card in self._seen_by_nvml.copy().items():
-            own = cards.get(index, card)  # a MIG slice has less memory than its card
-            cards[index] = replace(
-                card, name=own.name, memory_bytes=own.memory_bytes, mig=card.mig or own.mig, capability=own.capability
-            )
-        return tuple(replace(card, in_use=index in self.used) for index, card in sorted(cards.items()))
+        """Describe the GPUs as known so far. Any thread may call it."""
+        return self._inventory.describe(self.used)
 
     def stop(self) -> None:
-        self._done.set()
+        """Have the thread take a last reading and end. If it hangs in NVML, note that and leave it behind."""
+        self._stopping.set()
         if self.thread.is_alive():
             self.thread.join(HUNG_AFTER_S)
-        if self._lingering:
-            self.thread.join(LINGER_S)
+        if self._watching_idle_gpu:
+            self.thread.join(IDLE_WATCH_S)
         if self.thread.is_alive():
             self._note("NVML stopped answering, so the GPU's readings are incomplete.")
 
+    def find_devices(self) -> None:
+        """Read the driver's version and NVML's list of GPUs. NVML must have been started."""
+        driver = nvml.read_driver()
+        self.driver = driver.version
+        if nvml.gpu_count():
+            self.no_cuda_reason = explain_no_cuda(driver)
+        self._inventory.ask_nvml()
+
+    def poll(self, last: bool = False) -> float:
+        """Take a reading of each GPU, or of the CPU alone if there is none. Returns the seconds to the next poll."""
+        cpu_reading = self._read_cpu()
+        now_s = cpu_reading.time_s
+        self._inventory.match_by_uuid()
+        if now_s >= self._sensors_due_s:
+            self._read_sensors(now_s)
+        if self.used and (last or now_s >= self._neighbours_due_s):
+            self._inventory.update_neighbours(self.used)
+            self._neighbours_due_s = now_s + NEIGHBOUR_INTERVAL_S
+
+        if not self._inventory.devices:
+            self.readings.add(now_s, None, cpu_reading)
+            return CPU_ONLY_POLL_INTERVAL_S
+        for device in self._inventory.devices:
+            self._read_gpu(device, cpu_reading)
+        return EARLY_POLL_INTERVAL_S if now_s < EARLY_POLLING_S else POLL_INTERVAL_S
+
     def _run(self) -> None:
-        started = False
+        nvml_started = False
         try:
-            if started := nvml.start():
-                self.driver, driver_cuda = nvml.driver()
-                self.no_cuda_reason = no_cuda_reason(driver_cuda) if nvml.card_count() else None
-                self._use(nvml.visible())
-            self._poll(started)
+            nvml_started = nvml.start()
+            if nvml_started:
+                self.find_devices()
+            self._poll_until_stopped()
+            self._watch_idle_gpu()
         except Exception as error:
-            self._note(f"The GPU's readings are incomplete: NVML failed ({type(error).__name__}: {error}).")
+            self._note(f"The GPU's readings are incomplete: NVML failed ({describe_error(error)}).")
         finally:
-            if started:
+            if nvml_started:
                 nvml.stop()
 
-    def _use(self, devices: list[nvml.Device]) -> None:
-        self._devices = devices
-        self._seen_by_nvml = {device.index: device.card for device in devices}
-
-    def _match(self) -> None:
-        guessed = {device.index: device for device in self._devices}
-        cards = self._seen_by_torch.items()
-        devices = [(uuid and nvml.by_uuid(index, uuid)) or guessed.get(index) for index, (_, uuid) in cards]
-        self._use([device for device in devices if device])
-        self._matched = True
-
-    def _poll(self, has_nvml: bool) -> None:
-        last_s, last_cpu = 0.0, process_time()
-        condition_at = neighbours_at = 0.0
-        conditions: dict[int, dict[str, Any]] = {}
+    def _poll_until_stopped(self) -> None:
         while True:
-            ending = self._done.is_set()
-            now_s, cpu = perf_counter() - self.origin, process_time() + self._worker_cpu_s()
-            if has_nvml and self._seen_by_torch and not self._matched:
-                self._match()
-            if now_s >= condition_at:
-                conditions = {device.index: device.condition() for device in self._devices}
-                condition_at = now_s + max(CONDITION_EVERY_S, min(2.0, now_s / 10))
-            if self.used and (now_s >= neighbours_at or ending):
-                self._count_neighbours()
-                neighbours_at = now_s + NEIGHBOURS_EVERY_S
-            seconds = max(now_s - last_s, 1e-6)
-            base = Reading(now_s, seconds, cpu_cores=(cpu - last_cpu) / seconds if last_s else None)
-            for device in self._devices:
-                value = device.utilization()
-                self.meters.setdefault(device.index, Meter()).add(now_s, value)
-                reading = replace(base, card=device.index, utilization=value, **conditions.get(device.index, {}))
-                self.readings.add(now_s, device.index, reading)
-            if not self._devices:
-                self.readings.add(now_s, None, base)
-            last_s, last_cpu = now_s, cpu
+            last = self._stopping.is_set()
+            wait_s = self.poll(last)
             self.cost_s = thread_time()
-            if ending:
-                self._watch_idle_cards()
+            if last:
                 return
-            # Polling faster at first places the start of a short run.
-            self._done.wait(CONDITION_EVERY_S if not self._devices else 0.05 if now_s < 1.5 else UTILIZATION_EVERY_S)
+            self._stopping.wait(wait_s)
 
-    def _watch_idle_cards(self) -> None:
-        """With a neighbour whose load NVML does not give, see what remains now that our own work has ended."""
-        for device in self._devices:
-            card, meter = self._seen_by_nvml[device.index], self.meters[device.index]
-            if card.other_processes and card.other_load is None and meter.last is not None:
-                self._lingering, until = True, perf_counter() + LINGER_S
-                while meter.lowest > NEIGHBOUR_LOAD and perf_counter() < until:
-                    sleep(0.02)
-                    meter.lowest = min(meter.lowest, device.utilization() or 0.0)
+    def _read_cpu(self) -> Reading:
+        """Make a reading, without any GPU's fields, of the time since the previous poll."""
+        now_s = self._clock() - self.origin
+        cpu_s = self._cpu_clock() + self._worker_cpu_s()
+        seconds = max(now_s - self._last_poll_s, MIN_READING_S)
+        cpu_cores = None
+        if self._last_cpu_s is not None:
+            cpu_cores = (cpu_s - self._last_cpu_s) / seconds
+        self._last_poll_s = now_s
+        self._last_cpu_s = cpu_s
+        return Reading(time_s=now_s, seconds=seconds, cpu_cores=cpu_cores)
+
+    def _read_sensors(self, now_s: float) -> None:
+        self._sensors = {device.index: device.read_sensors() for device in self._inventory.devices}
+        interval_s = min(MAX_SENSOR_INTERVAL_S, SENSOR_INTERVAL_SHARE * now_s)
+        self._sensors_due_s = now_s + max(MIN_SENSOR_INTERVAL_S, interval_s)
+
+    def _read_gpu(self, device: nvml.NvmlDevice, cpu_reading: Reading) -> None:
+        index = device.index
+        utilization = device.read_utilization()
+        if index not in self.meters:
+            self.meters[index] = UtilizationMeter(self._clock)
+        self.meters[index].add(cpu_reading.time_s, utilization)
+        sensors = self._sensors.get(index, nvml.Sensors())
+        reading = replace(cpu_reading, card=index, utilization=utilization, **sensors._asdict())
+        self.readings.add(reading.time_s, index, reading)
+
+    def _watch_idle_gpu(self) -> None:
+        """If NVML does not give a neighbour's load, see how much utilization remains after this job's work has ended.
+
+        The report waits for this, so at most one GPU is watched.
+        """
+        for device in self._inventory.devices:
+            meter = self.meters[device.index]
+            if self._inventory.has_unknown_load(device.index) and meter.latest is not None:
+                self._watching_idle_gpu = True
+                meter.watch_idle(device.read_utilization)
                 return
 
-    def _count_neighbours(self) -> None:
-        for device in (device for device in self._devices if device.index in self.used):
-            count, load = device.neighbours({os.getpid()}, on_card=True)
-            if count:  # they may be our own children, or fellow ranks
-                family = psutil.Process().children(recursive=True)
-                count, load = device.neighbours({os.getpid(), *(child.pid for child in family)}, on_card=True)
-            known = self._seen_by_nvml[device.index]
-            if load is not None and known.other_load is not None:
-                load = (load + 3 * known.other_load) / 4
-            if count is not None:
-                self._seen_by_nvml[device.index] = replace(known, other_processes=count, other_load=load)
+
+def merge_readings(first: Reading, second: Reading) -> Reading:
+    """Average two consecutive readings of one GPU, weighted by their lengths. An unknown value has no weight."""
+    seconds = first.seconds + second.seconds
+    means = {}
+    for name in _AVERAGED_FIELDS:
+        first_value = getattr(first, name)
+        second_value = getattr(second, name)
+        if first_value is None:
+            means[name] = second_value
+        elif second_value is None:
+            means[name] = first_value
+        else:
+            means[name] = (first_value * first.seconds + second_value * second.seconds) / seconds
+    return Reading(time_s=second.time_s, seconds=seconds, card=first.card, **means)

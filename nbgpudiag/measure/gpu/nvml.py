@@ -1,28 +1,56 @@
-"""The one gateway to NVML. Whatever it cannot say is None."""
+"""The one gateway to NVML, NVIDIA's management library. A value that NVML cannot give is None."""
 
 from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
 from nbgpudiag.record.model import Gpu
 
-_HEAT_OR_BRAKE = 0x8 | 0x20 | 0x40 | 0x80
-_POWER_CAP = 0x4  # on in most healthy heavy loads, so it counts only with a much lower clock
-_LOW_CLOCK = 0.7
+# Bits of NVML's mask of reasons for a lowered clock rate.
+_POWER_CAP = 0x4
+_HARDWARE_SLOWDOWN = 0x8
+_SOFTWARE_THERMAL_SLOWDOWN = 0x20
+_HARDWARE_THERMAL_SLOWDOWN = 0x40
+_POWER_BRAKE = 0x80
+_HEAT_OR_BRAKE = _HARDWARE_SLOWDOWN | _SOFTWARE_THERMAL_SLOWDOWN | _HARDWARE_THERMAL_SLOWDOWN | _POWER_BRAKE
+
+# The power cap is active under most healthy heavy loads, so it counts as throttling only below this share of the
+# maximum clock rate. A higher share would report healthy GPUs, and a lower one would miss a tight cap.
+LOW_CLOCK_SHARE = 0.7
+# How far back to ask for other processes' utilization: two of NVML's longest averaging periods.
+PROCESS_HISTORY_S = 2
 
 
-def _ask(function: str, *args: Any) -> Any:
-    try:
-        return getattr(pynvml, function)(*args)
-    except (pynvml.NVMLError, AttributeError):
-        return None
+class Driver(NamedTuple):
+    """The installed NVIDIA driver."""
+
+    version: str | None
+    cuda_major: int | None  # the newest major version of CUDA that it supports
+
+
+class Sensors(NamedTuple):
+    """The slowly changing fields of a `Reading`."""
+
+    memory_bytes: int | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    throttled: float | None = None  # 1.0 or 0.0, so that its mean is a share of the time
+
+
+class Neighbours(NamedTuple):
+    """The processes on a GPU that do not belong to this job."""
+
+    processes: int | None
+    load: float | None  # their utilization from 0 to 1, if NVML can tell it from this job's
 
 
 def start() -> bool:
+    """Initialize NVML, and return whether that worked. Match each success with a call of `stop`."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -31,90 +59,171 @@ def start() -> bool:
 
 
 def stop() -> None:
-    _ask("nvmlShutdown")
+    """Release what `start` took."""
+    _query("nvmlShutdown")
 
 
-def card_count() -> int:
-    return _ask("nvmlDeviceGetCount") or 0
+def gpu_count() -> int:
+    """Count the machine's GPUs, including those that CUDA_VISIBLE_DEVICES hides."""
+    return _query("nvmlDeviceGetCount") or 0
 
 
-def driver() -> tuple[str | None, int | None]:
-    """The driver's version, and the newest major version of CUDA that it supports."""
-    cuda = _ask("nvmlSystemGetCudaDriverVersion_v2")
-    return _ask("nvmlSystemGetDriverVersion"), cuda and cuda // 1000
+def read_driver() -> Driver:
+    """Read the driver's versions."""
+    cuda_version = _query("nvmlSystemGetCudaDriverVersion_v2")  # 1000 × major + 10 × minor
+    return Driver(
+        version=_query("nvmlSystemGetDriverVersion"),
+        cuda_major=None if cuda_version is None else cuda_version // 1000,
+    )
 
 
-class Device:
-    """One card. `index` is PyTorch's."""
+class NvmlDevice:
+    """One GPU as NVML sees it. `index` is PyTorch's number for the GPU, which may differ from NVML's."""
 
     def __init__(self, index: int, handle: Any) -> None:
-        self.index, self._handle = index, handle
-        mode = _ask("nvmlDeviceGetMigMode", handle)
-        memory = _ask("nvmlDeviceGetMemoryInfo", handle)
-        capability = _ask("nvmlDeviceGetCudaComputeCapability", handle)
-        self.card = Gpu(
-            index,
-            _ask("nvmlDeviceGetName", handle) or "GPU",
-            memory.total if memory else None,
-            mig=bool(mode and mode[0]) or bool(_ask("nvmlDeviceIsMigDeviceHandle", handle)),
-            max_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
-            capability=capability[0] + capability[1] / 10 if capability else None,
-            exclusive=_ask("nvmlDeviceGetComputeMode", handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-        )
+        self.index = index
+        self._handle = handle
+        self.gpu = self._describe()
 
-    def utilization(self) -> float | None:
-        rates = _ask("nvmlDeviceGetUtilizationRates", self._handle)
+    def read_utilization(self) -> float | None:
+        """Read the share of NVML's last averaging period in which a kernel of any process ran."""
+        rates = self._query("nvmlDeviceGetUtilizationRates")
         return rates.gpu / 100 if rates else None
 
-    def condition(self) -> dict[str, float | None]:
-        """The slowly changing fields of a `Reading`."""
-        handle, top = self._handle, self.card.max_clock_mhz
-        memory, power = _ask("nvmlDeviceGetMemoryInfo", handle), _ask("nvmlDeviceGetPowerUsage", handle)
-        clock = _ask("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
-        reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
-        if reasons is None:
-            reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
-        slowing = _HEAT_OR_BRAKE | (_POWER_CAP if clock and top and clock < _LOW_CLOCK * top else 0)
-        return {
-            "memory_bytes": memory.used if memory else None,
-            "power_w": None if power is None else power / 1000,
-            "temperature_c": _ask("nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU),
-            "clock_mhz": clock,
-            "throttled": None if reasons is None else float(bool(reasons & slowing)),
-        }
+    def read_sensors(self) -> Sensors:
+        """Read memory use, power, temperature and clock rate."""
+        memory = self._query("nvmlDeviceGetMemoryInfo")
+        power_mw = self._query("nvmlDeviceGetPowerUsage")
+        clock_mhz = self._query("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
+        throttled = self._is_throttled(clock_mhz)
+        return Sensors(
+            memory_bytes=memory.used if memory else None,
+            power_w=None if power_mw is None else power_mw / 1000,
+            temperature_c=self._query("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU),
+            clock_mhz=clock_mhz,
+            throttled=None if throttled is None else float(throttled),
+        )
 
-    def neighbours(self, ours: set[int], on_card: bool) -> tuple[int | None, float | None]:
-        """How many other processes hold the card, and their load if NVML can tell it from ours."""
-        processes = _ask("nvmlDeviceGetComputeRunningProcesses", self._handle)
+    def read_neighbours(self, own_pids: set[int]) -> Neighbours:
+        """Find the other processes on this GPU. One of `own_pids` must be known to use the GPU."""
+        processes = self._query("nvmlDeviceGetComputeRunningProcesses")
         if processes is None:
-            return None, None
+            return Neighbours(processes=None, load=None)
         pids = {process.pid for process in processes}
-        if on_card and not pids & ours:  # in a container these are the host's ids, and one of them is ours
-            return max(0, len(pids) - 1), None
-        if not (others := pids - ours):
-            return 0, 0.0
-        recent = _ask("nvmlDeviceGetProcessUtilization", self._handle, int((time.time() - 2) * 1e6))
-        if not recent or any(sample.pid not in pids for sample in recent):  # some drivers mix the two kinds of id
-            return len(others), None
-        return len(others), min(1.0, sum({s.pid: s.smUtil for s in recent if s.pid in others}.values()) / 100)
+        if pids.isdisjoint(own_pids):
+            # In a container NVML gives the host's process ids. One of them is this process, but which is unknown.
+            return Neighbours(processes=max(0, len(pids) - 1), load=None)
+        other_pids = pids - own_pids
+        if not other_pids:
+            return Neighbours(processes=0, load=0.0)
+        return Neighbours(processes=len(other_pids), load=self._read_load(other_pids, pids))
+
+    def _query(self, function_name: str, *args: Any) -> Any:
+        return _query(function_name, self._handle, *args)
+
+    def _describe(self) -> Gpu:
+        memory = self._query("nvmlDeviceGetMemoryInfo")
+        compute_mode = self._query("nvmlDeviceGetComputeMode")
+        return Gpu(
+            index=self.index,
+            name=self._query("nvmlDeviceGetName") or "GPU",
+            memory_bytes=memory.total if memory else None,
+            mig=self._is_mig(),
+            max_clock_mhz=self._query("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM),
+            capability=self._read_capability(),
+            exclusive=compute_mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        )
+
+    def _is_mig(self) -> bool:
+        """Whether this is a MIG slice, or a GPU that is divided into slices."""
+        modes = self._query("nvmlDeviceGetMigMode")
+        if modes:
+            current_mode, _pending_mode = modes
+            if current_mode:
+                return True
+        return bool(self._query("nvmlDeviceIsMigDeviceHandle"))
+
+    def _read_capability(self) -> float | None:
+        capability = self._query("nvmlDeviceGetCudaComputeCapability")
+        if not capability:
+            return None
+        major, minor = capability
+        return float(major + minor / 10)
+
+    def _is_throttled(self, clock_mhz: int | None) -> bool | None:
+        reasons = self._query("nvmlDeviceGetCurrentClocksEventReasons")
+        if reasons is None:  # older drivers have the function under its earlier name
+            reasons = self._query("nvmlDeviceGetCurrentClocksThrottleReasons")
+        if reasons is None:
+            return None
+        if reasons & _HEAT_OR_BRAKE:
+            return True
+        max_clock_mhz = self.gpu.max_clock_mhz
+        if reasons & _POWER_CAP and clock_mhz and max_clock_mhz:
+            return clock_mhz < LOW_CLOCK_SHARE * max_clock_mhz
+        return False
+
+    def _read_load(self, wanted_pids: set[int], all_pids: set[int]) -> float | None:
+        since_us = int((time.time() - PROCESS_HISTORY_S) * 1e6)
+        samples = self._query("nvmlDeviceGetProcessUtilization", since_us)
+        if not samples:
+            return None
+        percent_by_pid: dict[int, int] = {}
+        for sample in samples:
+            if sample.pid not in all_pids:  # some drivers mix the host's process ids with the container's
+                return None
+            if sample.pid in wanted_pids:
+                percent_by_pid[sample.pid] = sample.smUtil
+        return min(1.0, sum(percent_by_pid.values()) / 100)
 
 
-def by_uuid(index: int, uuid: str) -> Device | None:
-    handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}") or _ask("nvmlDeviceGetHandleByUUID", f"MIG-{uuid}")
-    return Device(index, handle) if handle else None
+def find_by_uuid(index: int, uuid: str) -> NvmlDevice | None:
+    """Find the GPU or MIG slice that PyTorch calls `index`. PyTorch's UUIDs lack the prefix that NVML's have."""
+    for prefix in ("GPU", "MIG"):
+        handle = _query("nvmlDeviceGetHandleByUUID", f"{prefix}-{uuid}")
+        if handle:
+            return NvmlDevice(index, handle)
+    return None
 
 
-def visible() -> list[Device]:
-    """The cards as CUDA_VISIBLE_DEVICES lists them: the best guess until PyTorch has named their UUIDs."""
-    handles = [_ask("nvmlDeviceGetHandleByIndex", index) for index in range(card_count())]
-    names = os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = handles if names is None else []
-    for name in map(str.strip, names.split(",")) if names else ():
-        if name.isdigit():
-            matches = handles[int(name) : int(name) + 1]
-        else:
-            matches = [h for h in handles if h and name and (_ask("nvmlDeviceGetUUID", h) or "").startswith(name)]
-        if not (handle := matches[0] if matches else _ask("nvmlDeviceGetHandleByUUID", name)):
+def visible_devices() -> list[NvmlDevice]:
+    """List the GPUs in the order of CUDA_VISIBLE_DEVICES: the best guess until PyTorch has given their UUIDs."""
+    handles = [_query("nvmlDeviceGetHandleByIndex", index) for index in range(gpu_count())]
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is not None:
+        handles = _select_handles(setting, handles)
+    return [NvmlDevice(index, handle) for index, handle in enumerate(handles) if handle]
+
+
+def _select_handles(setting: str, handles: list[Any]) -> list[Any]:
+    """Apply a value of CUDA_VISIBLE_DEVICES. As in CUDA, an entry that names no GPU ends the list."""
+    if not setting:
+        return []
+    selected = []
+    for entry in setting.split(","):
+        handle = _find_handle(entry.strip(), handles)
+        if not handle:
             break
-        chosen.append(handle)
-    return [Device(index, handle) for index, handle in enumerate(chosen) if handle]
+        selected.append(handle)
+    return selected
+
+
+def _find_handle(entry: str, handles: list[Any]) -> Any:
+    """Look up a GPU's number, the start of a GPU's UUID, or the whole UUID of a MIG slice."""
+    if entry.isdigit():
+        if int(entry) < len(handles):
+            return handles[int(entry)]
+    elif entry:
+        for handle in filter(None, handles):
+            uuid = _query("nvmlDeviceGetUUID", handle) or ""
+            if uuid.startswith(entry):
+                return handle
+    return _query("nvmlDeviceGetHandleByUUID", entry)
+
+
+def _query(function_name: str, *args: Any) -> Any:
+    """Call an NVML function. The result is None if the call fails, or if this pynvml lacks the function."""
+    try:
+        return getattr(pynvml, function_name)(*args)
+    except (pynvml.NVMLError, AttributeError):
+        return None

@@ -1,90 +1,96 @@
-"""The share of a run in which a kernel ran, from NVML's late and coarse readings and from the events."""
+"""A run's GPU utilization: reconciling NVML's late and coarse readings with the estimate from CUDA events."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+from nbgpudiag.measure.gpu.meter import LONGEST_PERIOD_S, NEGLIGIBLE_LOAD, UtilizationMeter
 from nbgpudiag.record.model import COMPUTE_PHASES, Gpu, Record
 from nbgpudiag.record.totals import Totals
 
-SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 0.2, 1.0  # over which NVML averages, by product
-MIN_COVERAGE = 0.8  # of the run with readings, for NVML's figure to stand
-NEIGHBOUR_LOAD = 0.05  # above this, NVML's figure is not ours
+# The events' estimate may correct NVML's figure only if the events can have missed less than this share of the run.
+# A higher share would let an estimate that is too low pull down a sound measurement.
+MAX_MISSED_SHARE = 0.05
 
 
-@dataclass
-class Meter:
-    """One card's readings. Each describes the last whole period, so it is about one period late."""
+def add_to(record: Record, meters: dict[int, UtilizationMeter], totals: Totals, ended: bool) -> Record:
+    """Return `record` with the utilization of the model's GPU, and the load that other processes put on that GPU.
 
-    area: float = 0.0
-    covered_s: float = 0.0
-    last_s: float = 0.0
-    last: float | None = None
-    lowest: float = 1.0
-    early: list[tuple[float, float, float]] = field(default_factory=list)  # from, to, value
-    _changed_s: float | None = None
-    _quickest_s: float | None = None
-
-    def add(self, time_s: float, value: float | None) -> None:
-        if value is not None:
-            mean = value if self.last is None else (value + self.last) / 2
-            self.area += mean * (time_s - self.last_s)
-            self.covered_s += time_s - self.last_s
-            self.lowest = min(self.lowest, value)
-            if self.last_s < LONGEST_PERIOD_S:
-                self.early.append((self.last_s, time_s, mean))
-            if self.last is not None and value != self.last:
-                if self._changed_s is not None:
-                    self._quickest_s = min(self._quickest_s or LONGEST_PERIOD_S, time_s - self._changed_s)
-                self._changed_s = time_s
-        self.last_s, self.last = time_s, value
-
-    @property
-    def period_s(self) -> float:
-        return max(SHORTEST_PERIOD_S, self._quickest_s or 0.0)
-
-    def share(self, wall_s: float) -> float | None:
-        """The first period's readings are of the time before the cell; the last reading stands for the unseen end."""
-        period_s = self.period_s
-        if self.last is None or wall_s < 2 * period_s or self.covered_s < MIN_COVERAGE * wall_s - 0.5:
-            return None
-        before = sum(value * (min(end, period_s) - start) for start, end, value in self.early if start < period_s)
-        return min(1.0, max(0.0, self.area - before + self.last * period_s) / max(self.covered_s, period_s))
-
-
-def add_to(record: Record, meters: dict[int, Meter], totals: Totals, ended: bool) -> Record:
-    """Fill in the utilization of the model's card, and what other processes add to it."""
-    index = int((record.model.device or "").partition(":")[2] or 0) if record.on_gpu else None
-    card = next((card for card in record.cards if (card.in_use if index is None else card.index == index)), None)
-    card = card or next(iter(record.cards), None)
-    if card is None:
+    `meters` are by GPU index, `totals` are those of the whole run, and `ended` says whether the run is over.
+    """
+    gpu = _find_main_gpu(record)
+    if gpu is None:
         return record
-    meter = meters.get(card.index, Meter())
-    measured = meter.share(record.wall_s)
+    meter = meters.get(gpu.index, UtilizationMeter())
+    measured = meter.mean(record.wall_s)
     if not record.on_gpu or not totals.seconds:
         return replace(record, gpu_utilization=measured)
-    estimate = min(1.0, sum(totals.busy.values()) / totals.seconds)
-    unsure = totals.idle_s(*COMPUTE_PHASES) / totals.seconds  # kernels too short to build a backlog may have run
-    doubt = meter.period_s / record.wall_s  # the share of the run that no reading covers
-    if card.other_processes and card.other_load is None and measured is not None:
-        # What our own work cannot explain, or what was still there when our work had ended.
-        load = max(0.0, measured - estimate - unsure - doubt, meter.lowest if ended else 0.0)
-        card = replace(card, other_load=load)
-        record = replace(record, cards=tuple(card if one.index == card.index else one for one in record.cards))
-    if measured is None or (card.other_load or 0.0) > NEIGHBOUR_LOAD:
-        note = f"GPU utilization is estimated from CUDA events, as {_why_estimated(card, meter, measured)}."
-        return replace(record, gpu_utilization=estimate, utilization_estimated=True, notes=(*record.notes, note))
-    if unsure < 0.05:  # the events account for nearly all kernels, and are the sharper at the run's two ends
-        doubt *= max(meter.last or 0.0, 1 - (meter.last or 0.0))  # the most that the last reading can be off by
-        measured = min(max(estimate, measured - doubt), measured + doubt)
+
+    busy_s = sum(totals.busy.values())
+    estimate = min(1.0, busy_s / totals.seconds)
+    if measured is None:
+        return _use_estimate(record, estimate, _explain_missing_figure(gpu, meter))
+
+    # Events see the GPU as busy only while work is queued, so they miss kernels too short to build a backlog.
+    missed_share = totals.idle_s(*COMPUTE_PHASES) / totals.seconds
+    unread_share = meter.period_s / record.wall_s  # no reading covers the run's last period
+
+    if gpu.other_processes and gpu.other_load is None:
+        unexplained_load = measured - estimate - missed_share - unread_share
+        remaining_load = meter.lowest if ended else 0.0  # still there after this job's work had ended
+        gpu = replace(gpu, other_load=max(0.0, unexplained_load, remaining_load))
+        record = _replace_gpu(record, gpu)
+    if gpu.other_load is not None and gpu.other_load > NEGLIGIBLE_LOAD:
+        return _use_estimate(record, estimate, "NVML's figure includes another process")
+
+    if missed_share < MAX_MISSED_SHARE:
+        # Events are more exact at the run's two ends, so move towards the estimate as far as NVML can be wrong there.
+        margin = unread_share * _worst_error(meter)
+        return replace(record, gpu_utilization=_clamp(estimate, measured - margin, measured + margin))
     return replace(record, gpu_utilization=measured)
 
 
-def _why_estimated(card: Gpu, meter: Meter, measured: float | None) -> str:
-    if measured is not None:
-        return "NVML's figure includes another process"
-    if card.mig:
+def _find_main_gpu(record: Record) -> Gpu | None:
+    """The model's GPU or, for a model that is on none, a GPU in use. Failing that, the first GPU."""
+    if record.on_gpu:
+        _, _, number = (record.model.device or "").partition(":")
+        index = int(number or 0)
+        matches = [gpu for gpu in record.cards if gpu.index == index]
+    else:
+        matches = [gpu for gpu in record.cards if gpu.in_use]
+    return next(iter(matches or record.cards), None)
+
+
+def _replace_gpu(record: Record, changed: Gpu) -> Record:
+    gpus = tuple(changed if gpu.index == changed.index else gpu for gpu in record.cards)
+    return replace(record, cards=gpus)
+
+
+def _use_estimate(record: Record, estimate: float, reason: str) -> Record:
+    note = f"GPU utilization is estimated from CUDA events, as {reason}."
+    return replace(
+        record,
+        gpu_utilization=estimate,
+        utilization_estimated=True,
+        notes=(*record.notes, note),
+    )
+
+
+def _explain_missing_figure(gpu: Gpu, meter: UtilizationMeter) -> str:
+    if gpu.mig:
         return "NVML has none for a MIG slice"
-    if meter.last is not None and meter.last_s < 2 * LONGEST_PERIOD_S:
+    if meter.latest is not None and meter.latest_s < 2 * LONGEST_PERIOD_S:
         return "the run is too short for NVML's readings"
-    return "NVML stopped answering" if meter.covered_s else "NVML gave no readings"
+    if meter.covered_s:
+        return "NVML stopped answering"
+    return "NVML gave no readings"
+
+
+def _worst_error(meter: UtilizationMeter) -> float:
+    """The most by which the latest reading can differ from the utilization in the last period, for which it stands."""
+    latest = meter.latest or 0.0
+    return max(latest, 1 - latest)
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)

@@ -1,84 +1,116 @@
-"""What the user's program is: its model and device, its memory, and clues. Looked at now and then, between steps."""
+"""Collecting what the record says about the user's model: its size, its device, its memory and observations."""
 
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from dataclasses import replace
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
-import psutil
 import torch
 
 from nbgpudiag.measure.data import batches
-from nbgpudiag.measure.model import clues
+from nbgpudiag.measure.model import debug_flags
+from nbgpudiag.measure.model.growth import GrowthDetector
+from nbgpudiag.measure.model.memory import MemoryInUse, MemoryMeter
 from nbgpudiag.record.model import Model, Observation
-from nbgpudiag.runtime import cuda, guard, module_tree, passive, user_code
+from nbgpudiag.runtime import guard, module_tree, passive, user_code
 
+# Counting a module's parameters walks its whole tree. The limit bounds that cost in a loop that keeps making modules,
+# and leaves room for the few models and losses of any other.
 MAX_MODULES = 64
-GROWTH_BYTES = 1 << 20  # memory must rise by this, and by twice as much each time, for a look at the loop's variables
 
 
 class ModelInspector:
+    """Builds up the record's `Model` and observations. The training thread calls it now and then, not at every step."""
+
     def __init__(self) -> None:
         self.model = Model()
-        self.clues: dict[str, Observation] = {}
-        self._parameters: dict[int, int] = {}  # by module
-        self._growth, self._growth_looks = clues.Growth(), 0
-        self._memory: tuple[int | None, int | None] = None, None
-        self._memory_at = 0.0
+        self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
+        self._seen_module_ids: set[int] = set()
+        self._memory = MemoryMeter()
+        self._growth = GrowthDetector()
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
-        """`subject` is a module about to run, or the tensors that a backward pass starts from."""
-        model = self.model
+        """Learn from a module that `frame` is about to call, or from the tensors that a backward pass starts from."""
         tensor: torch.Tensor | None
         if isinstance(subject, torch.nn.Module):
-            if id(subject) not in self._parameters and len(self._parameters) < MAX_MODULES:
-                owner = user_code.local_variables(frame).get("self") if frame.f_code.co_name == "forward" else None
-                size = _count(owner if passive.is_a(owner, torch.nn.Module) else subject)
-                self._parameters[id(subject)] = size
-                if size > (model.parameters or 0) or not model.called_at:
-                    caller = next(f for f in user_code.stack(frame) if f.f_code.co_name != "forward" or not f.f_back)
-                    model = replace(model, parameters=size or None, called_at=user_code.locate(caller))
-                model = replace(model, compiled=model.compiled or guard.is_compiled(subject))
-            if torch.is_autocast_enabled() and not model.autocast:
-                model = replace(model, autocast=True)
+            self._inspect_module(subject, frame)
             tensor = next(module_tree.parameters(subject), None)
         else:
             tensor = next(batches.tensors(subject), None)
-        # The model counts as being on the CPU only if nothing was ever computed elsewhere.
-        if tensor is not None and model.device in (None, "cpu"):
-            with batches.without_subclass_code():
-                device = str(passive.attribute(tensor, "device") or "cpu")
-            if device != model.device:
-                model = replace(model, device=device)
-        self.model = model
-        for name, pattern in clues.switches((model.device or "").startswith("cuda")):
-            if name not in self.clues:
-                self.clues[name] = clues.switch_clue(name, pattern, frame)
+        if tensor is not None:
+            self._update_device(tensor)
+        self._observe_debug_flags(frame)
 
-    def memory(self, card: int | None, age_s: float) -> tuple[int | None, int | None]:
-        """Bytes on the card and on the host, or Nones if it was measured a moment ago."""
-        if perf_counter() < self._memory_at:
-            return None, None
-        self._memory_at = perf_counter() + min(2.0, age_s / 20)
-        gpu_bytes, peak_bytes = (None, None) if card is None else cuda.memory(card)
-        host_bytes = None
-        with suppress(OSError, psutil.Error):
-            usage = psutil.Process().memory_info()
-            host_bytes = usage.rss - getattr(usage, "shared", 0)  # mapped files and workers' batches are no leak
-        self.model = replace(self.model, gpu_peak_bytes=peak_bytes)
-        now = gpu_bytes, host_bytes
-        step_bytes = GROWTH_BYTES << self._growth_looks
-        if any(new and new - (old or 0) > step_bytes for old, new in zip(self._memory, now)):
-            self._memory, self._growth_looks = now, self._growth_looks + 1
-            self.clues |= {clue.name: clue for clue in self._growth.look(sys._getframe())}
-        return now
+    def memory(self, gpu_index: int | None, age_s: float) -> MemoryInUse:
+        """Read the memory in use `age_s` into the run and, if it has grown, look for the variables that hold it.
+
+        Both figures are None if the last reading is too recent.
+        """
+        reading = self._memory.read_if_due(gpu_index, age_s)
+        if reading is None:
+            return MemoryInUse()
+        self.model = replace(self.model, gpu_peak_bytes=self._memory.gpu_peak_bytes)
+        if self._memory.check_growth(reading):
+            for observation in self._growth.find_growing(sys._getframe()):
+                self.clues[observation.name] = observation
+        return reading
+
+    def _inspect_module(self, module: torch.nn.Module, frame: FrameType) -> None:
+        seen_ids = self._seen_module_ids
+        if id(module) not in seen_ids and len(seen_ids) < MAX_MODULES:
+            seen_ids.add(id(module))
+            self._inspect_new_module(module, frame)
+        if torch.is_autocast_enabled() and not self.model.autocast:
+            self.model = replace(self.model, autocast=True)
+
+    def _inspect_new_module(self, module: torch.nn.Module, frame: FrameType) -> None:
+        """Take the module for the model if it is the largest so far."""
+        parameters = _count_parameters(_find_whole_model(module, frame))
+        is_largest = parameters > (self.model.parameters or 0)
+        if is_largest or not self.model.called_at:
+            called_at = user_code.locate(_skip_forward_frames(frame))
+            self.model = replace(self.model, parameters=parameters or None, called_at=called_at)
+        if not self.model.compiled and guard.is_compiled(module):
+            self.model = replace(self.model, compiled=True)
+
+    def _update_device(self, tensor: torch.Tensor) -> None:
+        """The model counts as being on the CPU only if nothing was ever computed elsewhere."""
+        if self.model.device not in (None, "cpu"):
+            return
+        with batches.without_subclass_code():
+            device = str(passive.attribute(tensor, "device") or "cpu")
+        if device != self.model.device:
+            self.model = replace(self.model, device=device)
+
+    def _observe_debug_flags(self, frame: FrameType) -> None:
+        device = self.model.device or ""
+        for flag in debug_flags.find_enabled(on_gpu=device.startswith("cuda")):
+            if flag.name not in self.clues:
+                self.clues[flag.name] = debug_flags.observe(flag, frame)
 
 
-def _count(module: Any) -> int:
-    made = (tensor for tensor in module_tree.parameters(module) if not torch.nn.parameter.is_lazy(tensor))
+def _find_whole_model(module: torch.nn.Module, frame: FrameType) -> Any:
+    """If the user calls `model.forward()` directly, the probes see only its layers, and `frame` holds the model."""
+    if frame.f_code.co_name == "forward":
+        owner = user_code.local_variables(frame).get("self")
+        if passive.is_a(owner, torch.nn.Module):
+            return owner
+    return module
+
+
+def _skip_forward_frames(frame: FrameType) -> FrameType:
+    while frame.f_code.co_name == "forward" and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _count_parameters(module: torch.nn.Module) -> int:
+    """Count the elements of the parameters, leaving out lazy ones, which have no shape before their first call."""
+    total = 0
     with batches.without_subclass_code():
-        return sum(torch.Tensor.numel(tensor) for tensor in made)
+        for parameter in module_tree.parameters(module):
+            if not torch.nn.parameter.is_lazy(parameter):
+                total += torch.Tensor.numel(parameter)
+    return total
