@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 HUB := .venv-hub
 SIMGPU := tests/simgpu/simgpu
+# One more than the cores of a small machine, since tests also wait: for sleeps, servers and simulated kernels.
+WORKERS ?= 3
 PYTEST := $(BIN)/python -m pytest -q $(ARGS)
 # The simulated GPU stands in for this build's CUDA 13 libraries.
 TEST_TORCH := torch==2.14.1 torchvision==0.29.1
@@ -15,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -31,23 +33,22 @@ install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed  ## install all that
 quick: $(VENV)/has-test  ## run the tests that are neither slow nor for the GPU
 	$(PYTEST) -m "not slow and not gpu and not frameworks" -n 2
 
-# The what-ifs' tests judge no timing, so they can share the cores.
+# With a real card, its tests run one at a time, and the simulator takes only those that need its faults or counters.
+# Status 5 is pytest's for a selection with no test.
 test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
 	@status=0; run() { "$$@"; code=$$?; [ $$code = 0 ] || { [ $$code = 5 ] && [ -n "$(ARGS)" ]; } || status=1; }; \
-	run $(PYTEST) -m "not gpu" --ignore=tests/whatif; \
-	run $(PYTEST) -m "not gpu and not frameworks" -n 2 tests/whatif; \
+	run $(PYTEST) -n $(WORKERS) -m "not gpu and not frameworks"; \
 	simulated=gpu; \
 	if $(HAS_GPU); then run $(PYTEST) -m "gpu and not simulator and not frameworks"; simulated=simulator; fi; \
 	simulate=$$($(CAN_SIMULATE) && echo $(SIMGPU)); \
-	run $$simulate $(PYTEST) -m $$simulated --ignore=tests/whatif; \
-	run $$simulate $(PYTEST) -m "$$simulated and not frameworks" -n 2 tests/whatif; \
+	run $$simulate $(PYTEST) -n $(WORKERS) -m "$$simulated and not frameworks"; \
 	exit $$status
 
 test-frameworks: $(VENV)/has-frameworks  ## what-ifs on fastai, Keras and other libraries too heavy for `make test`
 	$(ON_GPU) $(PYTEST) -m frameworks tests/whatif
 
 test-places: $(VENV)/has-test  ## every rerun test in a confined process, without Landlock, and inside the kernel
-	ALL_PLACES=1 $(PYTEST) -m "not gpu and not frameworks" -n 2 tests/whatif
+	ALL_PLACES=1 $(PYTEST) -m "not gpu and not frameworks" -n $(WORKERS) tests/whatif
 
 test-oldest: .venv-oldest/installed  ## the core tests on the oldest supported versions; needs micromamba
 test-newest: .venv-newest/installed  ## the same on a recent Python
@@ -65,16 +66,19 @@ format: $(VENV)/has-lint  ## format the code
 	$(BIN)/ruff format
 
 workloads: $(VENV)/has-test  ## hold the diagnosis against workloads whose cause is known
-	$(ON_GPU) $(BIN)/python tests/workloads/check.py $(ARGS)
+	$(ON_GPU) $(BIN)/python -m tests.workloads.check $(ARGS)
 
 accuracy: $(VENV)/has-test  ## hold phases and utilization against loops of known timing
 	$(ON_GPU) $(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 what-ifs: $(VENV)/has-test  ## hold what-ifs, predictions and Tune against changes made by hand
-	$(ON_GPU) $(BIN)/python benchmarks/whatif.py $(ARGS)
+	$(ON_GPU) $(BIN)/python -m benchmarks.whatif $(ARGS)
+
+case-studies: $(VENV)/has-test  ## hold the notebooks to what their text says
+	$(BIN)/python -m benchmarks.case_studies $(ARGS)
 
 overhead: $(VENV)/has-test  ## measure what profiling costs, beside four other profilers
-	$(BIN)/python benchmarks/overhead.py $(ARGS)
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 binder-check:  ## follow Binder's steps in a clean environment, and run the notebooks there
 	$(PYTHON) binder/check.py $(ARGS)
@@ -93,7 +97,7 @@ $(VENV)/has-lint $(VENV)/has-frameworks: | $(VENV)/has-test
 $(HUB)/installed:
 	if command -v npm >/dev/null; then \
 		$(PYTHON) -m venv $(HUB) && \
-		$(HUB)/bin/python -m pip install jupyterhub jupyterlab jupyterlab_widgets && \
+		$(HUB)/bin/python -m pip install --no-compile jupyterhub jupyterlab jupyterlab_widgets && \
 		npm install --global --prefix $(HUB) --no-fund --no-audit configurable-http-proxy && \
 		touch $@; \
 	fi

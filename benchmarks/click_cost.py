@@ -5,8 +5,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import check
-from tables import print_table
+from benchmarks.tables import print_table
+from tests.workloads import check
 
 GB = 2**30
 SIZES_GB = (0.3, 3.0)

@@ -17,16 +17,14 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests/notebook")]
-
-import front_end
 import numpy as np
-import simulator
-from tables import met, print_table
 
+from benchmarks.tables import met, print_table
 from nbgpudiag.notebook.updates import EAGER_S
+from tests import simulator
+from tests.notebook import front_end
 
+ROOT = Path(__file__).resolve().parents[1]
 PEER_FOLDER = ROOT / ".venv-peers"
 PEER_PACKAGES = ("pyinstrument==5.1.4", "gpuprof==0.7.1", "traceml-ai==0.5.0", "msgspec", "rich", "pyyaml")
 PEERS = ("pyinstrument", "gpuprof", "torch.profiler", "TraceML")  # the last two cannot be wholly turned off again
@@ -45,10 +43,10 @@ def kernel_on(device, *folders):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "SIMGPU_COUNT": "0"} if device == "cpu" else {}
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, hidden):
         os.environ.pop("GPUPROF_SERVER", None)
-        with front_end.started(Path(folder), ROOT / "benchmarks", ROOT / "tests", *folders) as kernel:
+        with front_end.started(Path(folder), ROOT, *folders) as kernel:
             kernel.check("import time, torch")
             kernel.check("began = time.perf_counter()\n%load_ext nbgpudiag\nload_s = time.perf_counter() - began")
-            kernel.check("woke_cuda = torch.cuda.is_initialized()\nfrom overhead_loops import *")
+            kernel.check("woke_cuda = torch.cuda.is_initialized()\nfrom benchmarks.overhead_loops import *")
             yield kernel
 
 
@@ -218,7 +216,8 @@ def on_some_gpu():
     """Start again under the simulator if need be."""
     has_gpu = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     if not simulator.present() and subprocess.run(has_gpu).returncode:
-        os.execv(sys.executable, [sys.executable, ROOT / "tests/simgpu/simgpu", sys.executable, *sys.argv])
+        again = [sys.executable, "-m", "benchmarks.overhead", *sys.argv[1:]]
+        os.execv(sys.executable, [sys.executable, ROOT / "tests/simgpu/simgpu", *again])
 
 
 def main():

@@ -11,10 +11,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
-import simulator
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+from tests import simulator
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # On one core every thread's work counts, and the time to wake another core, which varies threefold, does not.

@@ -19,9 +19,7 @@ import numpy as np
 import nbgpudiag
 from nbgpudiag.present import text
 from nbgpudiag.record.model import PHASES, Steps
-
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "scale"))
-import made_up
+from tests.scale import made_up
 
 ROUNDS = 3
 

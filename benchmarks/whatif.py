@@ -1,6 +1,6 @@
 """How honest what-ifs are: speed-ups, predictions and Tune against changes made by hand. Prints Markdown.
 
-    tests/simgpu/simgpu python benchmarks/whatif.py
+    tests/simgpu/simgpu python -m benchmarks.whatif
 
 A change by hand is an edit to the workload's text, run whole in a new process without nbgpudiag. Use an idle machine.
 """
@@ -10,14 +10,11 @@ import itertools
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/workloads"))
-
-import check
-from click_cost import memory, punctuality
-from tables import met, print_table
+from benchmarks.click_cost import memory, punctuality
+from benchmarks.tables import met, print_table
+from tests.workloads import check
 
 REPEATS = 5  # of each run by hand that a figure rests on
 TRIES = 40

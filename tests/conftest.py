@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import shlex
 import shutil
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +12,8 @@ import pytest
 import simulator
 import slowfs
 
-HUB = Path(__file__).resolve().parents[1] / ".venv-hub"
+TESTS = Path(__file__).resolve().parent
+HUB = TESTS.parent / ".venv-hub"
 NEEDS = {
     "cc": lambda: shutil.which("cc"),
     "chromium": lambda: shutil.which("chromium") or shutil.which("chromium-browser"),
@@ -19,6 +22,15 @@ NEEDS = {
     "npm": lambda: shutil.which("npm"),
 }
 SLOW_FIXTURES = {"browser", "kernel"}  # a test that uses one is marked slow
+# These take minutes, so they start first. Other files follow, and the many short what-if tests fill the end.
+# Those also come last because a rerun inside the test's process leaves an audit hook and large imports there.
+FIRST = ("browser/", "whatif/test_gpu_room.py", "notebook/", "test_notebooks.py", "compat/")
+LAST = ("whatif/",)
+# Their tests share no fixture, so any worker may take any one. Every other file stays with one worker.
+INDEPENDENT = ("whatif/", "test_notebooks.py")
+
+# Workers and the processes that they start share the cores, and PyTorch's threads spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def lack(what):
@@ -33,8 +45,38 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a real card where there is one, and else on the simulated one")
     config.addinivalue_line("markers", "simulator: needs the simulated GPU's faults or counters; implies gpu")
     config.addinivalue_line("markers", "slow: starts a kernel, a browser or a Python process, or takes over 1.5 s")
-    config.addinivalue_line("markers", "places(*names, only=False): where a test's reruns happen")
+    config.addinivalue_line("markers", "places(*names, extra=None): where a test's reruns happen")
     config.addinivalue_line("markers", "frameworks: needs the libraries of `make test-frameworks`")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Give each worker a simulated GPU of its own, so that no test sees another's load, memory or processes."""
+    if simulator.present():
+        for spec in specs:
+            spec.python = shlex.join([sys.executable, str(TESTS / "simgpu" / "simgpu"), sys.executable])
+
+
+def file_of(item):
+    return item.path.relative_to(TESTS).as_posix()
+
+
+def worker_group(item):
+    """Tests of one group run on one worker. None for a test that any worker may take."""
+    if "notebook/" in file_of(item) and "kernel" in item.fixturenames:
+        return f"{item.callspec.params['kernel']}-kernel"
+    if file_of(item).startswith(INDEPENDENT):
+        return None
+    return file_of(item)
+
+
+def start_order(item):
+    for position, prefix in enumerate(FIRST):
+        if file_of(item).startswith(prefix):
+            return position
+    if not file_of(item).startswith(LAST):
+        return len(FIRST)
+    return len(FIRST) + (1 if item.get_closest_marker("slow") else 2)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,6 +86,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+        group = worker_group(item)
+        if group and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=start_order)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,6 @@
 """Remake docs/panel.png: AlexNet on JPEGs behind a slow mount, after one click on More workers.
 
-tests/simgpu/simgpu .venv/bin/python tests/browser/screenshot.py
+PYTHONPATH=tests:tests/notebook tests/simgpu/simgpu .venv/bin/python tests/browser/screenshot.py
 """
 
 import os
@@ -10,11 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import slowfs
 import tabs
 from servers import ROOT, Server
-
-sys.path.append(str(ROOT / "tests"))
-import slowfs
 
 os.environ["SIMGPU_TFLOPS"] = "0.5"  # a slow card, so that every phase shows
 slow = Path(tempfile.gettempdir(), "galaxies")

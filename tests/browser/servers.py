@@ -1,9 +1,9 @@
 """Real Jupyter servers on loopback, and kernels that have nbgpudiag installed outside the checkout."""
 
+import fcntl
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from front_end import PATIENCE_S, free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 OLD = ROOT / ".venv-old-kernel"  # kept between test runs
@@ -43,18 +44,31 @@ def pip(*arguments):
 
 def old_packages():
     """A folder with ipykernel 6, IPython 8 and the oldest Bokeh, to put in front of the installed ones."""
-    if not (OLD / "installed").exists():
-        pip("install", "--no-deps", "--upgrade", "--target", OLD / "site-packages", *OLD_PACKAGES)
-        (OLD / "installed").touch()
+    OLD.mkdir(exist_ok=True)
+    with (OLD / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another worker may be installing them
+        if not (OLD / "installed").exists():
+            pip("install", "--no-deps", "--upgrade", "--target", OLD / "site-packages", *OLD_PACKAGES)
+            (OLD / "installed").touch()
     return OLD / "site-packages"
+
+
+def copy_source(source):
+    """What a build needs, so that it leaves nothing in the checkout."""
+    shutil.copytree(ROOT / "nbgpudiag", source / "nbgpudiag", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+
+
+def build_wheel(source, folder):
+    pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, source)
+    return next(folder.glob("*.whl"))
 
 
 def install(folder, how, *in_front):
     """A new environment, given nbgpudiag from a "wheel" or a "git" URL. It borrows torch and the rest from ours."""
     source, borrowed = folder / "source", folder / "borrowed" / "site-packages"
-    shutil.copytree(ROOT / "nbgpudiag", source / "nbgpudiag", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
+    copy_source(source)
     borrowed.mkdir(parents=True)
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "nbgpudiag" not in entry.name:
@@ -63,23 +77,16 @@ def install(folder, how, *in_front):
     python, packages = folder / "env" / "bin" / "python", next((folder / "env").glob("lib/*/site-packages"))
     (packages / "borrowed.pth").write_text("".join(f"{path}\n" for path in (*in_front, borrowed)))
     if how == "wheel":
-        pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, source)
-        wanted = next(folder.glob("*.whl"))
+        wanted = build_wheel(source, folder)
     else:
         git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
             run(*git, *step)
         wanted = f"git+file://{source}"
-    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", wanted)
+    run(python, "-I", "-m", "pip", "install", "--no-build-isolation", "--no-index", wanted)
     shutil.rmtree(source)
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"borrowed.pth", "nbgpudiag"}
     return python
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server:
@@ -87,6 +94,7 @@ class Server:
 
     def __init__(self, home, python=sys.executable):
         self.home, self.notebooks = home, home / "notebooks"
+        self.python = python
         self.notebooks.mkdir()
         self.variables = {
             f"JUPYTER_{name}": str(home / name.lower()) for name in ("PATH", "CONFIG_DIR", "DATA_DIR", "RUNTIME_DIR")
@@ -99,6 +107,7 @@ class Server:
         server = {"ip": "127.0.0.1", "allow_root": True, "open_browser": False, "root_dir": str(self.notebooks)}
         server["jpserver_extensions"] = {"jupyter_lsp": False}
         config = {"ServerApp": server, "LabApp": SETTINGS, "JupyterNotebookApp": {"expose_app_in_browser": True}}
+        config["MappingKernelManager"] = {"kernel_info_timeout": PATIENCE_S}
         self._write("config_dir/jupyter_server_config.json", config)
         news = "config_dir/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
         self._write(news, {"fetchNews": "false", "checkForUpdates": False})
@@ -110,11 +119,14 @@ class Server:
     @contextmanager
     def _serving(self, command, port, ready):
         variables = without_simulator() | self.variables
+        if self.python != sys.executable:
+            variables.pop("PYTHONPATH", None)  # it may lead back to the checkout
         variables["PATH"] = f"{Path(command[0]).parent}{os.pathsep}{variables['PATH']}"
         with (self.home / "log").open("w") as log:
             process = psutil.Popen(command, cwd=self.home, env=variables, stdout=log, stderr=log)
         try:
-            deadline, direct = time.monotonic() + 120, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            deadline = time.monotonic() + PATIENCE_S
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             while True:
                 with suppress(OSError):
                     direct.open(f"http://127.0.0.1:{port}{ready}", timeout=5).close()
@@ -143,11 +155,12 @@ class Server:
         self.base, self.route = f"http://127.0.0.1:{port}/user/student", "lab/tree"
         self.login = f"http://127.0.0.1:{port}/hub/login"
         hub = {"bind_url": f"http://127.0.0.1:{port}", "hub_bind_url": f"http://127.0.0.1:{free_port()}"}
+        patience = {"http_timeout": PATIENCE_S, "start_timeout": PATIENCE_S}
         config = {
             "JupyterHub": hub | {"authenticator_class": "dummy", "spawner_class": "simple"},
             "Authenticator": {"allow_all": True},
             "ConfigurableHTTPProxy": {"api_url": f"http://127.0.0.1:{free_port()}"},
-            "Spawner": {"environment": self.variables, "args": ["--allow-root"], "http_timeout": 120},
+            "Spawner": {"environment": self.variables, "args": ["--allow-root"], "port": free_port(), **patience},
             "SimpleLocalProcessSpawner": {"home_dir_template": str(self.notebooks)},
         }
         self._write("hub.json", config)

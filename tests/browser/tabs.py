@@ -2,19 +2,21 @@
 
 import os
 import re
+import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import nbformat
+from front_end import PATIENCE_S, UNHURRIED
 from playwright.sync_api import expect, sync_playwright
 from servers import ROOT, without_simulator
 
-PATIENCE_MS = 50_000  # only a failing test waits this long
+PATIENCE_MS = 1000 * PATIENCE_S
 SCREENSHOTS = ROOT / "screenshots"
 OURS = re.compile(r"nbg|bokeh", re.IGNORECASE)
-SETUP = """%load_ext nbgpudiag
+SETUP = f"""%load_ext nbgpudiag
 import os, time, torch
-
+{UNHURRIED}
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 800
@@ -165,6 +167,15 @@ class Tab:
         self.page.wait_for_function("s => document.querySelector('nbg-charts').getAttribute('drawn') > s", arg=first)
         expect(self.panel.locator("canvas").first).to_be_visible()
         assert running.count()
+
+    def hover_until(self, x, y, element):
+        """A chart shows a tooltip only for a movement that comes after it has been drawn."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not element.is_visible():
+            assert time.monotonic() < deadline
+            self.page.mouse.move(x - 10, y)
+            self.page.mouse.move(x, y, steps=3)
+            self.page.wait_for_timeout(200)
 
     def shoot(self, name, element=None):
         self.page.wait_for_timeout(300)  # for Bokeh's next frame

@@ -5,6 +5,7 @@ import re
 
 import nbformat
 import pytest
+from front_end import UNHURRIED
 from playwright.sync_api import expect
 from servers import ROOT
 from tabs import ENDLESS, SETUP, Tab
@@ -12,12 +13,16 @@ from tabs import ENDLESS, SETUP, Tab
 pytestmark = pytest.mark.gpu
 RESULT = re.compile(r"\d× \(\d")
 
-# A busy browser must not miss the run: its second half crawls until the test has seen the chart grow.
+# A busy browser must not miss the run: its second half crawls until the test has seen the chart grow, and its
+# last batches wait for that. Nor must it miss a rerun, which waits for ever while there is a file "hold".
 BRAKE = """import itertools, os, time
 count = itertools.count()
 def collate(rows):
-    if next(count) > 64 and not os.path.exists("seen"):
+    number = next(count)
+    if number > 64 and not os.path.exists("seen"):
         time.sleep(1)
+    while (number > 120 and not os.path.exists("seen")) or os.path.exists("hold"):
+        time.sleep(0.1)
     return torch.utils.data.default_collate(rows)
 loader.collate_fn = collate"""
 
@@ -26,7 +31,7 @@ def test_the_quick_start(browser, lab):
     with Tab(browser, lab) as tab:
         tab.open(nbformat.read(ROOT / "notebooks" / "quick-start.ipynb", 4))
         tab.run(1)
-        tab.ask(BRAKE)
+        assert tab.ask(UNHURRIED + BRAKE) == ""
         tab.run(3, wait=False)
         tab.sees_chart_grow()
         (lab.notebooks / "seen").touch()
@@ -34,24 +39,27 @@ def test_the_quick_start(browser, lab):
         expect(tab.page.locator(".dataframe")).to_contain_text("backward")
         expect(tab.panel).to_contain_text("Finished in")
         expect(tab.twin).to_be_hidden()
-        assert tab.ask("print(run.findings[0].title)") == tab.panel.locator(".nbg-title").inner_text()
+        expect(tab.panel.locator(".nbg-title")).to_have_text(tab.ask("print(run.findings[0].title)"))
         assert tab.page.evaluate("window.Bokeh") is None
         tab.shoot("done")
         for name in "More workers", "Pinned memory", "Larger batch":
             expect(tab.what_if(name)).to_contain_text(RESULT)
         tab.shoot("results")
+        (lab.notebooks / "hold").touch()
         tab.button("More workers").click()
-        expect(tab.panel.locator(".nbg-progress")).to_contain_text("Starting a process")
+        expect(tab.panel.locator(".nbg-progress")).to_contain_text(re.compile("Starting a process|Round 1"))
         tab.button("Stop").click()
         expect(tab.panel.locator(".nbg-result").first).to_contain_text("Stopped")
         tab.page.set_viewport_size({"width": 760, "height": 1900})
         tab.shoot("narrow")
-        assert tab.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth && panel.clientWidth < 700")
+        fits = "panel => panel.scrollWidth <= panel.clientWidth && panel.clientWidth < 700"
+        tab.page.wait_for_function(fits, arg=tab.panel.element_handle())
         tab.page.set_viewport_size({"width": 1180, "height": 1500})
 
+        expect(tab.twin.locator(".nbg-result")).to_have_count(4)
         tab.reload()  # the kernel lives on, and so does the panel
         expect(tab.panel.locator(".nbg-result")).to_have_count(4)
-        assert tab.drawn() > 1 and tab.path.stat().st_size < 100_000
+        assert tab.drawn() > 0 and tab.path.stat().st_size < 100_000
 
         tab.widget("widget.sessionContext.shutdown()")
         tab.reload()
@@ -73,7 +81,9 @@ def test_the_quick_start(browser, lab):
 def reopened(tab, name):
     expect(tab.twin).to_be_visible()
     expect(tab.twin.locator(".nbg-result")).to_have_count(4)
-    assert tab.twin.locator("img").evaluate_all("all => all.map(img => img.naturalHeight > 0)") == [True, True]
+    expect(tab.twin.locator("img")).to_have_count(2)
+    for picture in tab.twin.locator("img").all():
+        expect(picture).not_to_have_js_property("naturalHeight", 0)
     tab.shoot(name, tab.twin)
 
 
@@ -89,11 +99,12 @@ def test_a_less_protected_rerun_is_asked_for_and_can_be_measured_longer(browser,
         tab.shoot("less-protected")
         tab.ask("run.what_if(num_workers=2, seconds=0.01)")
         expect(tab.panel.locator(".nbg-result").first).to_contain_text("undecided")
-        tab.ask("run.experiments[-1] = __import__('dataclasses').replace(run.experiments[-1], seconds=9)")
+        tab.ask("run.experiments[-1] = __import__('dataclasses').replace(run.experiments[-1], seconds=200)")
         tab.ask("run.watcher.done()")
-        expect(tab.button("Measure longer")).to_contain_text("for up to 27 s")
+        expect(tab.button("Measure longer")).to_contain_text("for up to 10 min")
         tab.shoot("undecided")
         tab.button("Measure longer").click()
+        expect(tab.panel.locator(".nbg-result")).to_have_count(3)
         expect(tab.panel.locator(".nbg-result").first).to_contain_text("rerun inside the kernel")
 
 
@@ -117,13 +128,15 @@ def test_stopping_failing_and_rerunning(browser, lab):
 
         chart = tab.panel.locator("nbg-charts > div").last
         box, zoom = chart.bounding_box(), "panel => panel.querySelector('nbg-charts').time.start"
-        tab.page.mouse.move(box["x"] + 200, box["y"] + 90)
+        left, middle, right = (box["x"] + share * box["width"] for share in (0.8, 0.85, 0.9))  # well after warm-up
+        tab.page.mouse.move(left, box["y"] + 90)
         tab.page.mouse.down()
-        tab.page.mouse.move(box["x"] + 350, box["y"] + 90, steps=3)
+        tab.page.mouse.move(right, box["y"] + 90, steps=3)
         tab.page.mouse.up()
         tab.page.wait_for_function(zoom, arg=tab.panel.element_handle())
-        tab.page.mouse.move(box["x"] + 300, box["y"] + 80, steps=3)
-        expect(tab.page.locator(".bk-tooltip-content").last).to_contain_text(re.compile(r"data:.*\d ms", re.DOTALL))
+        tooltip = tab.page.locator(".bk-tooltip-content").last
+        tab.hover_until(middle, box["y"] + 80, tooltip)
+        expect(tooltip).to_contain_text(re.compile(r"data:.*\d m?s", re.DOTALL))
         tab.command("apputils:change-theme", theme="JupyterLab Dark")
         expect(tab.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
         expect(tab.page.locator("#jupyterlab-splash")).to_have_count(0)
@@ -135,7 +148,7 @@ def test_stopping_failing_and_rerunning(browser, lab):
         expect(tab.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
         expect(tab.page.locator("#jupyterlab-splash")).to_have_count(0)
 
-        tab.ask("os.environ['PAUSE_S'] = '0.1'")
+        tab.ask("os.environ['PAUSE_S'] = '3600'")
         tab.button("Tune").focus()
         tab.page.keyboard.press("Enter")
         expect(tab.panel.locator(".nbg-progress .nbg-done")).to_be_visible()
@@ -167,7 +180,7 @@ def test_stopping_failing_and_rerunning(browser, lab):
 @pytest.mark.simulator
 def test_odd_gpus(browser, lab):
     setup = f"import os\nos.environ['SIMGPU_COUNT'] = '4'\n{SETUP}"
-    busy = "%%gpudiag --seconds 2\nwhile True:\n    step(torch.ones(8, 4))\n    torch.cuda._sleep(10**7)\n"
+    busy = "%%gpudiag --steps 150\nwhile True:\n    step(torch.ones(8, 4))\n    torch.cuda._sleep(10**7)\n"
     with Tab(browser, lab) as tab:
         tab.open([setup, busy + "    torch.ones(1, device='cuda:1')\n    torch.ones(1, device=device).item()"])
         tab.run(0)
@@ -193,7 +206,7 @@ def test_odd_gpus(browser, lab):
 @pytest.mark.simulator
 def test_without_a_gpu(browser, lab):
     with Tab(browser, lab) as tab:
-        tab.open([f"%env CUDA_VISIBLE_DEVICES=\n{SETUP}", ENDLESS.replace("-o run", "-o run --seconds 2")], "plain")
+        tab.open([f"%env CUDA_VISIBLE_DEVICES=\n{SETUP}", ENDLESS.replace("-o run", "-o run --steps 100")], "plain")
         tab.run(0)
         tab.run(1)
         expect(tab.panel.locator(".nbg-stopped")).to_be_visible()

@@ -31,13 +31,17 @@ def step(x):
 torch.set_num_threads(1)
 fresh()
 """
+# A process takes seconds to start, and the kernel's version matters most to a rerun inside it.
+RERUN_IN_KERNEL = "mock.patch('nbgpudiag.sandbox.plan.kernel_reason', lambda *_: 'This test asks for it').start();"
 
 
 @pytest.fixture(scope="session", params=["new", "old"])
 def kernel(request, tmp_path_factory):
-    """ipykernel 7 with IPython 9, and ipykernel 6 with IPython 8. The tests share them."""
+    """ipykernel 7 with IPython 9, and ipykernel 6 with IPython 8. The tests share them. The old one reruns in itself."""
     old = request.param == "old"
     with front_end.started(tmp_path_factory.mktemp("kernel"), *[old_packages()] if old else []) as started:
-        started.check(SETUP)
-        assert not old or started.value("sys.modules['ipykernel'].version_info[0]") == 6
+        started.check(SETUP + front_end.UNHURRIED)
+        if old:
+            assert started.value("sys.modules['ipykernel'].version_info[0]") == 6
+            started.check(RERUN_IN_KERNEL)
         yield started

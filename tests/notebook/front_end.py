@@ -1,17 +1,43 @@
 """A real kernel, and enough of a front end to read its widgets and press their buttons."""
 
+import itertools
 import os
 import re
+import socket
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import Empty
 
-from jupyter_client import KernelManager
+from jupyter_client import AsyncKernelManager, KernelManager
 from jupyter_client.kernelspec import KernelSpec
+from nbclient import NotebookClient
 
-PATIENCE_S = 40  # only a failing test waits this long
+PATIENCE_S = 300  # only a failing test waits this long
+# For a kernel whose test must pass on any machine: a what-if is one short round and has all the time that it needs,
+# and the panel's updates do not thin out. Benchmarks leave these settings alone.
+UNHURRIED = """
+from unittest import mock
+for setting, value in {
+    "whatif.time_limit.CLICK_S": 900,
+    "whatif.experiment.MOST_ROUNDS": 1,
+    "whatif.time_limit.TUNE_S": 240,
+    "whatif.trials.WINDOW_S": 0.1,
+    "notebook.ipykernel_link.CONNECT_MS": 300_000,
+    "notebook.updates.BUDGET": 0.02,
+    "notebook.updates.EAGER_BUDGET": 0.02,
+}.items():
+    mock.patch(f"nbgpudiag.{setting}", value).start()
+"""
+# A port is free when it is chosen, and is bound seconds later. So each pytest worker has its own, below the range from
+# which the system hands out ports.
+FIRST_PORT = 10_000
+PORTS_A_WORKER = 500
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+KERNEL_PORTS = ("shell_port", "iopub_port", "stdin_port", "hb_port", "control_port")
+_port_numbers = itertools.count(10 * os.getpid())  # two runs of pytest at once begin far apart
 
 
 @dataclass
@@ -118,11 +144,28 @@ class FrontEnd:
             self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
 
 
+def free_port():
+    while True:
+        port = FIRST_PORT + WORKER * PORTS_A_WORKER + next(_port_numbers) % PORTS_A_WORKER
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def kernel_manager(kind=KernelManager, **settings):
+    """For a kernel of this Python, on loopback."""
+    ports = {name: free_port() for name in KERNEL_PORTS}
+    manager = kind(ip="127.0.0.1", cache_ports=False, **ports, **settings)
+    manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+    return manager
+
+
 @contextmanager
 def started(folder, *in_front):
-    manager = KernelManager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
-    manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
-    variables = {"IPYTHONDIR": str(folder), "PYTHONPATH": os.pathsep.join(map(str, in_front))}
+    """A kernel in this folder, which imports from the folders `in_front` first."""
+    manager = kernel_manager(connection_file=str(folder / "kernel.json"))
+    search_path = [*map(str, in_front), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"IPYTHONDIR": str(folder), "PYTHONPATH": os.pathsep.join(search_path)}
     manager.start_kernel(cwd=folder, env=os.environ | variables)
     client = manager.client()
     try:
@@ -132,3 +175,17 @@ def started(folder, *in_front):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def execute(notebook, folder):
+    """Run a notebook in this folder as nbconvert does, and fill in its outputs."""
+    client = NotebookClient(
+        notebook,
+        km=kernel_manager(AsyncKernelManager),
+        timeout=PATIENCE_S,
+        startup_timeout=PATIENCE_S,
+        iopub_timeout=PATIENCE_S,
+        resources={"metadata": {"path": folder}},
+    )
+    with tempfile.TemporaryDirectory() as settings:  # kernels that share a history file complain of its lock
+        client.execute(cleanup_kc=True, env=os.environ | {"IPYTHONDIR": settings})

@@ -1,5 +1,6 @@
 """The magics in real kernels, beside the same cells without them."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -141,9 +142,10 @@ def test_no_panel_prints_and_a_run_can_be_shown_again(kernel):
 def test_what_if_and_save_follow_the_cell_without_repeating_its_output(kernel):
     body = f"await asyncio.sleep(0)\nprint('once')\ndisplay('shown')\n{LOOP}'value'"
     reply = kernel.check(f"%%gpudiag --what-if cached_batch=true --save 'a run.json'\n{body}")
-    assert [kind for kind, _ in reply.outputs] == ["stream", "display_data", "execute_result"]
+    kinds = [kind for kind, _ in itertools.groupby(kind for kind, _ in reply.outputs)]  # a line may come in parts
+    assert kinds == ["stream", "display_data", "execute_result"] and reply.printed == "once\n"
     assert re.search(r"\d× \(", reply.twin["text/plain"])
-    assert kernel.value("[e.verdict for e in nbgpudiag.load('a run.json').experiments]") == ["faster"]
+    assert kernel.value("[bool(e.speedup) for e in nbgpudiag.load('a run.json').experiments]") == [True]
 
 
 def test_a_rerun_is_silent(kernel):
@@ -195,6 +197,7 @@ def test_unloading_and_reloading(kernel):
         assert kernel.value(hooks) == (count, True) and kernel.check("%%gpudiag\n42").values == ["42"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_text_and_loading_imports_nothing_heavy(tmp_path):
     script = """
 import sys

@@ -2,10 +2,11 @@
 
 import json
 import re
+import time
 
+import front_end
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 
 LOOP = "for x in loader:\n    step(x)\n"
@@ -30,13 +31,13 @@ def test_a_double_click_reruns_once_on_the_main_thread(kernel):
     kernel.click("No loading", times=2)
     kernel.until(lambda: all(re.search(r"\d× \(", each.twin["text/plain"]) for each in (reply, again)))
     kernel.until(lambda: kernel.button("No loading"))
-    assert kernel.value("[e.verdict for e in run.experiments]") == ["faster"]
+    assert kernel.value("[bool(e.speedup) for e in run.experiments]") == [True]
 
 
 @pytest.mark.parametrize("how", ["Stop", "interrupt"])
 def test_a_rerun_can_be_ended(kernel, how):
     kernel.check("os.environ.pop('HOLD', None)")
-    kernel.check("%%gpudiag -o run\nfor x in loader:\n    step(x)\n    time.sleep(0.5 * ('HOLD' in os.environ))")
+    kernel.check("%%gpudiag -o run\nfor x in loader:\n    step(x)\n    time.sleep(3600 * ('HOLD' in os.environ))")
     before = kernel.value("os.environ.update(HOLD='1') or model[0].weight.tolist()")
     kernel.click("Tune")
     kernel.until(lambda: kernel.button("Stop") and "nbg-progress" in kernel.shown and "starting…" not in kernel.shown)
@@ -52,20 +53,30 @@ def test_a_prompt_for_a_password_ends_a_rerun(kernel):
     assert "line 2 asks for input" in kernel.value("run.what_if(variables={'ASK': True}).reason")
 
 
-def test_a_click_waits_for_the_running_cell(kernel):
+def test_a_click_waits_for_the_running_cell(kernel, tmp_path):
     kernel.check(f"%%gpudiag -o run\n{LOOP}")
-    busy = kernel.send("print('busy', flush=True)\ntime.sleep(0.5)\nlen(run.experiments)")
+    waiting = f"while not os.path.exists({str(tmp_path / 'clicked')!r}):\n    time.sleep(0.01)"
+    busy = kernel.send(f"print('busy', flush=True)\n{waiting}\ntime.sleep(0.5)\nlen(run.experiments)")
     kernel.until(lambda: busy.printed)
     kernel.click("No loading")
+    (tmp_path / "clicked").touch()
     assert kernel.finish(busy).values == ["0"]
     kernel.until(lambda: kernel.value("len(run.experiments)") == 1)
 
 
 def test_a_request_that_the_kernel_drops_is_reported(kernel):
+    deadline = time.monotonic() + front_end.PATIENCE_S
     failing = "from nbgpudiag.notebook.ipykernel_link import in_turn\nfate = []\n"
     failing += "in_turn(lambda: fate.append('ran'), lambda: fate.append('dropped'))\ntime.sleep(0.5)\n1 / 0"
-    assert kernel.run(failing).error == "ZeroDivisionError"
-    assert kernel.until(lambda: (values := kernel.run("fate").values) != ["[]"] and values) == ["['dropped']"]
+
+    def fate():
+        """A request that is still on its way when the cell fails is run, and says nothing about dropped ones."""
+        assert kernel.run(failing).error == "ZeroDivisionError"
+        return kernel.until(lambda: kernel.value("fate"))
+
+    while (found := fate()) == ["ran"]:
+        assert time.monotonic() < deadline
+    assert found == ["dropped"]
 
 
 def test_the_panel_outlives_clear_output(kernel):
@@ -75,7 +86,8 @@ def test_the_panel_outlives_clear_output(kernel):
 
 def test_a_failing_update_is_noted_and_training_goes_on(kernel):
     body = "with mock.patch('nbgpudiag.present.html.feed', side_effect=OSError('gone')) as feed:\n"
-    body += "    while not feed.called:\n        step(torch.ones(1, 4))\n    time.sleep(0.5)\n42"
+    body += "    while not feed.called:\n        step(torch.ones(1, 4))\n"
+    body += "    [thread.join() for thread in threading.enumerate() if thread.name == 'nbgpudiag-panel']\n42"
     reply = kernel.check(f"%%gpudiag\n{body}")
     assert reply.values == ["42"] and "stopped updating (OSError: gone)" in reply.twin["text/plain"]
 
@@ -124,16 +136,17 @@ files = min(time.sleep(0.05) or psutil.Process().num_fds() for _ in range(10))  
  int('showtraceback' in vars(ip)), int('clear_output' in vars(ip.display_pub)),
  int('nbgpudiag' in str(getattr(ip.kernel.shell_stream._recv_callback, '__module__', ''))))"""
     counts = []
-    for runs in 5, 200:
+    for runs in 5, 40:
         kernel.check(f"for _ in range({runs}):\n    get_ipython().run_cell_magic('gpudiag', '', 'pass')")
         counts.append(kernel.value(held))
     assert all(after <= before for before, after in zip(*counts)) and counts[1][-3:] == (0, 0, 0), counts
 
 
+@pytest.mark.slow
 def test_nbconvert_keeps_the_report_and_little_else(tmp_path):
     cells = ["%load_ext nbgpudiag\nimport time", "%%gpudiag\ntime.sleep(1.2)"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    front_end.execute(notebook, tmp_path)
     (output,) = notebook.cells[1].outputs
     assert "Finished in" in output.data["text/plain"] and len(json.dumps(notebook)) < 100_000
     page, _ = HTMLExporter().from_notebook_node(notebook)

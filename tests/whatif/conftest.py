@@ -13,7 +13,7 @@ from traitlets.config import Config
 
 from nbgpudiag.sandbox import plan
 from nbgpudiag.sandbox.process import landlock
-from nbgpudiag.whatif import experiment, time_limit, trials
+from nbgpudiag.whatif import experiment, interval, time_limit, trials
 
 pytest.register_assert_rewrite("fingerprints")
 
@@ -86,13 +86,18 @@ def notebook(request, tmp_path, tmp_path_factory, monkeypatch):
 
 
 def pytest_generate_tests(metafunc):
-    """A process takes seconds to start, so a test runs in the kernel unless its `places` marker names others."""
-    if "place" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("places")
-        places = marker.args if marker else ("kernel",)
-        if os.environ.get("ALL_PLACES") and not (marker and marker.kwargs.get("only")):
-            places = PLACES
-        metafunc.parametrize("place", places, indirect=True)
+    """A process takes seconds to start, so a test runs in the kernel unless its `places` marker names others.
+
+    ALL_PLACES adds the marker's `extra` places, which by default are all the rest.
+    """
+    if "place" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("places", default=pytest.mark.places("kernel").mark)
+    places = set(marker.args)
+    if os.environ.get("ALL_PLACES"):
+        places.update(marker.kwargs.get("extra", PLACES))
+    cases = [pytest.param(name, marks=[] if name == "kernel" else [pytest.mark.slow]) for name in PLACES]
+    metafunc.parametrize("place", [case for case in cases if case.values[0] in places], indirect=True)
 
 
 @pytest.fixture
@@ -118,7 +123,13 @@ def temporary_folder(monkeypatch):
 def quick(monkeypatch, place):
     """One round of about a dozen steps a side, with all the time that a busy machine needs."""
     monkeypatch.setattr(experiment, "MOST_ROUNDS", 1)
-    monkeypatch.setattr(time_limit, "CLICK_S", 300)
+    monkeypatch.setattr(time_limit, "CLICK_S", 900)
     monkeypatch.setattr(trials, "COPYING_S", 0.1)
     monkeypatch.setattr(trials, "WARM_UP_S", 0)
     monkeypatch.setattr(trials, "WINDOW_S", 0)
+
+
+@pytest.fixture
+def decisive(quick, monkeypatch):
+    """Every comparison says `faster`, with the speed-up that was measured, however busy the machine."""
+    monkeypatch.setattr(interval.Estimate, "verdict", "faster")

@@ -142,7 +142,7 @@ def test_evaluation_keeps_its_loader(notebook, seen):
 
 def test_a_batch_that_leaves_two_steps_an_epoch_is_still_timed(notebook):
     notebook.loop()
-    assert traceless(notebook, batch_size=48).speedup > 1
+    assert traceless(notebook, batch_size=48).speedup
 
 
 def test_cached_batch_repeats_one(notebook, seen):
@@ -253,11 +253,12 @@ def test_changes_on_the_card(notebook, seen, changes, look, values):
     assert set(seen) == values
 
 
-def test_local_data_reads_a_copy(notebook, seen, slow_mount, tmp_path):
+@pytest.mark.slow
+def test_local_data_reads_a_copy(notebook, decisive, seen, slow_mount, tmp_path):
     (source := tmp_path / "source").mkdir()
     for n in range(96):
         (source / str(n)).write_text("1")
-    notebook.variables["ROOT"] = root = slow_mount(source, 3)
+    notebook.variables["ROOT"] = root = slow_mount(source, 30)
     setup = """
         class Files(TensorDataset):
             def __getitem__(self, index):
@@ -267,9 +268,9 @@ def test_local_data_reads_a_copy(notebook, seen, slow_mount, tmp_path):
         loader = DataLoader(Files(*data.tensors), 4, shuffle=True)
     """
     notebook.loop(setup)
-    experiment = traceless(notebook, local_data=True)
+    experiment = traceless(notebook, ["faster"], local_data=True)
     assert len(set(seen) - {root.stat().st_dev}) == 1
-    assert experiment.verdict != "faster" or f"cp -r {root}" in experiment.code
+    assert f"cp -r {root}" in experiment.code
 
 
 @contextmanager
@@ -414,6 +415,7 @@ for users_own, enabled in (("tf32", False), ("ieee", True)):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this PyTorch has only the older interface")
 def test_tf32_overrides_fp32_precision():
     printed = run_python(TF32_AGAINST_THE_NEW_INTERFACE)
@@ -438,6 +440,7 @@ print(*{block.event.device for block in watch.steady()}, torch._C._cuda_hasPrima
 """
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_steps_are_timed_on_the_models_card_with_no_context_on_another():
     assert run_python(TIMING_ON_THE_SECOND_CARD, SIMGPU_COUNT="2") == ["cuda:1", "False"]

@@ -66,7 +66,7 @@ def test_an_upload_is_refused(notebook, server):
         ("requests.post(URL + '/hook/secret', json={})", "line 5 sends data over the network (POST /hook…)"),
         ("requests.get(URL + '/ping')", "line 5 calls a web address and ignores the answer"),
         ("urllib.request.urlopen(URL + '/ping')", "ignores the answer"),
-        ("httpx.put(URL + '/a', content=b'1')", "sends data"),
+        ("httpx.put(URL + '/a', content=b'1', timeout=None)", "sends data"),
         ("socket.create_connection(('127.0.0.1', PORT)).sendall(b'PUT /a HTTP/1.0\\r\\n\\r\\n')", "sends data"),
     ],
 )
@@ -116,7 +116,7 @@ def test_data_is_streamed_over_http(notebook, server):
 
 
 @needs_landlock
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_the_system_blocks_an_unknown_native_writer(notebook):
     writing = "pyarrow.fs.LocalFileSystem().open_output_stream(os.path.abspath('weights')).write(os.urandom(9))"
     notebook.loop("import pyarrow.fs", writing)
@@ -125,7 +125,7 @@ def test_the_system_blocks_an_unknown_native_writer(notebook):
 
 
 @needs_landlock
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_the_system_blocks_deleting_truncating_connecting_and_signalling(notebook, server):
     attempts = """
         if os.getpid() != KERNEL:
@@ -140,7 +140,7 @@ def test_the_system_blocks_deleting_truncating_connecting_and_signalling(noteboo
     traceless(notebook)
 
 
-@pytest.mark.places("no-landlock", only=True)
+@pytest.mark.places("no-landlock", extra=[])
 def test_the_user_is_told_of_a_system_without_landlock(notebook):
     from nbgpudiag.whatif.offers import invitation
 
@@ -172,13 +172,13 @@ def test_a_script_reruns_and_its_error_is_shown(notebook):
     assert "train.py, line 5, raised AssertionError: too many rows" in reason
 
 
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_a_crash_is_a_failure(notebook):
     notebook.loop("import ctypes; CRASH = False", "CRASH and ctypes.string_at(0)")
     assert "Segmentation fault" in traceless(notebook, ["failed"], variables={"CRASH": True}).reason
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 @pytest.mark.parametrize(
     ("command", "reads"),
     [

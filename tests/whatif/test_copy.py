@@ -199,7 +199,7 @@ def test_nothing_leaks_from_one_round_to_the_next(notebook):
     traceless(notebook)
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 def test_memory_that_is_shared_or_mapped_is_stored_once_or_not_at_all(notebook):
     setup = """
         array = np.ones(2**22, "f4"); tensor = torch.from_numpy(array); half = array[::2]
@@ -212,7 +212,7 @@ def test_memory_that_is_shared_or_mapped_is_stored_once_or_not_at_all(notebook):
     assert 2**24 < stored_bytes < 2**24 + 2**20
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 def test_copying_plain_rows_can_be_stopped_throughout(notebook):
     copy = Copy(notebook.loop("rows = [{'ids': [n] * 8} for n in range(100_000)]", "rows[i]").start)
     written = []
@@ -233,7 +233,7 @@ SIMULATOR = """
 """
 
 
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_an_object_that_cannot_be_copied_is_shared_inside_the_kernel(notebook):
     run = notebook.loop(SIMULATOR, "assert simulator.step() == 7")
     assert not any("Less protected" in (offer.caution or "") for offer in run.offers())
@@ -242,7 +242,7 @@ def test_an_object_that_cannot_be_copied_is_shared_inside_the_kernel(notebook):
     assert all("Less protected" in offer.caution for offer in run.offers() if not offer.refusal)
 
 
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_one_that_the_cell_does_not_use_is_no_obstacle(notebook):
     notebook.loop(SIMULATOR, "simulator.steps += 1")
     assert "less protected" not in (traceless(notebook).reason or "")

@@ -59,7 +59,7 @@ class TimeRunsOut(Unwatched):
         return False
 
 
-@pytest.mark.places("process", "kernel", only=True)
+@pytest.mark.places("process", "kernel", extra=[])
 def test_a_cell_that_never_ends_is_ended(notebook, quick, place, monkeypatch):
     clock = Clock()
     monkeypatch.setattr(experiment, "Deadline", lambda seconds, watcher: Deadline(seconds, watcher, clock))
@@ -77,11 +77,16 @@ def test_a_loop_that_swallows_every_error_is_measured(notebook, quick):
     traceless(notebook, variables={"EPOCHS": 10**9})
 
 
+def with_steps_of(record, seconds):
+    spans = tuple(replace(span, start_s=0.0, seconds=seconds * span.steps) for span in record.spans)
+    return replace(record, spans=spans)
+
+
 def test_the_limit_grows_with_the_steps(notebook):
     run = notebook.loop()
+    run.record = with_steps_of(run.record, seconds=0.001)
     assert {offer.seconds for offer in run.offers() if not offer.refusal} <= {25, 30, 35, 40, 45, 50, 55, 60}
-    slow = tuple(replace(span, seconds=5.0 * span.steps) for span in run.record.spans)
-    run.record = replace(run.record, spans=slow)
+    run.record = with_steps_of(run.record, seconds=5.0)
     assert time_limit.for_what_if(run.record, run.start, 1) >= 4 * 5 * 5
     larger = next(offer for offer in run.offers() if offer.name == "Larger batch")
     assert larger.seconds > time_limit.for_what_if(run.record, run.start, 1)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.simulator
+pytestmark = [pytest.mark.simulator, pytest.mark.slow]
 
 PRELUDE = """
 import os, signal, threading, torch
 from IPython.core.interactiveshell import InteractiveShell
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, time_limit, trials
-experiment.MOST_ROUNDS, trials.WINDOW_S, time_limit.CLICK_S = 1, 0, 300
+experiment.MOST_ROUNDS, trials.WINDOW_S, time_limit.CLICK_S = 1, 0, 900
 shell = InteractiveShell.instance()
 variables = shell.user_ns
 

@@ -132,7 +132,7 @@ def test_state_is_untouched(notebook, kind):
     traceless(notebook)
 
 
-@pytest.mark.places("process", only=True)
+@pytest.mark.places("process", extra=[])
 def test_all_kinds_of_state_reach_a_process(notebook):
     notebook.loop(*("\n".join(map(textwrap.dedent, part)) for part in zip(*STATE.values())))
     assert "less protected" not in (traceless(notebook).reason or "")
@@ -248,7 +248,7 @@ def test_the_users_threads_go_on_as_usual(notebook):
         def progress(self, text, share):
             if text.startswith("Round 1: as it is"):
                 notebook["asked"].set()
-                assert notebook["done"].wait(30)
+                assert notebook["done"].wait(300)
 
     run.watcher = Asking()
     assert run.what_if().speedup
@@ -273,7 +273,7 @@ def test_a_dead_worker_is_a_failure(notebook):
     assert "worker" in traceless(notebook, ["failed"], num_workers=1).reason
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 @pytest.mark.parametrize("handler", ["except ValueError: pass", "except KeyboardInterrupt: break", "except: pass"])
 def test_an_interrupt_in_the_cell_arrives_after_the_clean_up(notebook, handler):
     each = f"history.append(i)\ntry:\n    STOP and signal.raise_signal(signal.SIGINT)\n{handler}"

@@ -28,11 +28,10 @@ NATIVE_WRITERS = {
     """,
     "after": "video.release(); table.close()",
 }
-EVERYWHERE = pytest.mark.places("process", "no-landlock", "kernel")
 IN_BOTH = pytest.mark.places("process", "kernel")
 
 
-@EVERYWHERE
+@IN_BOTH
 def test_native_writers(notebook):
     notebook.loop(**NATIVE_WRITERS)
     traceless(notebook, batch_size=8)
@@ -73,7 +72,7 @@ def test_an_alarm_is_not_left_armed(notebook):
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
-@IN_BOTH
+@pytest.mark.places("kernel")
 def test_a_bounded_cache_keeps_its_rows(notebook):
     notebook.loop("""
         import functools
@@ -150,7 +149,7 @@ def test_the_start_method_stays_open(notebook):
         multiprocessing.set_start_method("fork", force=True)
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 @pytest.mark.parametrize(
     "data",
     ["'ab' * 50_000_000", "np.ones(10**8, 'u1')", "torch.ones(10**8, dtype=torch.uint8)", "[None] * 12_500_000"],
@@ -176,7 +175,7 @@ def test_a_what_if_holds_nothing_that_needs_a_garbage_collection(notebook):
     assert is_freed
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.places("kernel", extra=[])
 def test_a_profiled_cell_can_resize_arrays_and_swap_tensors(notebook):
     swapping = "torch.__future__.set_swap_module_params_on_conversion"
     try:

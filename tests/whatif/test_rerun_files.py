@@ -170,7 +170,7 @@ def test_files_are_untouched(notebook, kind):
     traceless(notebook)
 
 
-@pytest.mark.places("process", "no-landlock", only=True)
+@pytest.mark.places("process", extra=["no-landlock"])
 def test_files_are_untouched_by_a_process(notebook):
     kinds = [
         "open logs",
@@ -256,6 +256,7 @@ def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
         notebook.run("wandb.finish(); wandb.teardown()")
 
 
+@pytest.mark.slow
 def test_spawned_workers_are_contained(notebook):
     module = (
         "import time, torch\ndef collate(rows):\n"
@@ -270,7 +271,8 @@ def test_spawned_workers_are_contained(notebook):
     assert files() == before
 
 
-@pytest.mark.places("kernel", only=True)
+@pytest.mark.slow
+@pytest.mark.places("kernel", extra=[])
 def test_a_plain_run_adds_no_audit_hook_and_a_late_import_is_contained(tmp_path):
     script = """if True:
         import os, sys, torch
@@ -290,7 +292,7 @@ def test_a_plain_run_adds_no_audit_hook_and_a_late_import_is_contained(tmp_path)
         from nbgpudiag.whatif import experiment
         experiment.MOST_ROUNDS = 2
         shell.user_ns["run"].start.needs.kernel = "This test asks for it"
-        result = shell.user_ns["run"].what_if(variables={"SAVE": True})
+        result = shell.user_ns["run"].what_if(seconds=900, variables={"SAVE": True})
         assert result.speedup and len(hooks) == 1, (result, hooks)
         assert not os.path.exists("late.safetensors")
         sys.modules["safetensors.torch"].save_file({}, "real.safetensors")

@@ -43,9 +43,13 @@ CHANGES = [{}, {"batch_size": 8}, {"num_workers": 1}, {"cached_batch": True}]
 
 
 class AtSomeMoment(Unwatched):
-    """Acts once, at a given look at Stop: counted from the click, or from the first rerun."""
+    """Acts once, at a given look at Stop: counted from the click, or from the first rerun.
 
-    def __init__(self, chance, action):
+    It acts no sooner than there are this many `processes` of the rerun.
+    """
+
+    def __init__(self, chance, action, processes):
+        self.processes = processes
         self.is_counting = chance.random() < 0.3
         self.looks_left = chance.randrange(1, 60 if self.is_counting else 8)
         self.action = action
@@ -56,7 +60,7 @@ class AtSomeMoment(Unwatched):
 
     def should_stop(self):
         self.looks_left -= self.is_counting
-        if self.looks_left > 0 or self.acted:
+        if self.looks_left > 0 or self.acted or len(rerun_processes()) < self.processes:
             return False
         self.acted = True
         return self.action()
@@ -64,7 +68,6 @@ class AtSomeMoment(Unwatched):
 
 def kill(which):
     """0 is the supervisor, and 1 the rerun's own process."""
-    wait_until(lambda: len(rerun_processes()) > which)
     with suppress(psutil.NoSuchProcess):
         rerun_processes()[which].kill()
 
@@ -82,7 +85,7 @@ def break_rerun(run, chance, fault, changes):
         "kill its parent": lambda: kill(0),
     }
     if fault in endings:
-        run.watcher = AtSomeMoment(chance, endings[fault])
+        run.watcher = AtSomeMoment(chance, endings[fault], processes=2 if "kill" in fault else 0)
     with pytest.raises(KeyboardInterrupt) if fault == "interrupt" else nullcontext():
         assert run.what_if(variables={"BREAK_AT": chance.randrange(3)}, **changes).verdict == "failed"
 
@@ -91,7 +94,7 @@ def check_no_bit_changes(notebook, temporary_folder, seed, fault):
     chance = random.Random(seed)
     chosen = [ingredient for ingredient in INGREDIENTS if chance.random() < 0.6]
     lines = [line for _, line in chosen]
-    ending = chance.choice(ERRORS) if fault == "error" else "time.sleep(300)"
+    ending = chance.choice(ERRORS) if fault == "error" else "time.sleep(3600)"
     lines.insert(chance.randrange(len(lines) + 1), f"if i == BREAK_AT: {ending}")
 
     def train(with_rerun):
@@ -117,14 +120,14 @@ def test_a_broken_rerun_changes_no_bit(notebook, quick, temporary_folder, place,
     check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
 
 
-@pytest.mark.places("process", "no-landlock", only=True)
+@pytest.mark.places("process", extra=["no-landlock"])
 @pytest.mark.parametrize(("seed", "fault"), list(enumerate(["interrupt", "kill", "kill its parent"])))
 def test_a_killed_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
     check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120  # only a failing test waits this long
+    deadline = time.monotonic() + front_end.PATIENCE_S  # only a failing test waits this long
     while not (met := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -137,9 +140,24 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize(("seed", "where"), list(enumerate(["no-landlock", "process", "kernel"])))
-def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_folder, tmp_path, seed, where):
-    chance = random.Random(seed)
+def has_redirected_a_file(temporary_folder):
+    return any(names for folder in scratch_folders(temporary_folder) for _, _, names in os.walk(folder / "files"))
+
+
+ENDLESS_WHAT_IF = """
+from unittest import mock
+mock.patch("nbgpudiag.whatif.interval.Estimate.clear", False).start()
+mock.patch("nbgpudiag.whatif.experiment.MOST_ROUNDS", 10**6).start()
+run.what_if(seconds=3600, num_workers=1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "moment"), [("no-landlock", "starting"), ("process", "rerunning"), ("kernel", "rerunning")]
+)
+def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_folder, tmp_path, where, moment):
+    chance = random.Random(where)
     chosen = [ingredient for ingredient in INGREDIENTS if chance.random() < 0.6]
     lines = [line for _, line in chosen] + ["torch.save(model.state_dict(), 'last.pt')"]
     (tmp_path / "kernel").mkdir()
@@ -154,10 +172,10 @@ def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_f
             kernel.check("from nbgpudiag.sandbox.process import landlock; landlock.version = lambda: 0")
         before = files()
         pid = kernel.manager.provisioner.pid
-        kernel.send("while True: run.what_if(num_workers=1)")
+        kernel.send(ENDLESS_WHAT_IF)
         wait_until(lambda: rerun_processes(pid))
-        if seed:  # or else it dies while the rerun's process is starting
-            wait_until(lambda: any(names for _, _, names in os.walk(scratch_folders(temporary_folder)[0] / "files")))
+        if moment == "rerunning":
+            wait_until(lambda: has_redirected_a_file(temporary_folder))
         time.sleep(chance.random())
         processes = wait_until(lambda: rerun_processes(pid))
         os.kill(pid, signal.SIGKILL)
@@ -166,6 +184,7 @@ def test_a_killed_kernel_leaves_its_files_and_nothing_else(notebook, temporary_f
     assert files() == before
 
 
+@pytest.mark.slow
 def test_the_next_rerun_removes_the_folders_of_dead_kernels_only(notebook, quick, temporary_folder):
     making = "from nbgpudiag.sandbox.scratch import Scratch; Scratch.make(None)"
     living = Scratch.make(None)

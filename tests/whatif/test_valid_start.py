@@ -101,19 +101,19 @@ def test_the_cell_reruns(notebook, kind, device):
 
 @pytest.mark.places("process")
 @pytest.mark.parametrize("options", ["", pytest.param("--steps 30", marks=pytest.mark.gpu)])
-def test_lightning(notebook, options):
+def test_lightning(notebook, decisive, options):
     notebook.run(LIGHTNING)
     notebook.profile("trainer.fit(model)", options)
     steps = notebook["trainer"].global_step
     experiment = traceless(notebook, batch_size=8)
     assert notebook["trainer"].global_step == steps
-    assert experiment.verdict != "faster" or experiment.code == "return DataLoader(data, batch_size=8, shuffle=True)"
+    assert experiment.code == "return DataLoader(data, batch_size=8, shuffle=True)"
     notebook.run("trainer.fit_loop.max_epochs = 4; trainer.fit(model)")
     assert notebook["trainer"].current_epoch == 4
 
 
 @ANYWHERE
-def test_hugging_face(notebook, device):
+def test_hugging_face(notebook, decisive, device):
     notebook.run(HUGGING_FACE)
     run = notebook.profile("trainer.train()")
     trainer = notebook["trainer"]
@@ -126,7 +126,7 @@ def test_hugging_face(notebook, device):
     experiment = run.what_if(batch_size=16)
     assert experiment.speedup, experiment.reason
     assert describe() == before
-    assert experiment.verdict != "faster" or "per_device_train_batch_size=16, num_train" in experiment.code
+    assert "per_device_train_batch_size=16, num_train" in experiment.code
 
 
 @pytest.mark.parametrize(
