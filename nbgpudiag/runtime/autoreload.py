@@ -1,6 +1,7 @@
 """True line numbers for functions that IPython 9's `%autoreload` has replaced.
 
-It compiles each alone, from `ast.unparse` and under its file's name, so its lines count from the top of that text.
+The extension compiles each changed function alone, from the text that `ast.unparse` gives, under its file's name.
+The new code's lines therefore count from the top of that text, and not from the top of the file.
 """
 
 from __future__ import annotations
@@ -10,40 +11,74 @@ import linecache
 from functools import lru_cache
 from types import CodeType
 
-EXTENSION = "IPython.extensions.deduperreload"
-_IN_A_CLASS = "__autoreload_class__."
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
+EXTENSION = "IPython.extensions.deduperreload"  # the module that replaces functions
+_WRAPPER_CLASS_PREFIX = "__autoreload_class__."  # a method is compiled in this class, whose header takes one line
 
-
-@lru_cache(maxsize=64)
-def _functions(filename: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
-    linecache.checkcache(filename)
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @lru_cache(maxsize=1024)
 def true_lines(code: CodeType) -> dict[int, int]:
-    """The file's line for each of the code's; empty unless it was replaced."""
-    path = getattr(code, "co_qualname", "")
-    is_method, name = path.startswith(_IN_A_CLASS), path.removeprefix(_IN_A_CLASS).partition(".")[0]
-    named = [node for node in _functions(code.co_filename) if node.name == name]
-    spans = (range(node.lineno - len(node.decorator_list), (node.end_lineno or 0) + 1) for node in named)
-    if not named or (not is_method and any(code.co_firstlineno in span for span in spans)):
+    """Map the code's line numbers to those of its file. Empty unless `%autoreload` compiled the code."""
+    qualified_name = getattr(code, "co_qualname", "")  # missing in Python 3.10, where IPython 9 does not run
+    is_replaced_method = qualified_name.startswith(_WRAPPER_CLASS_PREFIX)
+    name, _, _ = qualified_name.removeprefix(_WRAPPER_CLASS_PREFIX).partition(".")
+
+    candidates = [node for node in _definitions(code.co_filename) if node.name == name]
+    if not candidates:
+        return {}
+    is_in_place = any(code.co_firstlineno in _line_range(node) for node in candidates)
+    if is_in_place and not is_replaced_method:
         return {}
 
-    def likeness(node: ast.AST) -> tuple[int, int]:
-        words = {getattr(part, "id", None) or getattr(part, "attr", None) for part in ast.walk(node)}
-        return len(words & {*code.co_names}), -len(words)
-
-    function = max(named, key=likeness)  # several classes may have a method of this name
-    pairs = zip(ast.walk(ast.parse(ast.unparse(function)).body[0]), ast.walk(function))
-    return {copy.lineno + is_method: node.lineno for copy, node in pairs if isinstance(node, ast.stmt)}  # type: ignore[attr-defined]
+    # Several classes may have a method of this name.
+    definition = max(candidates, key=lambda node: _similarity(node, code))
+    header_lines = 1 if is_replaced_method else 0
+    return _line_map(definition, header_lines)
 
 
 def forget() -> None:
-    _functions.cache_clear()
+    """Drop what was read from files, which may have been edited."""
+    _definitions.cache_clear()
     true_lines.cache_clear()
+
+
+@lru_cache(maxsize=64)
+def _definitions(filename: str) -> list[_Definition]:
+    """All function definitions in a file, at any depth. Empty if the file cannot be parsed."""
+    linecache.checkcache(filename)
+    source = "".join(linecache.getlines(filename))
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, _Definition)]
+
+
+def _line_range(definition: _Definition) -> range:
+    """The lines of a definition, allowing one for each decorator."""
+    first = definition.lineno - len(definition.decorator_list)
+    last = definition.end_lineno or 0
+    return range(first, last + 1)
+
+
+def _similarity(definition: _Definition, code: CodeType) -> tuple[int, int]:
+    """A sort key: most names in common with the code, and then fewest names in all."""
+    names = set()
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            names.add(node.attr)
+    shared = names.intersection(code.co_names)
+    return len(shared), -len(names)
+
+
+def _line_map(definition: _Definition, header_lines: int) -> dict[int, int]:
+    """Map each statement's line in the unparsed text, below `header_lines` others, to its line in the file."""
+    reparsed = ast.parse(ast.unparse(definition)).body[0]
+    lines = {}
+    for copy, original in zip(ast.walk(reparsed), ast.walk(definition)):
+        if isinstance(copy, ast.stmt) and isinstance(original, ast.stmt):
+            lines[header_lines + copy.lineno] = original.lineno
+    return lines

@@ -10,11 +10,11 @@ import dis
 import sys
 import threading
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nbgpudiag.runtime.cleanup_code import find_cleanup
 
-# These catch everything in order to report it or hand it on, and have state of their own to put right afterwards.
+# These packages catch everything in order to report it or hand it on, and then have state of their own to restore.
 _UNTRACED_PACKAGES = (
     "nbgpudiag",
     "IPython",
@@ -32,7 +32,7 @@ class Halt(BaseException):
     """Unwinds the user's code at a step's end. Not an `Exception`, so that most handlers let it pass."""
 
 
-_unwindings: dict[int, _Unwinding] = {}  # by thread
+_unwindings: dict[int, _Unwinding] = {}  # by thread identifier
 
 
 def unwind(error: BaseException) -> NoReturn:
@@ -40,11 +40,14 @@ def unwind(error: BaseException) -> NoReturn:
     thread = threading.get_ident()
     unwinding = _unwindings.get(thread)
     if unwinding is None:
-        unwinding = _unwindings[thread] = _Unwinding(error)
+        unwinding = _Unwinding(error)
+        _unwindings[thread] = unwinding
     unwinding.error = error
+
     frame: FrameType | None = sys._getframe()
     while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = str(frame.f_globals.get("__name__"))
+        package, _, _ = module.partition(".")
         if package not in _UNTRACED_PACKAGES:
             unwinding.trace(frame)
         frame = frame.f_back
@@ -53,17 +56,25 @@ def unwind(error: BaseException) -> NoReturn:
 
 
 def settle() -> BaseException | None:
-    """Stop raising, and put the earlier trace functions back. Returns what this thread was unwinding with, if any.
+    """End every thread's unwinding, and restore the earlier trace functions. Returns this thread's exception, if any.
 
     A Recorder calls this when it exits. Other callers do so in the handler or `finally` block that ends the unwinding.
     """
-    own = _unwindings.get(threading.get_ident())
-    error = own.error if own else None
+    on_this_thread = _unwindings.get(threading.get_ident())
+    error = on_this_thread.error if on_this_thread else None
     while _unwindings:
-        _unwindings.popitem()[1].release_frames()
-    if own:
-        own.release_thread()
+        _, unwinding = _unwindings.popitem()
+        unwinding.restore_frame_tracing()
+    if on_this_thread:
+        on_this_thread.restore_thread_tracing()
     return error
+
+
+class _FrameTracing(NamedTuple):
+    """A frame's `f_trace` and `f_trace_lines`, as a debugger or coverage tool may have set them."""
+
+    function: Any
+    traces_lines: bool
 
 
 class _Unwinding:
@@ -71,28 +82,32 @@ class _Unwinding:
 
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error  # None once settled
-        self._thread_tracer = sys.gettrace()
-        self._frame_tracers: dict[FrameType, tuple[Any, bool]] = {}
+        self._earlier_thread_tracer = sys.gettrace()
+        self._earlier_frame_tracing: dict[FrameType, _FrameTracing] = {}
 
     def trace(self, frame: FrameType) -> None:
-        self._frame_tracers.setdefault(frame, (frame.f_trace, frame.f_trace_lines))
+        """Raise the exception again in `frame` if that goes on with anything but clean-up."""
+        earlier = _FrameTracing(frame.f_trace, frame.f_trace_lines)
+        self._earlier_frame_tracing.setdefault(frame, earlier)
         frame.f_trace = _FrameTracer(self, frame, frame.f_lineno)
         frame.f_trace_lines = True
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> None:
-        """New frames are called by clean-up, and are not traced. Only a thread itself can end its tracing."""
-        if self.error is None:
-            self.release_thread()
+        """The thread's trace function. New frames are called by clean-up, so it traces none of them."""
+        if self.error is None:  # settled by another thread, which cannot end this thread's tracing
+            self.restore_thread_tracing()
 
-    def release_frames(self) -> None:
+    def restore_frame_tracing(self) -> None:
+        """Stop raising, and give each frame its earlier trace function. Any thread may call this."""
         self.error = None
-        while self._frame_tracers:
-            frame, (tracer, traces_lines) = self._frame_tracers.popitem()
-            frame.f_trace = tracer
-            frame.f_trace_lines = traces_lines
+        while self._earlier_frame_tracing:
+            frame, earlier = self._earlier_frame_tracing.popitem()
+            frame.f_trace = earlier.function
+            frame.f_trace_lines = earlier.traces_lines
 
-    def release_thread(self) -> None:
-        sys.settrace(self._thread_tracer)
+    def restore_thread_tracing(self) -> None:
+        """Put back the thread's earlier trace function. Only the unwinding thread may call this."""
+        sys.settrace(self._earlier_thread_tracer)
 
 
 class _FrameTracer:
@@ -105,22 +120,27 @@ class _FrameTracer:
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         error = self._unwinding.error
-        if error is None or sys.exc_info()[1] is error or not self._goes_on(event):
+        if error is None:
             return
-        del self  # the traceback keeps this frame, which would put off `__del__`
+        is_being_handled = sys.exc_info()[1] is error
+        if is_being_handled or not self._continues_normally(event):
+            return
+        del self  # the traceback keeps this call's variables, which would delay `__del__`
         raise error
 
-    def _goes_on(self, event: str) -> bool:
+    def _continues_normally(self, event: str) -> bool:
+        """Whether the frame is about to return, or to run a line that is not clean-up."""
         frame = self._frame
         if event == "return":  # which is also the event of a yield, and of an error that leaves the frame
-            return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+            opcode = frame.f_code.co_code[frame.f_lasti]
+            return dis.opname[opcode].startswith("RETURN_")
         if event != "line":
             return False
         cleanup = find_cleanup(frame.f_code, self._line)
         return frame.f_lineno not in cleanup.lines and frame.f_lasti not in cleanup.offsets
 
     def __del__(self) -> None:
-        """Python drops a trace function that raises, and ends the thread's tracing. This takes it up again."""
+        """Resume tracing. Python drops a trace function that raises, and also ends the thread's tracing."""
         if self._unwinding.error is not None and self._frame.f_trace is None:
             self._frame.f_trace = _FrameTracer(self._unwinding, self._frame, self._line)
             sys.settrace(self._unwinding.on_call)

@@ -11,27 +11,33 @@ from nbgpudiag.runtime.passive import attribute
 
 
 def submodules(root: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """As `root.modules()`."""
+    """Yield `root` and each module below it once, in the order of `root.modules()`."""
     seen = set()
     pending = [root]
     while pending:
         module = pending.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            yield module
-            pending.extend(reversed(_registered(module, "_modules")))
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield module
+        children = _registered(module, "_modules")
+        pending.extend(reversed(children))
 
 
 def parameters(root: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """As `root.parameters()`."""
+    """Yield each parameter of `root` and the modules below it once, in the order of `root.parameters()`."""
     seen = set()
     for module in submodules(root):
         for parameter in _registered(module, "_parameters"):
-            if parameter is not None and id(parameter) not in seen:
-                seen.add(id(parameter))
-                yield parameter
+            if parameter is None or id(parameter) in seen:
+                continue
+            seen.add(id(parameter))
+            yield parameter
 
 
 def _registered(module: torch.nn.Module, table_name: str) -> list[Any]:
+    """The values in one of a module's tables. PyTorch lets an entry be None."""
     table = attribute(module, table_name)
-    return [] if table is None else list(table.values())
+    if table is None:
+        return []
+    return list(table.values())

@@ -1,4 +1,4 @@
-"""Looking at the user's objects without running their code.
+"""Reading the user's objects without running their code.
 
 `getattr`, `len`, indexing and even `isinstance` can reach a method of the user's, which may draw a random number,
 read a file or count its calls. These functions read only what is stored.
@@ -10,7 +10,8 @@ from itertools import islice
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-_STORED = (GetSetDescriptorType, MemberDescriptorType)  # slots, and the fields of types written in C
+# The descriptors of slots, and of the fields of types written in C. Reading one runs no Python code.
+_FIELD_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -19,7 +20,7 @@ def is_a(value: object, kind: Any) -> bool:
 
 
 def class_attribute(kind: type, name: str) -> Any:
-    """What a class or its bases define, or None. A method or property is returned, not called."""
+    """What a class or its bases define under `name`, or None. A method or property is returned, not called."""
     for base in kind.__mro__:
         if name in base.__dict__:
             return base.__dict__[name]
@@ -27,35 +28,44 @@ def class_attribute(kind: type, name: str) -> Any:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """The object's own `__dict__`, or an empty one."""
-    found = _stored(value, class_attribute(type(value), "__dict__"))
-    return found if type(found) is dict else {}
+    """The object's own `__dict__`, or an empty dict if it has none."""
+    descriptor = class_attribute(type(value), "__dict__")
+    instance_dict = _read_field(value, descriptor)
+    if type(instance_dict) is dict:
+        return instance_dict
+    return {}
 
 
 def attribute(value: object, name: str) -> Any:
-    """A stored attribute, or None if it is missing or would have to be computed."""
-    defined = class_attribute(type(value), name)
-    if type(defined) in _STORED:
-        return _stored(value, defined)
-    own = attributes(value)
-    if name in own:
-        return own[name]
-    return defined if class_attribute(type(defined), "__get__") is None else None
+    """An attribute stored in the object or its class, or None if it is missing or would have to be computed."""
+    in_class = class_attribute(type(value), name)
+    if type(in_class) in _FIELD_DESCRIPTORS:
+        return _read_field(value, in_class)
 
+    instance_dict = attributes(value)
+    if name in instance_dict:
+        return instance_dict[name]
 
-def _stored(value: object, descriptor: Any) -> Any:
-    if type(descriptor) not in _STORED:
+    is_computed = class_attribute(type(in_class), "__get__") is not None  # a property, a method or the like
+    if is_computed:
         return None
-    try:
-        return descriptor.__get__(value)
-    except (AttributeError, TypeError):  # an empty slot, or a descriptor borrowed from another class
-        return None
+    return in_class
 
 
 def items(container: Any, limit: int) -> list[Any]:
-    """The first items of a list or tuple, or values of a dict, whatever a subclass overrides."""
+    """The first `limit` items of a list or tuple, or values of a dict, whatever a subclass overrides."""
     if is_a(container, dict):
         return list(islice(dict.values(container), limit))
     if is_a(container, list):
         return list(islice(list.__iter__(container), limit))
     return list(islice(tuple.__iter__(container), limit))
+
+
+def _read_field(value: object, descriptor: Any) -> Any:
+    """The value of a slot or C field. None if it is unset, or if `descriptor` is of any other kind."""
+    if type(descriptor) not in _FIELD_DESCRIPTORS:
+        return None
+    try:
+        return descriptor.__get__(value)
+    except (AttributeError, TypeError):  # an empty slot, or a descriptor borrowed from another class
+        return None

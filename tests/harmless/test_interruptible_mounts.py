@@ -18,9 +18,10 @@ WAIT_MS = 30  # several ticks are due within each call
 
 @pytest.fixture
 def mount(need, tmp_path):
-    """Mounts a folder of files, and gives their paths."""
+    """A function that mounts a folder of files through FUSE, and returns their paths."""
     need("fuse")
-    source, bucket = tmp_path / "source", tmp_path / "bucket"
+    source = tmp_path / "source"
+    bucket = tmp_path / "bucket"
     source.mkdir()
     bucket.mkdir()
     for number in range(FILES):
@@ -35,8 +36,10 @@ def mount(need, tmp_path):
 
 
 def size_of(path):
-    """By a look-up, which would hide an interruption, and a reader in C++, which would not try again."""
-    return len(torch.from_file(path, size=4, dtype=torch.uint8)) if os.path.exists(path) else 0  # noqa: PTH110
+    """The bytes in a file, by two calls that a signal would break."""
+    if not os.path.exists(path):  # noqa: PTH110  # takes an interrupted look-up for a missing file
+        return 0
+    return len(torch.from_file(path, size=4, dtype=torch.uint8))  # a reader in C++, which does not try again
 
 
 class Sizes(torch.utils.data.Dataset):
@@ -56,17 +59,17 @@ def test_files_are_read_and_their_lines_still_sampled(mount, workers):
     with nbgpudiag.profile() as session:
         sizes = list(loader)
     assert sizes == [4] * FILES
-    waiting = [
-        sample for sample in session.run.record.samples if sample.location and "from_file" in sample.location.source
-    ]
-    assert {sample.worker for sample in waiting} == {bool(workers)}
+    located = [entry for entry in session.run.record.samples if entry.location]
+    reading = [entry for entry in located if "from_file" in entry.location.source]
+    assert {entry.worker for entry in reading} == {workers > 0}
 
 
-def test_a_mount_that_appears_during_the_cell(mount):
+def test_files_are_read_from_a_mount_that_appears_during_the_cell(mount):
     with nbgpudiag.profile() as session:
         sizes = [size_of(path) for path in mount()]
     assert sizes == [4] * FILES
-    assert any("drive is mounted" in note for note in session.run.record.notes) == (sys.version_info < (3, 13))
+    is_noted = any("drive is mounted" in note for note in session.run.record.notes)
+    assert is_noted == (sys.version_info < (3, 13))
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,6 @@ def test_a_mount_that_appears_during_the_cell(mount):
         ("/sys", "sysfs", False),
     ],
 )
-def test_which_mounts_count(folder, kind, expected):
+def test_a_mount_is_interruptible_unless_its_kind_or_folder_is_known_to_be_safe(folder, kind, expected):
     table = f"1 0 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n2 1 0:40 / {folder} rw - {kind} source rw\n"
     assert any_interruptible(table) == expected

@@ -4,53 +4,183 @@ import contextlib
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
+from typing import NamedTuple
 
 import pytest
 
 from nbgpudiag.runtime import halt
 
+
+class Swallower(NamedTuple):
+    """Code that calls `stop()` and swallows its exception, and what the code's clean-up logs."""
+
+    source: str
+    logged: tuple = ()
+
+
 # Each is followed by `log("after")`, which must never run. The source is not on disk, as in a rerun's process.
+# A body on its keyword's line is deliberate, since tracing goes by lines.
 SWALLOWERS = {
-    "bare except": ("for _ in range(3):\n try: stop()\n except: continue\n log('body')", []),
-    "while True": ("while True:\n try:\n  stop()\n except BaseException:\n  log('handler')", ["handler"]),
-    "while True on short lines": ("while True:\n try: stop()\n except: pass", []),
-    "kept error": ("try: stop()\nexcept BaseException as error: kept = error", []),
-    "suppress": ("while True:\n with suppress(BaseException): stop()", []),
-    "finally continue": ("while True:\n try: stop()\n finally:\n  log('finally')\n  continue", ["finally"]),
-    "nested functions": (
-        "def inner():\n try: stop()\n except: return 1\n"
-        "def outer():\n while True:\n  try: log(inner())\n  except: pass\n"
-        "try: outer()\nexcept: pass",
-        [],
+    "bare except": Swallower(
+        """
+        for _ in range(3):
+            try: stop()
+            except: continue
+            log('body')
+        """
     ),
-    "twice in one frame": ("while True:\n try:\n  while True:\n   try: stop()\n   except: pass\n except: pass", []),
-    "finally after the swallowing": (
-        "try:\n try: stop()\n except: pass\nfinally:\n log('one')\n for n in 1, 2:\n  log(n)",
-        ["one", 1, 2],
+    "while True": Swallower(
+        """
+        while True:
+            try:
+                stop()
+            except BaseException:
+                log('handler')
+        """,
+        logged=("handler",),
     ),
-    "exit after the swallowing": ("with managed():\n try: stop()\n except: pass", ["enter", "exit"]),
-    "exit on the way out": ("try:\n with managed():\n  stop()\nexcept: pass", ["enter", "exit"]),
-    "return through an exit": (
-        "def f():\n with managed():\n  try: stop()\n  except: return log\nlog(f())",
-        ["enter", "exit"],
+    "while True on short lines": Swallower(
+        """
+        while True:
+            try: stop()
+            except: pass
+        """
     ),
-    "next block is not entered": ("try: stop()\nexcept: pass\nwith managed(): pass", []),
-    "loop within a handler": (
-        "try: 1 / 0\nexcept ZeroDivisionError:\n while True:\n  try: stop()\n  except: pass",
-        [],
+    "kept error": Swallower(
+        """
+        try: stop()
+        except BaseException as error: kept = error
+        """
     ),
-    "generator": ("def rows():\n while True:\n  try: stop()\n  except: pass\n  yield\nfor _ in rows(): log('row')", []),
-    "turned into another error": ("try:\n try: stop()\n except: raise OSError\nexcept OSError: pass", []),
-    "coroutine": (
-        "import asyncio\nasync def f():\n while True:\n  try: stop()\n  except: await asyncio.sleep(0)\n"
-        "try: asyncio.run(f())\nexcept: pass",
-        [],
+    "suppress": Swallower(
+        """
+        while True:
+            with suppress(BaseException): stop()
+        """
+    ),
+    "finally continue": Swallower(
+        """
+        while True:
+            try: stop()
+            finally:
+                log('finally')
+                continue
+        """,
+        logged=("finally",),
+    ),
+    "nested functions": Swallower(
+        """
+        def inner():
+            try: stop()
+            except: return 1
+        def outer():
+            while True:
+                try: log(inner())
+                except: pass
+        try: outer()
+        except: pass
+        """
+    ),
+    "twice in one frame": Swallower(
+        """
+        while True:
+            try:
+                while True:
+                    try: stop()
+                    except: pass
+            except: pass
+        """
+    ),
+    "finally after the swallowing": Swallower(
+        """
+        try:
+            try: stop()
+            except: pass
+        finally:
+            log('one')
+            for n in 1, 2:
+                log(n)
+        """,
+        logged=("one", 1, 2),
+    ),
+    "exit after the swallowing": Swallower(
+        """
+        with managed():
+            try: stop()
+            except: pass
+        """,
+        logged=("enter", "exit"),
+    ),
+    "exit on the way out": Swallower(
+        """
+        try:
+            with managed():
+                stop()
+        except: pass
+        """,
+        logged=("enter", "exit"),
+    ),
+    "return through an exit": Swallower(
+        """
+        def f():
+            with managed():
+                try: stop()
+                except: return log
+        log(f())
+        """,
+        logged=("enter", "exit"),
+    ),
+    "next block is not entered": Swallower(
+        """
+        try: stop()
+        except: pass
+        with managed(): pass
+        """
+    ),
+    "loop within a handler": Swallower(
+        """
+        try: 1 / 0
+        except ZeroDivisionError:
+            while True:
+                try: stop()
+                except: pass
+        """
+    ),
+    "generator": Swallower(
+        """
+        def rows():
+            while True:
+                try: stop()
+                except: pass
+                yield
+        for _ in rows(): log('row')
+        """
+    ),
+    "turned into another error": Swallower(
+        """
+        try:
+            try: stop()
+            except: raise OSError
+        except OSError: pass
+        """
+    ),
+    "coroutine": Swallower(
+        """
+        import asyncio
+        async def f():
+            while True:
+                try: stop()
+                except: await asyncio.sleep(0)
+        try: asyncio.run(f())
+        except: pass
+        """
     ),
 }
 
 
 def run_until_halted(source, stop=lambda: halt.unwind(halt.Halt())):
-    """What the code logged."""
+    """Run the source until `Halt` ends it, and return what it logged."""
     logged = []
 
     @contextlib.contextmanager
@@ -63,10 +193,10 @@ def run_until_halted(source, stop=lambda: halt.unwind(halt.Halt())):
 
     names = {"stop": stop, "log": logged.append, "managed": managed, "suppress": contextlib.suppress}
     try:
-        exec(source + "\nlog('after')", names)
+        exec(dedent(source) + "\nlog('after')", names)
     except halt.Halt:
         halt.settle()
-    return logged
+    return tuple(logged)
 
 
 @pytest.mark.parametrize("name", SWALLOWERS)
@@ -79,10 +209,10 @@ def test_only_clean_up_runs(name):
 def test_a_signal_handler_can_unwind():
     earlier = signal.signal(signal.SIGUSR1, lambda *_: halt.unwind(halt.Halt()))
     try:
-        logged = run_until_halted(SWALLOWERS["while True"][0], stop=lambda: signal.raise_signal(signal.SIGUSR1))
+        logged = run_until_halted(SWALLOWERS["while True"].source, stop=lambda: signal.raise_signal(signal.SIGUSR1))
     finally:
         signal.signal(signal.SIGUSR1, earlier)
-    assert logged == ["handler"]
+    assert logged == ("handler",)
 
 
 def test_a_debuggers_trace_functions_are_put_back():
@@ -94,7 +224,7 @@ def test_a_debuggers_trace_functions_are_put_back():
     sys.settrace(debugger)
     frame.f_trace = debugger
     try:
-        run_until_halted(SWALLOWERS["bare except"][0])
+        run_until_halted(SWALLOWERS["bare except"].source)
         assert sys.gettrace() is debugger
         assert frame.f_trace is debugger
     finally:
