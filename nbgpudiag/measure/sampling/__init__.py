@@ -1,1 +1,5 @@
-"""Stack sampling: time by line and activity."""
+"""Stack sampling: where a thread's time goes, by line of the user's code and by activity.
+
+`timer` interrupts the main thread, `sampler` schedules and adds up the stack samples, `activity` classifies a stack,
+and `lines` joins these for the training thread. The other modules serve one of those, or find the data's files.
+"""

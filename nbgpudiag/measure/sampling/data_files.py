@@ -1,4 +1,4 @@
-"""Finding which files loading waits for, whatever reads them.
+"""Finding which files data loading waits for, whatever reads them, and how many it opens for a batch.
 
 C code opens files unseen, and an audit hook could never be removed. But the path is nearly always in a variable
 of the function that waits, or in an attribute of the data set.
@@ -10,118 +10,113 @@ import io
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
-from nbgpudiag.runtime import passive
-from nbgpudiag.runtime.user_code import local_variables, package_of, stack, user_frame
+from nbgpudiag.measure.sampling.path_search import paths_in
+from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack, user_frame
 
-MAX_LOOKS = 12  # a look may cost a few calls to the slow file system
-MAX_TRIES = 6
-MAX_PATH_CHARS = 1024  # a longer string is data
-# A thread that only queued for a core seems to have waited too. After this many looks in vain, they get a budget.
-FREE_LOOKS, BUDGET = 2, 0.003
+# A search may cost a few calls to the slow file system. These limits trade that cost against missing the files.
+MAX_SEARCHES = 12  # in one process
+MAX_CANDIDATES = 64  # strings gathered in one search, repeats included
+MAX_PATHS_CHECKED = 6  # of those, looked up in the file system
+MAX_DEPTH = 4  # enough for a wrapped data set that holds a list of (path, label) pairs
 
+# A thread that only queued for a core seems to have waited too, and its stack holds no path. From this many
+# searches in vain, further ones are spaced out so that they take only a small share of the time.
+MISSES_BEFORE_BACKOFF = 2
+BACKOFF_TIME_SHARE = 0.003
 
-def _paths_in(value: Any, depth: int) -> Iterator[str]:
-    """Strings that may be paths. Nothing of the user's is called, nor any property but those of known readers."""
-    kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
-    if issubclass(kind, str):
-        text = str.__str__(value)
-        if 0 < len(text) < MAX_PATH_CHARS and (os.sep in text or "." in text):
-            yield text
-    elif issubclass(kind, PurePath):
-        if package == "pathlib" and len(str(value)) < MAX_PATH_CHARS:
-            yield str(value)
-    elif kind in (io.BufferedReader, io.FileIO, io.TextIOWrapper):
-        yield from _paths_in(_name_of_file(value), 0)
-    elif package == "h5py":
-        yield from _paths_in(value.file.filename if hasattr(kind, "file") and value else None, 0)
-    elif package == "numpy":
-        strings = getattr(value, "size", 0) and value.dtype.kind in "UO"
-        yield from _paths_in(value.flat[0] if strings else getattr(value, "filename", None), 0)
-    elif depth > 0:
-        if kind in (list, tuple):
-            parts = value[:2]
-        elif kind is dict:
-            parts = list(islice(value.values(), 8))
-        elif callable(value) or package in ("builtins", "pandas"):
-            parts = []
-        else:
-            held = {**vars(kind), **passive.attributes(value)}
-            parts = [part for name, part in held.items() if not name.startswith("__")]
-        for part in parts:
-            yield from _paths_in(part, depth - 1)
-
-
-def _name_of_file(file: Any) -> object:
-    """A buffer's `name` asks the stream below it, which may be the user's."""
-    if type(file) is io.TextIOWrapper:
-        file = file.buffer
-    if type(file) is io.BufferedReader:
-        file = file.raw
-    return passive.attribute(file, "name")
+_UNSEARCHED_PACKAGES = (OURS, "importlib")  # the paths in their frames are not those of data
 
 
 class FileFinder:
+    """Collects the paths that waiting code holds, and counts the files opened for one batch."""
+
     def __init__(self) -> None:
-        self.paths: Counter[str] = Counter()
-        self.opens_per_batch: int | None = None
-        self._looks = self._misses = 0
-        self._look_at = 0.0
-        self._counted = False
+        self.paths: Counter[str] = Counter()  # resolved paths, and how many searches found each
+        self.opens_per_batch: int | None = None  # None until counted
+        self._searches = 0
+        self._misses = 0
+        self._next_search_at = 0.0
+        self._has_counted_opens = False
 
     def look_at(self, leaf: FrameType | None) -> None:
-        """Search a stack that has just waited, up to the user's line."""
-        if self._looks >= MAX_LOOKS or perf_counter() < self._look_at:
+        """Search the variables of a stack that has just waited, unless searches are used up or backing off."""
+        if self._searches >= MAX_SEARCHES or perf_counter() < self._next_search_at:
             return
-        began, found = thread_time(), self.paths.total()
-        values: list[Any] = []
-        user = user_frame(leaf)
-        for frame in stack(leaf):
-            code = frame.f_code
-            if code.co_name == "_worker_loop":  # from here on are a worker's queues, and the stack it was forked from
-                break
-            if package_of(code.co_filename) not in ("nbgpudiag", "importlib"):
-                values += local_variables(frame).values()
-                if frame is user:
-                    values += [frame.f_globals.get(name) for name in code.co_names]
-            if frame is user or code.co_name == "fetch":
-                break
-        self.look_in(values)
-        if self.paths.total() == found:
-            self._misses += 1
-            if self._misses >= FREE_LOOKS:
-                self._look_at = perf_counter() + (thread_time() - began) / BUDGET
+        cpu_before_s = thread_time()
+        found_before = self.paths.total()
+        self.look_in(_values_on_stack(leaf))
+        if self.paths.total() != found_before:
+            return
+        self._misses += 1
+        if self._misses >= MISSES_BEFORE_BACKOFF:
+            cost_s = thread_time() - cpu_before_s
+            self._next_search_at = perf_counter() + cost_s / BACKOFF_TIME_SHARE
 
     def look_in(self, values: list[Any]) -> None:
-        self._looks += 1
-        nearest_first = (path for depth in (0, 4) for value in values for path in _paths_in(value, depth))
-        paths: list[str] = []
-        with suppress(Exception):  # such as from a closed file
-            paths.extend(islice(nearest_first, 64))
-        tried = list(dict.fromkeys(paths))[:MAX_TRIES]
+        """Add to `paths` the first existing file that these objects name, or else the first folder."""
+        self._searches += 1
+        candidates = _candidate_paths(values)
         for exists in (os.path.isfile, os.path.isdir):
-            if found := next(filter(exists, tried), None):
-                self.paths[str(Path(found).resolve())] += 1
-                return
+            for path in candidates:
+                if exists(path):
+                    resolved = str(Path(path).resolve())
+                    self.paths[resolved] += 1
+                    return
 
     def count_opens(self) -> None:
-        """Count Python's own `open` calls until `stop_counting`; once, since that slows the thread."""
-        if not self._counted and sys.getprofile() is None:
-            self._counted, self.opens_per_batch = True, 0
-            sys.setprofile(self._on_call)
+        """Count this thread's calls to Python's `open`, until `stop_counting`.
 
-    def _on_call(self, _: FrameType, event: str, function: Any) -> None:
+        Counting slows the thread, so it is done only once. It never displaces another profile function.
+        """
+        if self._has_counted_opens or sys.getprofile() is not None:
+            return
+        self._has_counted_opens = True
+        self.opens_per_batch = 0
+        sys.setprofile(self._on_profile_event)
+
+    def stop_counting(self) -> None:
+        """End `count_opens`, if this thread is counting."""
+        if sys.getprofile() == self._on_profile_event:
+            sys.setprofile(None)
+
+    def _on_profile_event(self, _frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and function is io.open:
             self.opens_per_batch = (self.opens_per_batch or 0) + 1
 
-    def stop_counting(self) -> None:
-        if sys.getprofile() == self._on_call:
-            sys.setprofile(None)
+
+def _values_on_stack(leaf: FrameType | None) -> list[Any]:
+    """The variables of the frames from `leaf` up to the user's line or the DataLoader's `fetch`, innermost first."""
+    values: list[Any] = []
+    user = user_frame(leaf)
+    for frame in stack(leaf):
+        code = frame.f_code
+        if code.co_name == "_worker_loop":  # from here on are a worker's queues, and the stack it was forked from
+            break
+        if package_of(code.co_filename) not in _UNSEARCHED_PACKAGES:
+            values.extend(local_variables(frame).values())
+        if frame is user:
+            named_globals = [frame.f_globals.get(name) for name in code.co_names]
+            values.extend(named_globals)
+            break
+        if code.co_name == "fetch":
+            break
+    return values
+
+
+def _candidate_paths(values: list[Any]) -> list[str]:
+    """Distinct strings that may be paths: first the values that are paths themselves, then those nested in them."""
+    found: list[str] = []
+    with suppress(Exception):  # such as from a closed file; what was found before it still counts
+        for depth in (0, MAX_DEPTH):
+            for value in values:
+                room = MAX_CANDIDATES - len(found)
+                found.extend(islice(paths_in(value, depth), room))
+    distinct = list(dict.fromkeys(found))
+    return distinct[:MAX_PATHS_CHECKED]

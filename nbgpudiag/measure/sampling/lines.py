@@ -1,22 +1,19 @@
-"""Where the training thread spends its time, by line, stage and phase."""
+"""The training thread's line profiler: it classifies stack samples, and sums them by line, stage and phase."""
 
 from __future__ import annotations
 
-import dis
-import linecache
-import re
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
 from time import perf_counter
 from types import CodeType, FrameType
 
-from nbgpudiag.measure.data import thread_time
+from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.sampling import activity, timer
+from nbgpudiag.measure.sampling.call_time import attribute_to_calls
 from nbgpudiag.measure.sampling.data_files import FileFinder
+from nbgpudiag.measure.sampling.deferred_ticks import DeferredTicks
+from nbgpudiag.measure.sampling.reading_lines import ReadingLines
 from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, Tally, add_tally, interval_s
 from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_BACKWARD,
@@ -30,167 +27,162 @@ from nbgpudiag.measure.timing.phase_tracker import (
     PhaseTracker,
 )
 from nbgpudiag.record.model import Call, LineSample, Stage
+from nbgpudiag.record.vocabulary import Activity
 from nbgpudiag.runtime import user_code
 
-READ_BYTES, READING_WAITS = 4000, 3  # more than our own reads of /proc, and more often than a cold library's
-_BETWEEN = {INFERRED: AFTER_FORWARD, CRUISING: OTHER}
-MOSTLY_THE_CALL = 0.7  # beyond this, the rest of a line is within the noise of sampling
-WRITES = re.compile(r"save|write|dump|log|print|sleep")
+# How often the watching thread looks at the training thread, in multiples of the timer's interval. Each look takes
+# the GIL from the training thread, so these trade precision against overhead.
+THREAD_SAMPLING_INTERVALS = 2  # when its looks are the stack samples
+GLANCE_INTERVALS = 6  # when they only correct the timer's
 
+# In these states no probe says what the thread is doing, so the stack decides.
+_UNPROBED_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, INFERRED, CRUISING)
+# The state to record in place of one of those, where the stack shows neither a forward pass nor an optimizer.
+_STATE_WITHOUT_ROLE = {INFERRED: AFTER_FORWARD, CRUISING: OTHER}
+# The states in which a loop without a DataLoader may be reading its next batch.
+_READING_STATES = (OTHER, CRUISING)
+# The states in which the user's own line may have been running, so that its tick may have been deferred.
+_DEFERRABLE_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, DATA)
 
-@lru_cache(maxsize=256)
-def _line_of_next_call(code: CodeType, line: int) -> int | None:
-    """For a line that calls nothing, the line at which Python next looks for signals."""
-    current = None
-    seen = False
-    starts = dict(dis.findlinestarts(code))
-    for op in dis.get_instructions(code):
-        current = starts.get(op.offset, current)
-        seen = seen or current == line
-        if seen and op.opname.startswith(("CALL", "FOR_ITER", "JUMP_BACKWARD", "RETURN", "YIELD")):
-            return None if current == line else current
-    return None
+_WORKER_ACTIVITIES = (Activity.START_WORKERS, Activity.WAIT_FOR_WORKERS)  # these wait for processes, not files
 
 
 class LineProfiler:
-    def __init__(self, clock: PhaseTracker, files: FileFinder, note: Callable[[str], None]) -> None:
-        self._clock, self._files, self._note = clock, files, note
-        self.sampler = Sampler(self._classify, self._fail)
-        self.loop_code: set[CodeType] = set()  # the functions that run the loop
+    """Samples the training thread's stack, by a timer's signal or else from the recorder's watching thread.
+
+    The owner fills in `loop_code` and `has_loader`, calls `glance` from the watching thread, and calls `file_under`
+    when it learns which stage the latest stack samples belong to. `note` adds a remark to the report.
+    """
+
+    def __init__(self, phase_tracker: PhaseTracker, files: FileFinder, note: Callable[[str], None]) -> None:
+        self.sampler = Sampler(self._classify, self._on_error)
+        self.loop_code: set[CodeType] = set()  # the functions that run the training loop
+        self.has_loader: Callable[[], bool] = lambda: False  # whether a DataLoader has been used
+        self._phase_tracker = phase_tracker
+        self._files = files
+        self._note = note
         self._tallies: dict[Stage, Tally] = {}
-        self._thread = threading.get_ident()
-        self._by_thread = False
-        self._glimpses: Counter[user_code.Line | None] = Counter()
-        self.has_loader: Callable[[], bool] = bool
-        self._waits: Counter[user_code.Line | None] = Counter()
-        self._bytes_read = 0
-        self._late: dict[user_code.Line, user_code.Line] = {}
+        self._training_thread = threading.get_ident()
+        self._sampling_from_thread = False
+        self._reading_lines = ReadingLines()
+        self._deferred_ticks = DeferredTicks()
 
     def start(self, method: str) -> None:
-        reason = "that was asked for" if method == "thread" else timer.obstacle()
+        """Begin sampling by `method`, "timer" or "thread". Where there can be no timer, the thread is used."""
+        obstacle = "that was asked for" if method == "thread" else timer.obstacle()
         self.sampler.resume()
-        try:
-            if not reason:
+        if not obstacle:
+            try:
                 self.sampler.ticker.start()
-                self.sampler.resume()
-        except OSError as error:
-            reason = str(error)
-        if reason:
-            self.follow(self._thread, reason)
+                self.sampler.resume()  # again, since there was no timer to take the first request for a tick
+            except OSError as error:
+                obstacle = str(error)
+        if obstacle:
+            self.follow(self._training_thread, obstacle)
 
     def follow(self, thread: int, reason: str) -> None:
-        """Sample from another thread from now on."""
-        self._thread, self._by_thread, self.sampler.resting = thread, True, True
+        """From here on, sample `thread` from the watching thread. `reason` completes the report's note."""
+        self._training_thread = thread
+        self.sampler.resting = True
+        self._sampling_from_thread = True
         self._note(f"Lines were sampled from a thread, as {reason}. That understates time in pure Python code.")
 
+    def glance(self) -> float:
+        """Look at the training thread from the watching thread. Returns the seconds until the next call is due."""
+        frame = sys._current_frames().get(self._training_thread)
+        age_s = perf_counter() - self.sampler.origin
+        if self._sampling_from_thread:
+            self.sampler.take(frame)
+            return THREAD_SAMPLING_INTERVALS * interval_s(age_s)
+        self._deferred_ticks.observe(frame)
+        return GLANCE_INTERVALS * interval_s(age_s)
+
+    def file_under(self, stage: Stage) -> None:
+        """Assign the stack samples since the last call to `stage`."""
+        recent = self.sampler.tally
+        self.sampler.tally = {}
+        add_tally(self._tallies.setdefault(stage, {}), recent)
+
     def note_late_ticks(self) -> None:
-        if self.sampler.ticker.ticks_were_late and not self._by_thread:
+        """Tell the user if an interruptible mount made the timer less exact."""
+        if self.sampler.ticker.ticks_were_late and not self._sampling_from_thread:
             self._note(
                 "A FUSE, SMB or similar drive is mounted, so lines were sampled without interrupting any call. "
                 "That understates short stretches of pure Python code."
             )
 
-    def _fail(self, error: Exception) -> None:
-        self.sampler.resting, self._by_thread = True, False
-        self._note(f"Time by line is incomplete: sampling failed ({type(error).__name__}: {error}).")
-
-    def _classify(self, leaf: FrameType | None, waited: bool) -> Spot:
-        state, user = self._clock.state, user_code.user_frame(leaf)
-        loading = state == DATA
-        if state in (OTHER, AFTER_FORWARD, AFTER_BACKWARD, INFERRED, CRUISING):
-            role = activity.role(leaf, self.loop_code)
-            loading = bool(self.loop_code) and (
-                role == "loading" or self._reads(user, waited and state in (OTHER, CRUISING))
-            )
-            state = role if role in (FORWARD, OPTIMIZER) else _BETWEEN.get(state, state)
-        doing = activity.loading(leaf, user) if loading else activity.library(leaf, user)
-        if loading and waited and not doing.endswith("workers"):
-            self._files.look_at(leaf)
-        return Spot(user_code.user_line(user), state, doing, loading)
-
-    def _reads(self, user: FrameType | None, waited: bool) -> bool:
-        """Whether this line is how a loop without a DataLoader gets its data: it keeps waiting while bytes come in."""
-        line = user_code.user_line(user)
-        if waited and not self.has_loader() and not self._by_thread and self._waits[line] < READING_WAITS:
-            before, self._bytes_read = self._bytes_read, thread_time.bytes_read()
-            if (
-                before
-                and self._bytes_read - before > READ_BYTES
-                and not WRITES.search(linecache.getline(*line) if line else "")
-            ):
-                self._waits[line] += 1
-        return self._waits[line] >= READING_WAITS
-
-    def glance(self) -> float:
-        """Called from the watching thread. Returns how soon to call again."""
-        frame, age_s = sys._current_frames().get(self._thread), perf_counter() - self.sampler.origin
-        if self._by_thread:
-            self.sampler.take(frame)
-            return 2 * interval_s(age_s)
-        # Python handles a signal at the next call, so the timer blames `batch = table[rows]` on the line after it.
-        # This thread runs during such an operation, and sees the true line.
-        line = user_code.user_line(frame)
-        self._glimpses[line] += 1
-        if frame and line and user_code.user_frame(frame) is frame:
-            later = _line_of_next_call(frame.f_code, line[1])
-            if later is not None:
-                self._late[line] = line[0], later
-        return 6 * interval_s(age_s)
-
-    def file_under(self, stage: Stage) -> None:
-        """The samples since the last call belong to `stage`."""
-        recent, self.sampler.tally = self.sampler.tally, {}
-        add_tally(self._tallies.setdefault(stage, {}), recent)
-
     def samples(self, phase_of_state: dict[str, str], calls: tuple[Call, ...]) -> list[LineSample]:
+        """The time by line so far. Any thread may ask, while sampling goes on.
+
+        `phase_of_state` gives the phase of each finer state of the phase tracker. `calls` are the measured copies
+        and synchronizing calls. Stack samples that have no stage yet count as outside the loop.
+        """
         tallies = {stage: tally.copy() for stage, tally in self._tallies.copy().items()}
         add_tally(tallies.setdefault("outside", {}), self.sampler.tally)
-        merged: dict[tuple[Stage, Spot], LineSample] = {}
+        cpu_known = not self._sampling_from_thread
+        entries = []
         for stage, tally in tallies.items():
-            settled: Tally = {}
-            for spot, figures in tally.items():
-                for line, part in self._culprits(spot):
-                    true = spot._replace(line=line, state=phase_of_state.get(spot.state, spot.state))
-                    add_tally(settled, {true: figures.scaled(part)})
-            for spot, figures in settled.items():
-                merged[stage, spot] = as_sample(spot, figures, stage, cpu_known=not self._by_thread)
-        return _with_calls(list(merged.values()), calls)
+            for spot, time in self._by_true_line_and_phase(tally, phase_of_state).items():
+                entries.append(as_sample(spot, time, stage, cpu_known=cpu_known))
+        return attribute_to_calls(entries, calls)
 
-    def _culprits(self, spot: Spot) -> list[tuple[user_code.Line | None, float]]:
-        """The lines that a tick at `spot` may have been meant for, and the share of each."""
-        lines = [spot.line, *(line for line, later in self._late.copy().items() if later == spot.line)]
-        if len(lines) == 1 or spot.state not in (OTHER, AFTER_FORWARD, AFTER_BACKWARD, DATA):
-            return [(spot.line, 1.0)]
-        seen = sum(self._glimpses[line] for line in lines)
-        return [(line, self._glimpses[line] / seen) for line in lines if self._glimpses[line]]
+    def _classify(self, leaf: FrameType | None, waited: bool) -> Spot:
+        """The spot of one stack sample. Runs in the signal handler, or else on the watching thread."""
+        state = self._phase_tracker.state
+        user = user_code.user_frame(leaf)
+        line = user_code.user_line(user)
+
+        is_loading = state == DATA
+        if state in _UNPROBED_STATES:
+            role = activity.role(leaf, self.loop_code)
+            if self.loop_code:  # until a loop is seen, nothing counts as loading its data
+                is_loading = role == activity.LOADING_ROLE or self._is_reading(line, state, waited)
+            state = role if role in (FORWARD, OPTIMIZER) else _STATE_WITHOUT_ROLE.get(state, state)
+
+        if is_loading:
+            doing = activity.loading(leaf, user)
+            if waited and doing not in _WORKER_ACTIVITIES:
+                self._files.look_at(leaf)
+        else:
+            doing = activity.library(leaf, user)
+        return Spot(line, state, doing, is_loading)
+
+    def _is_reading(self, line: user_code.Line | None, state: str, waited: bool) -> bool:
+        """Whether `line` is how a loop without a DataLoader gets its data."""
+        # The watching thread cannot tell whether the training thread waited, and would count its own bytes.
+        may_be_reading = waited and state in _READING_STATES and not self._sampling_from_thread
+        return self._reading_lines.observe(line, may_be_reading and not self.has_loader())
+
+    def _by_true_line_and_phase(self, tally: Tally, phase_of_state: dict[str, str]) -> Tally:
+        """The tally with deferred ticks given back to their lines, and with phases in place of finer states."""
+        corrected: Tally = {}
+        for spot, time in tally.items():
+            phase = phase_of_state.get(spot.state, spot.state)
+            shares = {spot.line: 1.0}
+            if spot.state in _DEFERRABLE_STATES:
+                shares = self._deferred_ticks.true_lines(spot.line)
+            for line, share in shares.items():
+                true_spot = spot._replace(line=line, state=phase)
+                add_tally(corrected, {true_spot: time.scaled(share)})
+        return corrected
+
+    def _on_error(self, error: Exception) -> None:
+        """End the sampling, and say so in the report."""
+        self.sampler.resting = True
+        self._sampling_from_thread = False
+        self._note(f"Time by line is incomplete: sampling failed ({describe_error(error)}).")
 
 
-def _with_calls(samples: list[LineSample], calls: tuple[Call, ...]) -> list[LineSample]:
-    """Between bursts no probe tells a copy or a wait from the rest of its line, but the timed steps give its part."""
-    for call in calls:
-        here = [
-            i for i, s in enumerate(samples) if s.location == call.location and s.stage in ("training", "evaluation")
-        ]
-        loose = [i for i in here if samples[i].phase in (OTHER, FORWARD) and not samples[i].activity]
-        untold_s = call.host_s - sum(samples[i].seconds for i in here if samples[i].phase == call.phase)
-        if untold_s > 0 and (loose_s := sum(samples[i].seconds for i in loose)):
-            part = 1.0 if untold_s > MOSTLY_THE_CALL * loose_s else untold_s / loose_s
-            for index in loose:
-                sample = samples[index]
-                samples[index] = _scaled(sample, 1 - part)
-                samples.append(replace(_scaled(sample, part), phase=call.phase))
-    return [sample for sample in samples if sample.seconds]
-
-
-def _scaled(sample: LineSample, part: float) -> LineSample:
-    return replace(sample, seconds=sample.seconds * part, cpu_s=sample.cpu_s and sample.cpu_s * part)
-
-
-def as_sample(
-    spot: Spot, figures: SampledTime, stage: Stage, cpu_known: bool = True, worker: bool = False
-) -> LineSample:
-    seconds, cpu_s, moment = figures.seconds, figures.cpu_s, figures.weighted_at
-    where, when = user_code.location(spot.line), moment / seconds if seconds else 0.0
+def as_sample(spot: Spot, time: SampledTime, stage: Stage, cpu_known: bool = True, worker: bool = False) -> LineSample:
+    """The record's entry for one spot of a tally, whose state must be a phase."""
     return LineSample(
-        where, stage, spot.state, spot.activity, seconds, cpu_s if cpu_known else None, when, spot.loading, worker
+        location=user_code.location(spot.line),
+        stage=stage,
+        phase=spot.state,
+        activity=str(spot.activity),  # a plain string, as in a record that is read from a file
+        seconds=time.seconds,
+        cpu_s=time.cpu_s if cpu_known else None,
+        mean_time_s=time.mean_time_s,
+        loading=spot.loading,
+        worker=worker,
     )

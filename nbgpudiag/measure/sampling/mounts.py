@@ -1,7 +1,7 @@
 """Whether a file system is mounted on which a signal can make a call fail. Owns `/proc/self/mountinfo`.
 
 FUSE passes any signal on to its daemon, and CIFS gives up waiting for its server. The call then fails with EINTR,
-whatever SA_RESTART says, and `os.path.exists` takes that for a missing file.
+whatever SA_RESTART says, and `os.path.exists` takes that for a missing file. Such a mount is called interruptible.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 MOUNT_TABLE = Path("/proc/self/mountinfo")
-# Only a fatal signal ends a wait on these. Any other kind is taken to be interruptible.
+_MOUNT_POINT_FIELD = 4  # of a line of that table; see proc(5)
+
+# Only a fatal signal ends a wait on these file systems. Any other kind is taken to be interruptible.
 _ON_DISK = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "vfat", "exfat", "iso9660", "squashfs", "erofs")
 _IN_KERNEL = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "devpts", "mqueue", "hugetlbfs", "nsfs", "rpc_pipefs", "proc")
 _UNINTERRUPTIBLE = frozenset({*_ON_DISK, *_IN_KERNEL, "overlay", "nfs", "nfs4"})
@@ -23,10 +25,11 @@ _SYSTEM_FOLDERS = ("/proc/", "/sys/")  # many kinds are mounted there, and none 
 
 
 def any_interruptible(mount_table: str) -> bool:
+    """Whether the text of a mount table lists an interruptible mount that may hold the user's files."""
     for line in mount_table.splitlines():
-        mount, _, file_system = line.partition(" - ")
-        folder = mount.split(" ")[4] + "/"
-        kind = file_system.split(" ")[0]
+        mount_fields, _, file_system_fields = line.partition(" - ")
+        folder = mount_fields.split(" ")[_MOUNT_POINT_FIELD] + "/"
+        kind, _, _ = file_system_fields.partition(" ")
         if kind not in _UNINTERRUPTIBLE and not folder.startswith(_SYSTEM_FOLDERS):
             return True
     return False
@@ -39,49 +42,59 @@ class MountWatcher:
     """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.interruptible = True  # also where the table cannot be read
+        self.interruptible = True  # stays true where the table cannot be read
         self.ever_interruptible = False
         self.thread = threading.Thread(target=self._watch, name="nbgpudiag-mounts", daemon=True)
         self._on_change = on_change
         self._table: BinaryIO | None = None
-        self._wake_reader: BinaryIO | None = None
-        self._wake_writer: BinaryIO | None = None
+
+        # The ends of a pipe, through which `stop` wakes the thread.
+        self._stop_reader: BinaryIO | None = None
+        self._stop_writer: BinaryIO | None = None
 
     def start(self) -> None:
+        """Read the mount table, and start the thread."""
         reader, writer = os.pipe()
-        self._wake_reader = os.fdopen(reader, "rb", buffering=0)
-        self._wake_writer = os.fdopen(writer, "wb", buffering=0)
+        self._stop_reader = os.fdopen(reader, "rb", buffering=0)
+        self._stop_writer = os.fdopen(writer, "wb", buffering=0)
         with suppress(OSError):
             self._table = MOUNT_TABLE.open("rb", buffering=0)
         self._read_table()
         self.thread.start()
 
-    def _read_table(self) -> None:
-        if self._table:
-            with suppress(OSError, ValueError, IndexError):
-                self._table.seek(0)
-                self.interruptible = any_interruptible(self._table.read().decode("ascii", "replace"))
-        if self.interruptible:
-            self.ever_interruptible = True
+    def stop(self, forked: bool = False) -> None:
+        """End the thread and close the files. Safe to repeat. A forked child inherits the files but not the thread."""
+        writer = self._stop_writer
+        if writer and not writer.closed and not forked:
+            writer.write(b".")  # closing the pipe would not wake the thread while a child holds it open too
+            if self.thread.is_alive():
+                self.thread.join()
+        for file in (self._stop_writer, self._stop_reader, self._table):
+            if file:
+                file.close()
 
     def _watch(self) -> None:
         poller = select.poll()
         with suppress(ValueError):  # `stop` has already closed the files
-            if self._wake_reader:
-                poller.register(self._wake_reader, select.POLLIN)
+            if self._stop_reader:
+                poller.register(self._stop_reader, select.POLLIN)
             if self._table:
-                poller.register(self._table, select.POLLPRI)
-            while all(event & select.POLLPRI for _, event in poller.poll()):
+                poller.register(self._table, select.POLLPRI)  # how Linux announces a change of mounts
+            while True:
+                events = poller.poll()
+                only_mounts_changed = all(event & select.POLLPRI for _, event in events)
+                if not only_mounts_changed:
+                    return
                 self.interruptible = True
                 self._on_change()
                 self._read_table()
 
-    def stop(self, forked: bool = False) -> None:
-        """Safe to repeat. A forked child inherits the files but not the thread."""
-        if not forked and self._wake_writer and not self._wake_writer.closed:
-            self._wake_writer.write(b".")  # closing it would not do, as a child may hold it too
-            if self.thread.is_alive():
-                self.thread.join()
-        for file in (self._wake_writer, self._wake_reader, self._table):
-            if file:
-                file.close()
+    def _read_table(self) -> None:
+        """Update `interruptible`, or leave it as it is if the table cannot be read or parsed."""
+        if self._table:
+            with suppress(OSError, ValueError, IndexError):
+                self._table.seek(0)
+                text = self._table.read().decode("ascii", "replace")
+                self.interruptible = any_interruptible(text)
+        if self.interruptible:
+            self.ever_interruptible = True

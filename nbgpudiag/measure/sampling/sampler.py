@@ -1,7 +1,8 @@
-"""Stack samples, on a random schedule that the program cannot shift.
+"""Taking stack samples on a random schedule that the program cannot shift, and adding up their time.
 
-A tick that falls in a call into C is handled at the call's end. It then stands for every tick that was due meanwhile.
-Counting from one handling to the next instead would give such a call the time of the Python code before it.
+A tick of the timer that falls in a call into C is handled at the call's end. Its stack sample then stands for every
+tick that was due meanwhile. Weighting it by the time since the previous stack sample would instead give such a call
+the time of the Python code before it.
 """
 
 from __future__ import annotations
@@ -13,19 +14,27 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import NamedTuple
 
-from nbgpudiag.measure.sampling.timer import IntervalTimer
+from nbgpudiag.measure.sampling.timer import IntervalTimer, SignalHandler
 from nbgpudiag.runtime.guard import guarded
 from nbgpudiag.runtime.user_code import Line
 
+# Stack samples are dense at first, for a quick verdict. A longer run gathers enough of them at a fraction of the cost.
+FIRST_INTERVAL_S = 0.008
+LONGEST_INTERVAL_S = 0.1
+INTERVAL_GROWTH = 0.015  # seconds of interval for each second of the run, so the longest is reached after 6 s
+
+MIN_DELAY_S = 0.0005  # so that a tick does not interrupt the handler that asked for it
+MAX_COST_S = 0.001  # a stack sample that took longer lost its core or the GIL, which is not its cost
+WAITING_CPU_SHARE = 0.5  # a thread that ran for less than this share of an interval mostly waited
+
 
 class Spot(NamedTuple):
-    line: Line | None
-    state: str
-    activity: str
-    loading: bool
+    """What a stack sample found the thread doing. Stack samples with equal spots are added up."""
 
-
-SOONEST_S = 0.0005  # so that a tick does not interrupt the handler that asked for it
+    line: Line | None  # the innermost line of the user's code
+    state: str  # a state of the phase tracker
+    activity: str  # what ran below the line: see `activity.py`
+    loading: bool  # whether that was part of loading data
 
 
 @dataclass(slots=True)
@@ -36,76 +45,147 @@ class SampledTime:
     cpu_s: float = 0.0
     weighted_at: float = 0.0  # each stack sample's seconds, multiplied by its time since the sampler's origin
 
+    @property
+    def mean_time_s(self) -> float:
+        """When this time was spent on average, in seconds since the sampler's origin."""
+        if not self.seconds:
+            return 0.0
+        return self.weighted_at / self.seconds
+
     def __add__(self, other: SampledTime) -> SampledTime:
-        return SampledTime(self.seconds + other.seconds, self.cpu_s + other.cpu_s, self.weighted_at + other.weighted_at)
+        return SampledTime(
+            seconds=self.seconds + other.seconds,
+            cpu_s=self.cpu_s + other.cpu_s,
+            weighted_at=self.weighted_at + other.weighted_at,
+        )
 
     def scaled(self, share: float) -> SampledTime:
         """The given share of this time."""
-        return SampledTime(share * self.seconds, share * self.cpu_s, share * self.weighted_at)
+        return SampledTime(
+            seconds=share * self.seconds,
+            cpu_s=share * self.cpu_s,
+            weighted_at=share * self.weighted_at,
+        )
 
 
 Tally = dict[Spot, SampledTime]
 
 
 def add_tally(total: Tally, more: Tally) -> None:
-    for spot, time in more.copy().items():
-        total[spot] = total.get(spot, SampledTime()) + time
+    """Add `more` to `total`. Entries are replaced and never changed, so `total` may be a shallow copy."""
+    for spot, time in more.copy().items():  # copied, since a tick may add a spot meanwhile
+        earlier = total.get(spot)
+        if earlier is None:
+            earlier = SampledTime()
+        total[spot] = earlier + time
 
 
 def interval_s(age_s: float) -> float:
-    """Dense at first, for a quick verdict; a longer run gathers enough samples at a fraction of the cost."""
-    return min(0.1, 0.008 + 0.015 * age_s)
+    """The mean time between stack samples, `age_s` into a run."""
+    return min(LONGEST_INTERVAL_S, FIRST_INTERVAL_S + INTERVAL_GROWTH * age_s)
 
 
 class Sampler:
-    """`classify` names what a stack is doing, and is told whether the thread mostly waited; None drops the sample."""
+    """Takes stack samples of the main thread, and adds their time to `tally`.
+
+    Start `ticker`, then call `resume`. Where there can be no timer, another thread calls `take` instead.
+
+    `classify(frame, waited)` gives a stack's spot, or None to drop the stack sample. `waited` says whether the thread
+    mostly waited since the previous one. An error in a tick goes to `on_error`.
+    """
 
     def __init__(
-        self, classify: Callable[[FrameType | None, bool], Spot | None], on_error: Callable[[Exception], None]
+        self,
+        classify: Callable[[FrameType | None, bool], Spot | None],
+        on_error: Callable[[Exception], None],
+        *,
+        clock: Callable[[], float] = perf_counter,
+        cpu_clock: Callable[[], float] = thread_time,
+        make_timer: Callable[[SignalHandler], IntervalTimer] = IntervalTimer,
     ) -> None:
         self.tally: Tally = {}
-        self.cost_s = 0.0
+        self.cost_s = 0.0  # the time spent taking stack samples
+        self.origin = clock()  # when the run began
+        self.resting = False  # while true, ticks are ignored and none is requested
+        self.ticker = make_timer(guarded(self._tick, on_error))
         self._classify = classify
-        self._random = random.Random()
-        self.origin = self._last = self._counted = self._due = perf_counter()
-        self._last_cpu = 0.0
-        self.ticker = IntervalTimer(guarded(self._tick, on_error))
-        self.resting = False  # no tick is due
+        self._clock = clock
+        self._cpu_clock = cpu_clock
+        self._random = random.Random()  # our own, so that the user's random numbers are not disturbed
+
+        # The schedule: when the latest counted tick was due, and when the next one is.
+        self._counted_until = self.origin
+        self._next_due = self.origin
+
+        # The clocks' readings at the previous stack sample.
+        self._previous_at = self.origin
+        self._previous_cpu_s = 0.0
 
     def resume(self) -> None:
-        self._last = self._counted = self._due = perf_counter()
-        self._last_cpu, self.resting = thread_time(), False
-        self._advance()
-        self._ask()
+        """Start the schedule afresh and request a tick. The time before this call is not counted."""
+        now = self._clock()
+        self._counted_until = now
+        self._next_due = now
+        self._previous_at = now
+        self._previous_cpu_s = self._cpu_clock()
+        self.resting = False
+        self._count_due_ticks()
+        self._request_tick()
 
-    def _advance(self) -> float:
-        """Returns the time that the ticks now due stand for. Uneven intervals cannot fall into step with the loop."""
-        before, now = self._counted, perf_counter()
-        while self._due <= now:
-            self._counted = self._due
-            self._due += interval_s(self._due - self.origin) * (0.5 + self._random.random())
-        return self._counted - before
+    def take(self, frame: FrameType | None, cpu_time_s: float | None = None, weight_s: float | None = None) -> None:
+        """Add one stack sample of `frame` to the tally.
 
-    def _ask(self) -> None:
-        self.ticker.tick_in(max(SOONEST_S, self._due - perf_counter()))
+        `cpu_time_s` is the sampled thread's CPU clock; without it, the thread is taken to have waited.
+        `weight_s` is the time that the stack sample stands for, by default the time since the previous one.
+        """
+        now = self._clock()
+        elapsed_s = now - self._previous_at
+        self._previous_at = now
+        if cpu_time_s is None:
+            ran_s = 0.0
+            self._previous_cpu_s = 0.0
+        else:
+            ran_s = cpu_time_s - self._previous_cpu_s
+            self._previous_cpu_s = cpu_time_s
+        if not weight_s:
+            weight_s = elapsed_s
 
-    def _tick(self, _: int, frame: FrameType | None) -> None:
-        try:
-            if not self.resting and (weight_s := self._advance()):
-                self.take(frame, thread_time(), weight_s)
-        finally:
-            if not self.resting:
-                self._ask()
-
-    def take(self, frame: FrameType | None, cpu: float | None = None, weight_s: float | None = None) -> None:
-        now = perf_counter()
-        seconds, cpu_s = now - self._last, 0.0 if cpu is None else cpu - self._last_cpu
-        self._last, self._last_cpu, weight_s = now, cpu or 0.0, weight_s or seconds
-        if spot := self._classify(frame, cpu_s < seconds / 2):
+        waited = ran_s < WAITING_CPU_SHARE * elapsed_s
+        spot = self._classify(frame, waited)
+        if spot is not None:
             time = self.tally.get(spot)
             if time is None:
-                time = self.tally[spot] = SampledTime()
+                time = SampledTime()
+                self.tally[spot] = time
             time.seconds += weight_s
-            time.cpu_s += weight_s * cpu_s / seconds if cpu_s else 0.0
-            time.weighted_at += weight_s * (now - seconds / 2 - self.origin)
-        self.cost_s += min(perf_counter() - now, 0.001)
+            if ran_s:
+                time.cpu_s += weight_s * ran_s / elapsed_s
+            midpoint_s = now - elapsed_s / 2 - self.origin
+            time.weighted_at += weight_s * midpoint_s
+        self.cost_s += min(self._clock() - now, MAX_COST_S)
+
+    def _tick(self, _signal: int, frame: FrameType | None) -> None:
+        """The timer's signal handler."""
+        if self.resting:
+            return
+        try:
+            weight_s = self._count_due_ticks()
+            if weight_s:
+                self.take(frame, self._cpu_clock(), weight_s)
+        finally:
+            if not self.resting:  # `classify` may have set it
+                self._request_tick()
+
+    def _count_due_ticks(self) -> float:
+        """Move the schedule past the present. Returns the time that the ticks which were due stand for."""
+        counted_before = self._counted_until
+        now = self._clock()
+        while self._next_due <= now:
+            self._counted_until = self._next_due
+            jitter = 0.5 + self._random.random()  # uneven intervals cannot fall into step with the user's loop
+            self._next_due += interval_s(self._next_due - self.origin) * jitter
+        return self._counted_until - counted_before
+
+    def _request_tick(self) -> None:
+        delay_s = self._next_due - self._clock()
+        self.ticker.tick_in(max(MIN_DELAY_S, delay_s))
