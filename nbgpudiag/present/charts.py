@@ -1,37 +1,37 @@
-"""What the charts over time show. Bokeh draws them in the live panel, and SVG everywhere else."""
+"""The data of the charts over time. Bokeh draws them in the live panel, and `svg` everywhere else."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from nbgpudiag.present.summary import cards_in_use
+from nbgpudiag.present.phases import COLOURS
+from nbgpudiag.present.summary import gpus_in_use
 from nbgpudiag.record.model import PHASES, Gpu, Reading, Record, Span
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import size
 
-# Okabe and Ito's colour-blind-safe palette: cool where the model works, warm where it waits.
-COLOURS = {
-    "data": "#e69f00",
-    "transfer": "#cc79a7",
-    "forward": "#56b4e9",
-    "backward": "#0072b2",
-    "optimizer": "#009e73",
-    "sync": "#d55e00",
-    "other": "#9aa0a6",
-    "communication": "#f0e442",
-}
-LOAD_COLOUR, MEMORY_COLOUR = "#8a6de9", "#80868b"
-MOST_POINTS = 60  # about 7 pixels each; this bounds an update's cost and the saved report's size
-MOST_CARDS = 8
+LOAD_COLOUR = "#8a6de9"
+MEMORY_COLOUR = "#80868b"
+MAX_BINS = 60  # about 7 pixels each; this bounds an update's cost and the saved report's size
+MAX_GPU_CHARTS = 8  # a full node's worth
 
-_Steps = dict[tuple[float, float], Totals]  # by the stretch of time that they took
+# An axis changes to a larger unit where its labels would grow long.
+HOURS_ABOVE_S = 7200
+MINUTES_ABOVE_S = 300
+STEP_IN_SECONDS_FROM_S = 2
+SHORTEST_AXIS_S = 1e-3  # a run that has just begun still needs an axis of some length
+CPU_PEAK_IN_VIEW = 0.9  # a reading a little over the job's cores is cut off, so that it does not stretch the axis
+_TIDY_TOPS = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)  # each also halves into a tidy label
+_ROUNDING_SLACK = 0.999999  # so that a floating-point error does not raise a tidy value to the next one
 
 
 @dataclass(frozen=True)
 class Series:
+    """One quantity in a chart, with a value for each bin; None where it is unknown."""
+
     name: str
     colour: str
     shape: Literal["area", "dashes", "stack"]
@@ -40,7 +40,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """Each value holds from `left` to `right`, in `time_unit`. The axis runs from 0 to `top`, in `unit`."""
+    """Series over shared bins of time. assets/panel.js reads these fields by name.
+
+    Bin `i` lasts from `left[i]` to `right[i]`, and the time axis from 0 to `end`, all in `time_unit`.
+    The value axis runs from 0 to `top`, in `unit`.
+    """
 
     title: str
     unit: str
@@ -53,109 +57,213 @@ class Chart:
     note: str = ""
 
 
-def charts(record: Record) -> list[Chart]:
-    """A chart for each card in use, or else for the CPU; and one of the steps."""
-    cards = (cards_in_use(record) or record.cards[:1])[:MOST_CARDS]
-    steps = _step_totals(record)
-    return [*([_card(record, card, steps) for card in cards] or [_cpu(record)]), _steps(record, steps)]
+class _Bin(NamedTuple):
+    """The part of the run that one value of a series covers."""
+
+    start_s: float
+    end_s: float
+
+
+_StepTotals = dict[_Bin, Totals]
+_ReadingGroups = list[Sequence[Reading]]  # the readings of each bin
+
+
+def build_charts(record: Record) -> list[Chart]:
+    """A chart for each GPU in use, or else for the CPU; and one of the steps."""
+    gpus = gpus_in_use(record) or record.cards[:1]
+    steps = _bin_steps(record)
+    charts = [_gpu_chart(record, gpu, steps) for gpu in gpus[:MAX_GPU_CHARTS]]
+    if not charts:
+        charts.append(_cpu_chart(record))
+    charts.append(_step_chart(record, steps))
+    return charts
+
+
+def _gpu_chart(record: Record, gpu: Gpu, steps: _StepTotals) -> Chart:
+    """Utilization and memory. Where NVML gives no utilization, the estimate from CUDA events is drawn."""
+    groups = _group_readings([reading for reading in record.readings if reading.card == gpu.index])
+    bins = _bins_of(groups)
+    busy = _average(groups, lambda reading: reading.utilization, scale=100)
+    holds_model = record.model.device == f"cuda:{gpu.index}"
+    series = []
+    note = ""
+    if any(value is not None for value in busy):
+        is_shared = record.utilization_estimated and gpu.other_processes
+        name = "busy, with other processes" if is_shared else "busy"
+        series.append(Series(name, LOAD_COLOUR, "area", busy))
+    elif record.utilization_estimated and holds_model and steps:
+        bins = bins or list(steps)
+        estimates = [_estimate_busy_percent(steps, time_bin) for time_bin in bins]
+        series.append(Series("busy, estimated", LOAD_COLOUR, "area", estimates))
+    elif groups or record.outcome != "running":
+        note = "a MIG slice does not report its utilization" if gpu.mig else "utilization is not reported"
+
+    if gpu.memory_bytes and groups:
+        used = _average(groups, lambda reading: reading.memory_bytes, scale=100 / gpu.memory_bytes)
+        series.append(Series(f"memory, of {size(gpu.memory_bytes)}", MEMORY_COLOUR, "dashes", used))
+    title = f"GPU {gpu.index}" if len(record.cards) > 1 else "GPU"
+    return _place_on_time_axis(record, bins, series, title=title, unit="%", top=100, note=note)
+
+
+def _estimate_busy_percent(steps: _StepTotals, time_bin: _Bin) -> float | None:
+    """The percentage of the time in which CUDA events found work queued, for the steps at the bin's middle."""
+    middle_s = (time_bin.start_s + time_bin.end_s) / 2
+    for step_bin, totals in steps.items():
+        if step_bin.start_s <= middle_s <= step_bin.end_s:
+            if not totals.seconds:
+                return None
+            percentage = 100 * sum(totals.busy.values()) / totals.seconds
+            return round(min(100.0, percentage), 1)
+    return None
+
+
+def _cpu_chart(record: Record) -> Chart:
+    groups = _group_readings([reading for reading in record.readings if reading.cpu_cores is not None])
+    busy = _average(groups, lambda reading: reading.cpu_cores, scale=1)
+    peak = max((value for value in busy if value), default=0.0)
+    available = record.machine.cores or 1
+    top = _round_up(max(available, CPU_PEAK_IN_VIEW * peak))
+    series = [Series("cores busy", LOAD_COLOUR, "area", busy)]
+    return _place_on_time_axis(record, _bins_of(groups), series, title="CPU", unit="cores", top=top)
+
+
+def _step_chart(record: Record, steps: _StepTotals) -> Chart:
+    """The mean time of a step, stacked by phase."""
+    longest_s = max((totals.seconds / totals.steps for totals in steps.values()), default=0.0)
+    if longest_s >= STEP_IN_SECONDS_FROM_S:
+        unit = "s"
+        units_per_s = 1
+    else:
+        unit = "ms"
+        units_per_s = 1000
+
+    series = []
+    for phase in PHASES:
+        if phase == "communication" and not any(totals.phases[phase] for totals in steps.values()):
+            continue  # only a distributed job has this phase
+        values: list[float | None] = []
+        for totals in steps.values():
+            values.append(round(units_per_s * totals.phases[phase] / totals.steps, 4))
+        series.append(Series(phase, COLOURS[phase], "stack", values))
+
+    if steps:
+        note = "by phase"
+    elif record.outcome == "running":
+        note = "no steps yet"
+    else:
+        note = "no steps were seen"
+    top = _round_up(units_per_s * longest_s)
+    return _place_on_time_axis(record, list(steps), series, title="Time per step", unit=unit, top=top, note=note)
+
+
+def _bin_steps(record: Record) -> _StepTotals:
+    """Add up the spans of the loop's main stage in at most `MAX_BINS` bins."""
+    stage = main_stage(record)
+    spans = [span for span in record.spans if span.stage == stage and span.steps]
+    spans.sort(key=lambda span: span.start_s)
+    spans_per_bin = math.ceil(len(spans) / MAX_BINS)
+
+    groups: list[list[Span]] = []
+    for span in spans:
+        if not groups or _begins_new_bin(span, groups[-1], spans_per_bin):
+            groups.append([])
+        groups[-1].append(span)
+
+    steps = {}
+    for group in groups:
+        first = group[0]
+        last = group[-1]
+        steps[_Bin(first.start_s, last.start_s + last.seconds)] = Totals.of(group)
+    return steps
+
+
+def _begins_new_bin(span: Span, current_bin: list[Span], spans_per_bin: int) -> bool:
+    """A span with no timed step has no breakdown by phase, so it shares a bin with a span that has one."""
+    if len(current_bin) < spans_per_bin or not span.sampled:
+        return False
+    return any(earlier.sampled for earlier in current_bin)
+
+
+def _group_readings(readings: Sequence[Reading]) -> _ReadingGroups:
+    per_bin = max(1, math.ceil(len(readings) / MAX_BINS))
+    starts = range(0, len(readings), per_bin)
+    return [readings[start : start + per_bin] for start in starts]
+
+
+def _bins_of(groups: _ReadingGroups) -> list[_Bin]:
+    bins = []
+    for group in groups:
+        first = group[0]
+        last = group[-1]
+        start_s = max(0.0, first.time_s - first.seconds)
+        bins.append(_Bin(start_s, last.time_s))
+    return bins
+
+
+def _average(
+    groups: Iterable[Sequence[Reading]],
+    get_value: Callable[[Reading], float | None],
+    *,
+    scale: float,
+) -> list[float | None]:
+    """Each group's time-weighted mean, multiplied by `scale`; None for a group with no known value."""
+    means: list[float | None] = []
+    for group in groups:
+        weighted_sum = 0.0
+        covered_s = 0.0
+        for reading in group:
+            value = get_value(reading)
+            if value is not None:
+                weighted_sum += value * reading.seconds
+                covered_s += reading.seconds
+        if covered_s:
+            means.append(round(scale * weighted_sum / covered_s, 2))
+        else:
+            means.append(None)
+    return means
 
 
 def _round_up(value: float) -> float:
     """The next number that halves into a tidy axis label."""
-    power = 10.0 ** math.floor(math.log10(value)) if value > 0 else 1.0
-    return next(step * power for step in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10) if step * power >= value * 0.999999)
+    power = 1.0
+    if value > 0:
+        power = 10.0 ** math.floor(math.log10(value))
+    tops = (top * power for top in _TIDY_TOPS)
+    return next(top for top in tops if top >= value * _ROUNDING_SLACK)
 
 
-def _chart(
+def _place_on_time_axis(
     record: Record,
+    bins: Sequence[_Bin],
+    series: list[Series],
+    *,
     title: str,
     unit: str,
     top: float,
-    extents: Sequence[tuple[float, float]],
-    series: list[Series],
     note: str = "",
 ) -> Chart:
-    unit_s, time_unit = (3600, "h") if record.wall_s > 7200 else (60, "min") if record.wall_s > 300 else (1, "s")
-    left, right = ([round(extent[side] / unit_s, 4) for extent in extents] for side in (0, 1))
-    return Chart(title, unit, top, time_unit, round(max(record.wall_s, 1e-3) / unit_s, 4), left, right, series, note)
+    time_unit, unit_s = _choose_time_unit(record.wall_s)
+
+    def convert(seconds: float) -> float:
+        return round(seconds / unit_s, 4)  # more digits would only lengthen each update
+
+    return Chart(
+        title=title,
+        unit=unit,
+        top=top,
+        time_unit=time_unit,
+        end=convert(max(record.wall_s, SHORTEST_AXIS_S)),
+        left=[convert(time_bin.start_s) for time_bin in bins],
+        right=[convert(time_bin.end_s) for time_bin in bins],
+        series=series,
+        note=note,
+    )
 
 
-def _grouped(readings: Sequence[Reading]) -> list[Sequence[Reading]]:
-    each = max(1, math.ceil(len(readings) / MOST_POINTS))
-    return [readings[start : start + each] for start in range(0, len(readings), each)]
-
-
-def _extents(groups: Iterable[Sequence[Reading]]) -> list[tuple[float, float]]:
-    return [(max(0.0, group[0].time_s - group[0].seconds), group[-1].time_s) for group in groups]
-
-
-def _means(
-    groups: Iterable[Sequence[Reading]], pick: Callable[[Reading], float | None], scale: float
-) -> list[float | None]:
-    means: list[float | None] = []
-    for group in groups:
-        total = seconds = 0.0
-        for reading in group:
-            if (value := pick(reading)) is not None:
-                total += value * reading.seconds
-                seconds += reading.seconds
-        means.append(round(scale * total / seconds, 2) if seconds else None)
-    return means
-
-
-def _card(record: Record, card: Gpu, steps: _Steps) -> Chart:
-    groups = _grouped([reading for reading in record.readings if reading.card == card.index])
-    extents, busy = _extents(groups), _means(groups, lambda reading: reading.utilization, 100)
-    series, note = [], ""
-    if any(value is not None for value in busy):
-        shared = record.utilization_estimated and card.other_processes
-        series.append(Series("busy, with other processes" if shared else "busy", LOAD_COLOUR, "area", busy))
-    elif record.utilization_estimated and record.model.device == f"cuda:{card.index}" and steps:
-        extents = extents or list(steps)
-        series.append(Series("busy, estimated", LOAD_COLOUR, "area", [_estimate(steps, *each) for each in extents]))
-    elif groups or record.outcome != "running":
-        note = "a MIG slice does not report its utilization" if card.mig else "utilization is not reported"
-    if card.memory_bytes and groups:
-        memory = _means(groups, lambda reading: reading.memory_bytes, 100 / card.memory_bytes)
-        series.append(Series(f"memory, of {size(card.memory_bytes)}", MEMORY_COLOUR, "dashes", memory))
-    return _chart(record, f"GPU {card.index}" if len(record.cards) > 1 else "GPU", "%", 100, extents, series, note)
-
-
-def _estimate(steps: _Steps, start_s: float, end_s: float) -> float | None:
-    """The percentage of this stretch in which the events found work queued."""
-    total = next((total for (left, right), total in steps.items() if left <= (start_s + end_s) / 2 <= right), None)
-    return round(min(100.0, 100 * sum(total.busy.values()) / total.seconds), 1) if total and total.seconds else None
-
-
-def _cpu(record: Record) -> Chart:
-    groups = _grouped([reading for reading in record.readings if reading.cpu_cores is not None])
-    busy = _means(groups, lambda reading: reading.cpu_cores, 1)
-    top = _round_up(max([record.machine.cores or 1, *(0.9 * value for value in busy if value)]))
-    return _chart(record, "CPU", "cores", top, _extents(groups), [Series("cores busy", LOAD_COLOUR, "area", busy)])
-
-
-def _step_totals(record: Record) -> _Steps:
-    """A span with no timed step has no breakdown, so it joins its neighbour."""
-    stage = main_stage(record)
-    spans = sorted((span for span in record.spans if span.stage == stage and span.steps), key=lambda s: s.start_s)
-    each = math.ceil(len(spans) / MOST_POINTS)
-    groups: list[list[Span]] = []
-    for span in spans:
-        if groups and (len(groups[-1]) < each or not span.sampled or not any(s.sampled for s in groups[-1])):
-            groups[-1].append(span)
-        else:
-            groups.append([span])
-    return {(group[0].start_s, group[-1].start_s + group[-1].seconds): Totals.of(group) for group in groups}
-
-
-def _steps(record: Record, steps: _Steps) -> Chart:
-    totals = steps.values()
-    longest_s = max((total.seconds / total.steps for total in totals), default=0.0)
-    scale, unit = (1, "s") if longest_s >= 2 else (1000, "ms")
-    series = [
-        Series(phase, COLOURS[phase], "stack", [round(scale * t.phases[phase] / t.steps, 4) for t in totals])
-        for phase in PHASES
-        if phase != "communication" or any(total.phases[phase] for total in totals)
-    ]
-    note = "by phase" if steps else "no steps yet" if record.outcome == "running" else "no steps were seen"
-    return _chart(record, "Time per step", unit, _round_up(scale * longest_s), list(steps), series, note)
+def _choose_time_unit(wall_s: float) -> tuple[str, int]:
+    """The unit's symbol, and its length in seconds."""
+    if wall_s > HOURS_ABOVE_S:
+        return "h", 3600
+    if wall_s > MINUTES_ABOVE_S:
+        return "min", 60
+    return "s", 1

@@ -3,96 +3,119 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbgpudiag.present import charts, summary, svg, tables, text
-from nbgpudiag.present.sections.details import Fold, folds
+from nbgpudiag.present import charts, figures, phases, strings, summary, svg, text, what_ifs
+from nbgpudiag.present.sections import Section, build_sections
+from nbgpudiag.present.table import Bar, Code
 from nbgpudiag.record import units
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 
 ASSETS = Path(__file__).with_name("assets")
-MOST_BYTES = 80_000  # the notebook's own indentation then leaves a saved report under 100 KB
-
-
-def _shown(value: object) -> object:
-    return summary.clip(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+MAX_BUNDLE_BYTES = 80_000  # the notebook's own indentation then leaves a saved report under 100 KB
 
 
 @cache
-def parts() -> Any:
-    """The macros of assets/report.html, as functions."""
+def load_macros() -> Any:
+    """Load the macros of assets/report.html, as the functions of one object."""
     environment = Environment(
         loader=FileSystemLoader(ASSETS),
         autoescape=True,
-        finalize=_shown,
+        finalize=_clip_unless_markup,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(summary=summary, charts=charts, svg=svg, units=units)
-    environment.tests.update(bar=lambda x: isinstance(x, tables.Bar), code=lambda x: isinstance(x, tables.Code))
+    environment.globals.update(
+        charts=charts,
+        figures=figures,
+        phases=phases,
+        strings=strings,
+        summary=summary,
+        svg=svg,
+        units=units,
+        what_ifs=what_ifs,
+    )
+    environment.tests.update(
+        bar=lambda cell: isinstance(cell, Bar),
+        code=lambda cell: isinstance(cell, Code),
+    )
     return environment.get_template("report.html").module
 
 
+def _clip_unless_markup(value: object) -> object:
+    """Applied to every value that the template prints."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return strings.clip(value)
+    return value
+
+
 @cache
-def style(name: str) -> Markup:
-    return Markup(f"<style>{' '.join((ASSETS / name).read_text('utf-8').split())}</style>")
-
-
-def _static(report: Report, details: Sequence[Fold], token: str = "") -> Markup:
-    return Markup(style("report.css") + parts().static(report, details, token))
+def load_style(file_name: str) -> Markup:
+    """Load a style sheet from assets/, as a `<style>` element on one line."""
+    sheet = (ASSETS / file_name).read_text("utf-8")
+    one_line = " ".join(sheet.split())
+    return Markup(f"<style>{one_line}</style>")
 
 
 def page(report: Report) -> str:
-    return str(parts().page(report, _static(report, folds(report))))
+    """The report as one self-contained page."""
+    body = _render_static_view(report, build_sections(report))
+    return str(load_macros().page(report, body))
 
 
-def bundle(report: Report, details: Sequence[Fold], token: str) -> dict[str, str]:
-    """The report as a notebook saves it, with no script. A live panel with the same `token` hides it.
+def _render_static_view(report: Report, sections: Sequence[Section], panel_id: str = "") -> Markup:
+    view = load_macros().static_view(report, sections, panel_id)
+    return Markup(load_style("report.css") + view)
 
-    One that would be too large loses its folds, and then its earliest results and its lesser findings and notes.
+
+def bundle(report: Report, sections: Sequence[Section], panel_id: str) -> dict[str, str]:
+    """The static view as a MIME bundle, which a notebook saves. It has no script, and is cut to `MAX_BUNDLE_BYTES`.
+
+    The live panel with the same `panel_id` hides it.
     """
-    report = replace(report, experiments=report.experiments[-summary.MOST_EXPERIMENTS :])
-    while True:
-        plain = text.render(report) if report.findings else "Measuring…"
-        forms = {"text/html": str(_static(report, details, token)), "text/plain": plain}
-        if len(json.dumps(forms, ensure_ascii=False).encode()) <= MOST_BYTES:
-            return forms
-        if details:
-            details = details[1:]
-        elif report.experiments[1:]:
-            report = replace(report, experiments=report.experiments[1:])
-        elif report.findings[1:] or report.record.notes[1:]:
-            record = replace(report.record, notes=report.record.notes[-1:])
-            report = replace(report, record=record, findings=report.findings[:1])
-        else:
-            return forms
+    forms: dict[str, str] = {}
+    for shown_report, shown_sections in _shorten_stepwise(report, sections):
+        forms = {
+            "text/html": str(_render_static_view(shown_report, shown_sections, panel_id)),
+            "text/plain": text.render(shown_report) if shown_report.findings else "Measuring…",
+        }
+        saved = json.dumps(forms, ensure_ascii=False).encode()
+        if len(saved) <= MAX_BUNDLE_BYTES:
+            break
+    return forms
+
+
+def _shorten_stepwise(report: Report, sections: Sequence[Section]) -> Iterator[tuple[Report, Sequence[Section]]]:
+    """Yield the whole report, and then ever shorter ones.
+
+    The sections go first, then the earliest experiments, and last the lesser findings and the earlier notes.
+    """
+    report = replace(report, experiments=what_ifs.select_latest(report.experiments))
+    yield report, sections
+    while sections:
+        sections = sections[1:]
+        yield report, sections
+    while len(report.experiments) > 1:
+        report = replace(report, experiments=report.experiments[1:])
+        yield report, sections
+    record = replace(report.record, notes=report.record.notes[-1:])
+    yield replace(report, record=record, findings=report.findings[:1]), sections
 
 
 def feed(record: Record) -> str:
-    """The charts' whole window of data, so that a view which opens late is as right as an early one."""
-    data = json.dumps(charts.charts(record), default=vars, separators=(",", ":"))
-    return "<nbg-feed hidden>" + data.replace("<", "\\u003c").replace("&", "\\u0026") + "</nbg-feed>"
+    """The charts' data as JSON, in the hidden element that assets/panel.js reads.
 
-
-def script() -> str:
-    """BokehJS from the installed package, kept apart from any `window.Bokeh` of the user's, and our use of it.
-
-    The charts are built in the browser, so the kernel never pays for importing Bokeh.
+    Each update holds all of the data, so that a view which opens late shows the same as an early one.
     """
-    package = find_spec("bokeh")
-    if not (package and package.origin):
-        raise ModuleNotFoundError("No module named 'bokeh'")
-    folder = Path(package.origin).parent / "server" / "static" / "js"
-    files = [folder / "bokeh.min.js", folder / "bokeh-api.min.js", ASSETS / "panel.js"]
-    code = "\n;".join(file.read_text("utf-8") for file in files)
-    return f'if (!customElements.get("nbg-charts")) (function () {{\n{code}\n}}).call({{}});'
+    data = json.dumps(charts.build_charts(record), default=vars, separators=(",", ":"))
+    escaped = data.replace("<", "\\u003c").replace("&", "\\u0026")
+    return f"<nbg-feed hidden>{escaped}</nbg-feed>"

@@ -1,217 +1,117 @@
-"""The words and figures at the top of every form of the report."""
+"""The sentences that describe a run as a whole: how it ended, where it ran and what measuring cost."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from collections import Counter
+from typing import Literal
 
-from nbgpudiag.record.model import PHASES, Gpu, Record
-from nbgpudiag.record.ranks import throughput
-from nbgpudiag.record.results import Experiment, Finding, Offer
-from nbgpudiag.record.totals import main_stage, steady, whole
-from nbgpudiag.record.units import counted, duration, number, percent, size
+from nbgpudiag.record.model import Gpu, Record
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import counted, duration, number
+from nbgpudiag.record.vocabulary import FindingKind
 
-MEANINGS = {
-    "data": "waiting for a batch",
-    "transfer": "copying to the GPU",
-    "forward": "model and loss",
-    "backward": "gradients",
-    "optimizer": "updating weights",
-    "sync": "reading results back",
-    "other": "the rest of your code",
-    "communication": "waiting for other ranks",
+_HEALTHY = (FindingKind.GPU_BOUND, FindingKind.CPU_BOUND)
+_UNDECIDED = (FindingKind.TOO_SHORT, FindingKind.NO_TRAINING)
+_STATUS_OPENINGS = {
+    "running": "Running:",
+    "finished": "Finished in",
+    "stopped": "Stopped after",
+    "interrupted": "Interrupted after",
+    "failed": "Failed after",
 }
-VISIBLE_SHARE = 0.005  # a smaller phase would be shown as 0 %
-MOST_EXPERIMENTS = 10  # the latest are shown; `run.experiments` has them all
-WIDE_INTERVAL = 2  # a run saved in format 1 may call such an interval `no-difference`, which it does not show
-UNDECIDED = ("too-short", "no-training")
-LONGEST_TEXT = 1000  # bytes; an error message or a generated source line can run to megabytes
+SMALLEST_OVERHEAD_PERCENT = 0.1  # the overhead is an estimate, so a smaller figure would be false precision
 
 
-@dataclass(frozen=True)
-class Figure:
-    value: str
-    name: str
-    hint: str = ""
+def is_undecided(finding: Finding) -> bool:
+    """Whether the finding says only that there is nothing to judge, or nothing yet."""
+    return finding.id in _UNDECIDED
 
 
-@dataclass(frozen=True)
-class Part:
-    phase: str
-    share: float
-    time: str
+def choose_tone(finding: Finding) -> Literal["healthy", "neutral", "slow"]:
+    """The style of a verdict, which sets the colour of the rule beside it."""
+    if finding.id in _HEALTHY:
+        return "healthy"
+    if is_undecided(finding):
+        return "neutral"
+    return "slow"
 
 
-@dataclass(frozen=True)
-class Breakdown:
-    title: str
-    parts: list[Part]
-    rest: str  # the cell's time outside the steps that `parts` describe
-
-    @property
-    def shares(self) -> dict[str, float]:
-        return {part.phase: part.share for part in self.parts}
-
-
-def clip(text: str) -> str:
-    """Also replaces lone surrogates, which undecodable file names hold and no encoder accepts."""
-    encoded = text[: LONGEST_TEXT + 1].encode(errors="replace")
-    return encoded[:LONGEST_TEXT].decode(errors="ignore") + "…" * (len(encoded) > LONGEST_TEXT)
-
-
-def spans(sentence: str) -> list[tuple[bool, str]]:
-    """A sentence in pieces, each with whether it is a name in backticks."""
-    return [(bool(n % 2), piece) for n, piece in enumerate(re.split(r"`([^`\s]+)`", clip(sentence)))]
-
-
-def tone(finding: Finding) -> str:
-    return "healthy" if finding.id in ("gpu-bound", "cpu-bound") else "neutral" if finding.id in UNDECIDED else "slow"
-
-
-def status(record: Record) -> str:
+def describe_status(record: Record) -> str:
+    """Such as "Finished in 20 s, 200 steps"."""
+    opening = _STATUS_OPENINGS[record.outcome]
     steps = sum(span.steps for span in record.spans)
-    extent = f"{duration(record.wall_s)}, {counted(steps, 'step')}"
-    return {
-        "running": f"Running: {extent}",
-        "finished": f"Finished in {extent}",
-        "stopped": f"Stopped after {extent}",
-        "interrupted": f"Interrupted after {extent}",
-        "failed": f"Failed after {extent}",
-    }[record.outcome]
+    return f"{opening} {duration(record.wall_s)}, {counted(steps, 'step')}"
 
 
-def ending(record: Record) -> str | None:
-    """What an early end means for the user's model and for this report."""
-    cause = f"{record.error.rstrip('.')}. " if record.error else ""
-    return {
-        "stopped": f"{cause}The weights keep their updates, and later statements did not run.",
-        "interrupted": "This report covers the time until the interrupt.",
-        "failed": f"{cause}This report covers the time until the error.",
-    }.get(record.outcome)
+def describe_early_end(record: Record) -> str | None:
+    """What an early end means for the user's model and for this report; None if the run did not end early."""
+    cause = ""
+    if record.error:
+        cause = record.error.rstrip(".") + ". "
+    if record.outcome == "stopped":
+        return f"{cause}The weights keep their updates, and later statements did not run."
+    if record.outcome == "interrupted":
+        return "This report covers the time until the interrupt."
+    if record.outcome == "failed":
+        return f"{cause}This report covers the time until the error."
+    return None
 
 
-def cards_in_use(record: Record) -> list[Gpu]:
-    return [card for card in record.cards if card.in_use]
+def gpus_in_use(record: Record) -> list[Gpu]:
+    return [gpu for gpu in record.cards if gpu.in_use]
 
 
-def idle_cards(record: Record) -> str | None:
-    used, idle = cards_in_use(record), [str(card.index) for card in record.cards if not card.in_use]
-    if not (used and idle) or record.member:  # a rank leaves the other cards to the other ranks
+def model_is_on_cpu(record: Record) -> bool:
+    """Whether the model ran on the CPU, which is assumed where no model was seen."""
+    return record.model.device in (None, "cpu")
+
+
+def describe_idle_gpus(record: Record) -> str | None:
+    """A warning if the run uses some of its GPUs and leaves others idle."""
+    if record.member:  # a rank leaves the other GPUs to the other ranks
         return None
-    which = f"GPU {idle[0]} sits" if len(idle) == 1 else f"GPUs {', '.join(idle[:-1])} and {idle[-1]} sit"
+    used = gpus_in_use(record)
+    idle = [str(gpu.index) for gpu in record.cards if not gpu.in_use]
+    if not used or not idle:
+        return None
+    *others, last = idle
+    subject = f"GPU {last} sits"
+    if others:
+        subject = f"GPUs {', '.join(others)} and {last} sit"
     return (
-        f"{which} idle: this run uses {len(used)} of the {len(record.cards)} cards that it can see. "
+        f"{subject} idle: this run uses {len(used)} of the {len(record.cards)} cards that it can see. "
         "Ask for fewer, or train on all of them with DistributedDataParallel."
     )
 
 
-def hardware(record: Record) -> str:
-    names = [card.name for card in record.cards]
-    cards = [name if names.count(name) == 1 else f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
-    device = record.model.device
-    cores = [counted(record.machine.cores, "CPU core")] if record.machine.cores else []
-    return ", ".join((cards or ["no GPU" if device in (None, "cpu") else str(device)]) + cores)
+def describe_hardware(record: Record) -> str:
+    """Such as "2 × Tesla P100, 8 CPU cores"."""
+    parts = _name_accelerators(record)
+    if record.machine.cores:
+        parts.append(counted(record.machine.cores, "CPU core"))
+    return ", ".join(parts)
 
 
-def figures(record: Record) -> list[Figure]:
-    totals = steady(record)
-    loop = [
-        Figure(number(throughput(record)), "samples/s", "after the warm-up"),
-        Figure(duration(totals.step_s), "a step", "one batch, on average"),
-    ]
-    if not record.cards:
-        return [_cpu_use(record), *loop]
-    estimated = record.utilization_estimated and record.gpu_utilization is not None
-    hint = "estimated from CUDA events" if estimated else "share of the whole run"
-    share = record.gpu_utilization
-    barely = share is not None and share < VISIBLE_SHARE and (share > 0 or record.on_gpu)  # NVML rounds down
-    busy = "< 1 %" if barely else percent(share)
-    return [Figure("≈ " * (estimated and "<" not in busy) + busy, "GPU busy", hint), _gpu_memory(record), *loop]
+def _name_accelerators(record: Record) -> list[str]:
+    if record.cards:
+        counts = Counter(gpu.name for gpu in record.cards)
+        return [name if count == 1 else f"{count} × {name}" for name, count in counts.items()]
+    if model_is_on_cpu(record):
+        return ["no GPU"]
+    return [str(record.model.device)]
 
 
-def _cpu_use(record: Record) -> Figure:
-    known = [(reading.cpu_cores, reading.seconds) for reading in record.readings if reading.cpu_cores is not None]
-    seconds = sum(seconds for _, seconds in known)
-    busy = sum(cores * seconds for cores, seconds in known) / seconds if seconds else None
-    limit = f" of {number(record.machine.cores)}" if record.machine.cores and busy is not None else ""
-    hint = "there is no GPU here" if record.model.device in (None, "cpu") else "no readings from this GPU"
-    return Figure(number(busy) + limit, "CPU cores busy", hint)
+def describe_software(record: Record) -> str:
+    """Such as "torch 2.3, python 3.11"; empty if no version is known."""
+    versions = record.machine.versions
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def _gpu_memory(record: Record) -> Figure:
-    card = (cards_in_use(record) or record.cards)[0]
-    used = [r.memory_bytes for r in record.readings if r.card == card.index and r.memory_bytes is not None]
-    peak = max(used, default=record.model.gpu_peak_bytes)
-    limit = f"peak, of {size(card.memory_bytes)}" if card.memory_bytes else "peak"
-    return Figure(size(peak), "GPU memory", limit + (f" on GPU {card.index}" if len(record.cards) > 1 else ""))
-
-
-def breakdown(record: Record) -> Breakdown:
-    """A step at steady state, or the whole run where there were no steps."""
-    totals, shown = steady(record), main_stage(record)
-    title = "Where an evaluation step's time goes" if shown == "evaluation" else "Where a step's time goes"
-    rest = []
-    if totals.steps:
-        for stage, name in ("outside", "outside the loop"), ("warm-up", "warming up"), ("evaluation", "evaluating"):
-            seconds = sum(span.seconds for span in record.spans if span.stage == stage)
-            if stage != shown and seconds > 0.05 * record.wall_s:
-                rest.append(f"{duration(seconds)} {name}")
-    else:
-        totals, title = whole(record), "Where the time goes"
-    parts = [
-        Part(phase, totals.share(phase), duration(totals.phases[phase] / (totals.steps or 1)))
-        for phase in PHASES
-        if totals.share(phase) >= VISIBLE_SHARE
-    ]
-    return Breakdown(title, parts, f"Besides these steps: {', '.join(rest)}." if rest else "")
-
-
-def overhead(record: Record) -> str | None:
+def describe_overhead(record: Record) -> str | None:
+    """What measuring cost, as a sentence; None if that is unknown."""
     if record.overhead_s is None or not record.wall_s:
         return None
-    share = record.overhead_s / record.wall_s
-    return f"Measuring cost {'under 0.1' if share < 0.001 else f'about {number(100 * share)}'} % of the run."
-
-
-def tried(experiment: Experiment) -> str:
-    return experiment.label or ", ".join(f"{key}={value}" for key, value in experiment.changes.items()) or "no change"
-
-
-def outcome(experiment: Experiment) -> str:
-    """Such as "5.2× (4.9–5.5)", or else the verdict in words."""
-    if experiment.speedup is None or experiment.verdict in ("failed", "refused"):
-        return "no measurable difference" if experiment.verdict == "no-difference" else experiment.verdict
-    digits = 2 if experiment.speedup < 1.5 else 1 if experiment.speedup < 20 else 0
-    gain = f"{experiment.speedup:.{digits}f}×"
-    if experiment.low is not None and experiment.high is not None:
-        gain += f" ({experiment.low:.{digits}f}–{experiment.high:.{digits}f})"
-        is_wide = experiment.verdict == "no-difference" and experiment.high > WIDE_INTERVAL * experiment.low
-        if is_wide or experiment.verdict == "undecided":
-            return f"undecided, {gain}"
-    return {"faster": gain, "slower": f"slower, {gain}"}.get(experiment.verdict, f"no measurable difference, {gain}")
-
-
-def comparison(experiment: Experiment) -> str:
-    before, after = experiment.before, experiment.after
-    if not (before and after):
-        return ""
-    text = f"{number(before.throughput)} → {number(after.throughput)} samples/s"
-    return text + (f", an epoch {duration(before.epoch_s)} → {duration(after.epoch_s)}" if after.epoch_s else "")
-
-
-def sides(experiment: Experiment) -> list[tuple[str, dict[str, float], str]]:
-    """Before and after: each phase's time per sample, on the scale of the slower side, and their sum in words."""
-    before, after = experiment.before, experiment.after
-    if not (before and after and (longest := max(sum(arm.phases.values()) for arm in (before, after)))):
-        return []
-    return [
-        (name, {p: arm.phases.get(p, 0.0) / longest for p in PHASES}, f"{duration(sum(arm.phases.values()))} a sample")
-        for name, arm in (("before", before), ("after", after))
-    ]
-
-
-def promise(offer: Offer) -> str:
-    """Such as "0 → 6, about 5.2×". A prediction is too rough to promise less than 5 %."""
-    gain = offer.predicted
-    guess = "" if gain is None else "no gain expected" if abs(gain - 1) <= 0.05 else f"about {number(gain)}×"
-    return ", ".join(filter(None, [offer.detail, guess]))
+    percentage = 100 * (record.overhead_s / record.wall_s)
+    if percentage < SMALLEST_OVERHEAD_PERCENT:
+        return f"Measuring cost under {SMALLEST_OVERHEAD_PERCENT} % of the run."
+    return f"Measuring cost about {number(percentage)} % of the run."

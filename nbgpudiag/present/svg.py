@@ -4,61 +4,132 @@ from __future__ import annotations
 
 import math
 from base64 import b64encode
+from typing import NamedTuple
 
-from nbgpudiag.present.charts import Chart
+from nbgpudiag.present.charts import Chart, Series
 
-WIDTH, HEIGHT = 440, 150
-LEFT, RIGHT, TOP, BOTTOM = 54, 432, 8, 128
-INK = "#878d94"
+# The picture's size, and the edges of the plotting area within it, in pixels from the top left.
+WIDTH = 440
+HEIGHT = 150
+LEFT = 54
+RIGHT = 432
+TOP = 8
+BOTTOM = 128
+LABEL_MARGIN = 6
+LABEL_DROP = 4  # from a grid line to its label's baseline, which centres the text on the line
+
+AXIS_COLOUR = "#878d94"  # readable on light and dark themes alike
+AREA_OPACITY = 0.22
+MAX_TIME_INTERVALS = 6  # between labels; with more, the labels would crowd each other
+LABELLED_TIME_SHARE = 0.98  # a label nearer the axis's end would be cut off by the picture's edge
+
+
+class _BinEdges(NamedTuple):
+    """The sides of one bin, in pixels."""
+
+    left: int
+    right: int
 
 
 def data_uri(chart: Chart) -> str:
-    """For an `<img>`: an untrusted notebook drops inline SVG, but keeps this. It holds no text of the user's."""
-    return "data:image/svg+xml;base64," + b64encode(_draw(chart).encode()).decode()
+    """The chart as the `src` of an `<img>`. It holds no text of the user's.
+
+    An untrusted notebook drops inline SVG, but keeps an image.
+    """
+    encoded = b64encode(_draw(chart).encode())
+    return "data:image/svg+xml;base64," + encoded.decode()
 
 
 def _draw(chart: Chart) -> str:
-    def x(time: float) -> int:
-        return round(LEFT + (RIGHT - LEFT) * min(1.0, time / chart.end))
-
-    def y(value: float) -> int:
-        return round(BOTTOM - (BOTTOM - TOP) * min(1.0, value / chart.top))
-
-    shapes = []
-    for value in (0, chart.top / 2, chart.top):
-        shapes.append(f'<path d="M{LEFT} {y(value)}H{RIGHT}" stroke="{INK}" opacity=".3"/>')
-        label = f"{value:g} {chart.unit}".replace("1 cores", "1 core")
-        shapes.append(f'<text x="{LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{label}</text>')
-    power = 10.0 ** math.floor(math.log10(chart.end / 6))
-    step = next(n * power for n in (1, 2, 5, 10) if n * power >= chart.end / 6)
-    for time in (n * step for n in range(int(0.98 * chart.end / step) + 1)):
-        shapes.append(f'<text x="{x(time)}" y="{HEIGHT - 6}" text-anchor="middle">{time:g} {chart.time_unit}</text>')
-    edges = list(zip(map(x, chart.left), map(x, chart.right)))
-    floors = [(0.0, BOTTOM)] * len(edges)  # as a value, and in pixels
+    shapes = _draw_value_axis(chart) + _draw_time_axis(chart)
+    edges = []
+    for left, right in zip(chart.left, chart.right):
+        edges.append(_BinEdges(_to_x(chart, left), _to_x(chart, right)))
+    floors = [0.0] * len(edges)  # the height of each bin's stack so far
     for series in chart.series:
-        fill, line, joined = [], [], False
-        for i, ((left, right), height) in enumerate(zip(edges, series.values)):
-            if height is not None:
-                floor, low = floors[i]
-                high = y(floor + height)
-                if high != low:
-                    fill.append(f"M{left} {low}V{high}H{max(right, left + 1)}V{low}z")
-                if series.shape == "stack":
-                    floors[i] = floor + height, high
-                else:
-                    line.append(f"V{high}H{right}" if joined else f"M{left} {high}H{right}")
-            joined = height is not None
-        if series.shape != "dashes":
-            opacity = 1 if series.shape == "stack" else 0.22
-            shapes.append(
-                f'<path d="{"".join(fill)}" fill="{series.colour}" opacity="{opacity}" shape-rendering="crispEdges"/>'
-            )
-        if series.shape != "stack":
-            dashes = ' stroke-dasharray="5 3"' * (series.shape == "dashes")
-            shapes.append(
-                f'<path d="{"".join(line)}" fill="none" stroke="{series.colour}" stroke-width="1.8"{dashes}/>'
-            )
+        if series.shape == "stack":
+            shapes.append(_draw_bars(chart, series, edges, floors, opacity=1))
+            floors = [floor + (value or 0.0) for floor, value in zip(floors, series.values)]
+            continue
+        if series.shape == "area":
+            shapes.append(_draw_bars(chart, series, edges, floors, opacity=AREA_OPACITY))
+        shapes.append(_draw_line(chart, series, edges, floors))
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" fill="{INK}" font-size="11" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" fill="{AXIS_COLOUR}" font-size="11" '
         f'font-family="system-ui,sans-serif">{"".join(shapes)}</svg>'
     )
+
+
+def _to_x(chart: Chart, time: float) -> int:
+    share = min(1.0, time / chart.end)
+    return round(LEFT + (RIGHT - LEFT) * share)
+
+
+def _to_y(chart: Chart, value: float) -> int:
+    share = min(1.0, value / chart.top)
+    return round(BOTTOM - (BOTTOM - TOP) * share)
+
+
+def _draw_value_axis(chart: Chart) -> list[str]:
+    """Labelled grid lines at the bottom, the middle and the top."""
+    shapes = []
+    for value in (0, chart.top / 2, chart.top):
+        y = _to_y(chart, value)
+        label = f"{value:g} {chart.unit}".replace("1 cores", "1 core")
+        shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="{AXIS_COLOUR}" opacity=".3"/>')
+        shapes.append(_draw_label(label, x=LEFT - LABEL_MARGIN, y=y + LABEL_DROP, anchor="end"))
+    return shapes
+
+
+def _draw_time_axis(chart: Chart) -> list[str]:
+    interval = _choose_interval(chart.end / MAX_TIME_INTERVALS)
+    last_index = int(LABELLED_TIME_SHARE * chart.end / interval)
+    shapes = []
+    for index in range(last_index + 1):
+        time = index * interval
+        label = f"{time:g} {chart.time_unit}"
+        shapes.append(_draw_label(label, x=_to_x(chart, time), y=HEIGHT - LABEL_MARGIN, anchor="middle"))
+    return shapes
+
+
+def _choose_interval(at_least: float) -> float:
+    """The next number that is 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(at_least))
+    intervals = (factor * power for factor in (1, 2, 5, 10))
+    return next(interval for interval in intervals if interval >= at_least)
+
+
+def _draw_label(label: str, *, x: int, y: int, anchor: str) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{label}</text>'
+
+
+def _draw_bars(chart: Chart, series: Series, edges: list[_BinEdges], floors: list[float], *, opacity: float) -> str:
+    """One path with a rectangle for each known value, standing on its bin's floor."""
+    path = ""
+    for (left, right), floor, value in zip(edges, floors, series.values):
+        if value is None:
+            continue
+        bottom = _to_y(chart, floor)
+        top = _to_y(chart, floor + value)
+        if top != bottom:
+            visible_right = max(right, left + 1)
+            path += f"M{left} {bottom}V{top}H{visible_right}V{bottom}z"
+    return f'<path d="{path}" fill="{series.colour}" opacity="{opacity}" shape-rendering="crispEdges"/>'
+
+
+def _draw_line(chart: Chart, series: Series, edges: list[_BinEdges], floors: list[float]) -> str:
+    """A stepped line, with a break where a value is unknown."""
+    path = ""
+    continues = False
+    for (left, right), floor, value in zip(edges, floors, series.values):
+        if value is None:
+            continues = False
+            continue
+        y = _to_y(chart, floor + value)
+        if continues:
+            path += f"V{y}H{right}"
+        else:
+            path += f"M{left} {y}H{right}"
+        continues = True
+    dashes = ' stroke-dasharray="5 3"' if series.shape == "dashes" else ""
+    return f'<path d="{path}" fill="none" stroke="{series.colour}" stroke-width="1.8"{dashes}/>'

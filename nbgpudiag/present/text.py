@@ -4,122 +4,260 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from nbgpudiag.present import summary
-from nbgpudiag.present.sections.details import busiest_lines, folds
-from nbgpudiag.present.tables import Table
+from nbgpudiag.present import summary, what_ifs
+from nbgpudiag.present.figures import build_figures
+from nbgpudiag.present.phases import build_breakdown
+from nbgpudiag.present.sections import Section, build_sections
+from nbgpudiag.present.sections.busiest_lines import find_busiest
+from nbgpudiag.present.strings import clip
+from nbgpudiag.present.table import Table
+from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Finding, Report
 from nbgpudiag.record.units import duration, percent
 
-WIDTH = 110
+# Widths in characters, for a notebook's output area or a wide terminal.
+LINE_WIDTH = 110
 BAR_WIDTH = 30
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+CODE_WIDTH = 80
+SHARE_WIDTH = len("100 %")
+TIME_WIDTH = len("0.12 ms")
+# Text cannot collapse its detail, so it shows less than HTML does; Markdown, being for a post, shows less still.
+MAX_BUSIEST_LINES = 5
+MAX_MARKDOWN_FINDINGS = 3  # besides the verdict
+MAX_MARKDOWN_NOTES = 3
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+_MARKDOWN_SYNTAX = re.compile(
+    r"""
+    [\\`*\[\]|~$&]               # special anywhere
+    | ^[#+-]                     # a heading or a list item
+    | (?<![^\W_])_ | _(?![^\W_]) # an underscore at a word's edge; inside a word it is no emphasis
+    """,
+    re.VERBOSE,
+)
+_SHORTEST_FENCE = 3  # backticks
+
+# Plain text. Each of its helpers returns a list of lines.
 
 
 def render(report: Report) -> str:
-    record, (first, *others) = report.record, report.findings
-    parts = summary.breakdown(record)
-    phases = [
-        (p.phase, percent(p.share).rjust(5), p.time.rjust(7), "█" * round(p.share * BAR_WIDTH)) for p in parts.parts
+    """The report as plain text, safe to print in a terminal."""
+    record = report.record
+    verdict, *other_findings = report.findings
+    blocks = [
+        _format_finding(verdict),
+        _format_overview(record),
+        _format_breakdown(record),
+        _format_experiments(report),
+        _format_other_findings(other_findings),
+        _format_busiest_lines(record),
     ]
-    lines = [
-        (duration(sum(seconds.values())).rjust(7), str(at), at.source.strip()[:80])
-        for at, seconds in busiest_lines((sample for sample in record.samples if not sample.worker), 5).items()
-    ]
-    figures = "   ".join(f"{figure.value} {figure.name}" for figure in summary.figures(record))
-    sections = [
-        _finding(first),
-        _prose(f"{summary.status(record)} ({summary.hardware(record)}).", summary.ending(record), figures),
-        _section(parts.title, [*_columns(phases), *_prose(parts.rest)]),
-        _section("What if", (line for e in report.experiments[-summary.MOST_EXPERIMENTS :] for line in _experiment(e))),
-        _section("Other findings", (line for finding in others for line in _finding(finding))),
-        _section("Lines", _columns(lines)),
-        *(_section(f.title, (line for t in f.tables for line in _table(t))) for f in folds(report) if f.prominent),
-        _prose(summary.idle_cards(record), *(f"Note: {note}" for note in record.notes), summary.overhead(record)),
-    ]
-    text = "\n\n".join("\n".join(summary.clip(line).rstrip() for line in section) for section in sections if section)
-    return _CONTROL.sub("�", text)
+    for section in build_sections(report):
+        if section.prominent:
+            blocks.append(_format_section(section))
+    blocks.append(_format_notes(record))
+
+    paragraphs = []
+    for block in blocks:
+        if block:
+            lines = [clip(line).rstrip() for line in block]
+            paragraphs.append("\n".join(lines))
+    return _join_paragraphs(paragraphs)
 
 
-def _prose(*sentences: str | None) -> list[str]:
-    """Long words stay whole, as they are paths that someone will copy."""
-    return [
-        line
-        for sentence in sentences
-        for line in textwrap.wrap(summary.clip(sentence or ""), WIDTH, break_long_words=False, break_on_hyphens=False)
-    ]
+def _join_paragraphs(paragraphs: Iterable[str]) -> str:
+    return _CONTROL_CHARACTER.sub("�", "\n\n".join(paragraphs))
+
+
+def _format_finding(finding: Finding) -> list[str]:
+    body = []
+    if location := finding.location:
+        body.append(f"{location}:  {location.source.strip()}")
+    body += _wrap(finding.evidence, finding.advice)
+    if finding.command:
+        body += _indent(finding.command.splitlines())
+    return [finding.title, *_indent(body)]
+
+
+def _describe_run(record: Record) -> str:
+    return f"{summary.describe_status(record)} ({summary.describe_hardware(record)})."
+
+
+def _format_overview(record: Record) -> list[str]:
+    figures = "   ".join(map(str, build_figures(record)))
+    return _wrap(_describe_run(record), summary.describe_early_end(record), figures)
+
+
+def _format_breakdown(record: Record) -> list[str]:
+    breakdown = build_breakdown(record)
+    rows = []
+    for part in breakdown.parts:
+        share = percent(part.share).rjust(SHARE_WIDTH)
+        time = part.time.rjust(TIME_WIDTH)
+        bar = "█" * round(part.share * BAR_WIDTH)
+        rows.append((part.phase, share, time, bar))
+    return _under_title(breakdown.title, _align(rows) + _wrap(breakdown.remainder))
+
+
+def _format_experiments(report: Report) -> list[str]:
+    lines = []
+    for experiment in what_ifs.select_latest(report.experiments):
+        changes = what_ifs.describe_changes(experiment)
+        outcome = what_ifs.describe_outcome(experiment)
+        throughput = what_ifs.compare_throughput(experiment)
+        lines.append(f"{changes}:  {outcome}   {throughput}")
+        lines += _indent(_explain_experiment(experiment))
+    return _under_title("What if", lines)
+
+
+def _explain_experiment(experiment: Experiment) -> list[str]:
+    lines = _wrap(experiment.reason)
+    if experiment.verdict != "faster":
+        return lines
+    if experiment.after and experiment.after.bottleneck:
+        lines += _wrap(f"With the change: {experiment.after.bottleneck}")
+    if experiment.code:
+        where = f" at {experiment.code_at}" if experiment.code_at else ""
+        lines.append(f"To keep it{where}:")
+        lines += _indent(experiment.code.splitlines())
+    return lines
+
+
+def _format_other_findings(findings: Iterable[Finding]) -> list[str]:
+    lines = []
+    for finding in findings:
+        lines += _format_finding(finding)
+    return _under_title("Other findings", lines)
+
+
+def _format_busiest_lines(record: Record) -> list[str]:
+    in_main = [sample for sample in record.samples if not sample.worker]
+    rows = []
+    for line in find_busiest(in_main, MAX_BUSIEST_LINES):
+        time = duration(line.seconds).rjust(TIME_WIDTH)
+        code = line.location.source.strip()
+        rows.append((time, line.location, code[:CODE_WIDTH]))
+    return _under_title("Lines", _align(rows))
+
+
+def _format_section(section: Section) -> list[str]:
+    lines = []
+    for table in section.tables:
+        lines += _format_table(table)
+    return _under_title(section.title, lines)
+
+
+def _format_table(table: Table) -> list[str]:
+    rows = list(table.rows)
+    if rows and table.head:
+        rows.insert(0, table.head)
+    return _wrap(table.title) + _indent(_align(rows)) + _wrap(table.note)
+
+
+def _format_notes(record: Record) -> list[str]:
+    notes = [f"Note: {note}" for note in record.notes]
+    return _wrap(summary.describe_idle_gpus(record), *notes, summary.describe_overhead(record))
+
+
+def _wrap(*sentences: str | None) -> list[str]:
+    """Wrap each sentence that is present. Long words stay whole, as they are paths that someone will copy."""
+    lines = []
+    for sentence in sentences:
+        if sentence:
+            lines += textwrap.wrap(clip(sentence), LINE_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return lines
 
 
 def _indent(lines: Iterable[str]) -> list[str]:
     return ["  " + line for line in lines]
 
 
-def _section(title: str, lines: Iterable[str]) -> list[str]:
-    body = _indent(lines)
-    return [title, *body] if body else []
+def _under_title(title: str, lines: list[str]) -> list[str]:
+    """Indent the lines under a title; with no lines, leave out the title too."""
+    if not lines:
+        return []
+    return [title, *_indent(lines)]
 
 
-def _columns(rows: Iterable[Iterable[object]]) -> list[str]:
-    cells = [[str(cell)[:WIDTH] for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)) for row in cells]
+def _align(rows: Iterable[Iterable[object]]) -> list[str]:
+    """Pad the cells so that they stand in columns."""
+    texts = []
+    for row in rows:
+        texts.append([str(cell)[:LINE_WIDTH] for cell in row])
+    widths = [max(map(len, column)) for column in zip(*texts)]
+    lines = []
+    for cells in texts:
+        padded = [cell.ljust(width) for cell, width in zip(cells, widths)]
+        lines.append("  ".join(padded))
+    return lines
 
 
-def _table(table: Table) -> list[str]:
-    rows = _columns([table.head, *table.rows] if table.head and table.rows else table.rows)
-    return [*_prose(table.title), *_indent(rows), *_prose(table.note)]
-
-
-def _finding(finding: Finding) -> list[str]:
-    at = finding.location
-    where = [f"{at}:  {at.source.strip()}"] if at else []
-    command = _indent((finding.command or "").splitlines())
-    return [finding.title, *_indent([*where, *_prose(finding.evidence, finding.advice), *command])]
-
-
-def _experiment(experiment: Experiment) -> Iterator[str]:
-    yield f"{summary.tried(experiment)}:  {summary.outcome(experiment)}   {summary.comparison(experiment)}"
-    after = experiment.after.bottleneck if experiment.after and experiment.verdict == "faster" else None
-    yield from _indent(_prose(experiment.reason, after and f"With the change: {after}"))
-    if experiment.code and experiment.verdict == "faster":
-        where = f" at {experiment.code_at}" if experiment.code_at else ""
-        yield from _indent([f"To keep it{where}:", *_indent(experiment.code.splitlines())])
+# Markdown
 
 
 def markdown(report: Report) -> str:
     """A summary for a forum post or a ticket."""
-    record, (first, *others) = report.record, report.findings
-    blocks = [f"**{_plain(first.title)}**"]
-    if first.location:
-        blocks += [_plain(f"{first.location}:"), _fenced(first.location.source.strip())]
-    figures = ", ".join(f"{figure.value} {figure.name}" for figure in summary.figures(record))
-    software = ", ".join(f"{name} {version}" for name, version in record.machine.versions.items())
+    verdict = report.findings[0]
+    blocks = [f"**{_escape(verdict.title)}**"]
+    if location := verdict.location:
+        blocks.append(_escape(f"{location}:"))
+        blocks.append(_fence(location.source.strip()))
+    blocks.append(_escape(verdict.evidence))
+    blocks.append(_escape(verdict.advice))
+    if verdict.command:
+        blocks.append(_fence(verdict.command))
+    blocks.append(_tabulate_phases(report.record))
+    bullets = [f"- {_escape(fact)}" for fact in _list_facts(report)]
+    blocks.append("\n".join(bullets))
+    return _join_paragraphs(block for block in blocks if block) + "\n"
+
+
+def _tabulate_phases(record: Record) -> str:
+    parts = build_breakdown(record).parts
+    if not parts:
+        return ""
+    lines = ["| Phase | Share | Time |", "|---|--:|--:|"]
+    for part in parts:
+        lines.append(f"| {part.phase} | {percent(part.share)} | {part.time} |")
+    return "\n".join(lines)
+
+
+def _list_facts(report: Report) -> list[str]:
+    record = report.record
+    early_end = summary.describe_early_end(record) or ""
     facts = [
-        f"{summary.status(record)} ({summary.hardware(record)}). {summary.ending(record) or ''}",
-        figures,
-        summary.idle_cards(record),
-        *(f"Also: {finding.title}" for finding in others[:3]),
-        *(f"Tried {summary.tried(e)}: {summary.outcome(e)}" for e in report.experiments[-summary.MOST_EXPERIMENTS :]),
-        *(f"Note: {note}" for note in record.notes[:3]),
-        f"Measured with nbgpudiag ({software})" if software else "Measured with nbgpudiag",
+        f"{_describe_run(record)} {early_end}",
+        ", ".join(map(str, build_figures(record))),
     ]
-    blocks += [_plain(first.evidence), _plain(first.advice), _fenced(first.command) if first.command else ""]
-    if parts := summary.breakdown(record).parts:
-        rows = [f"| {part.phase} | {percent(part.share)} | {part.time} |" for part in parts]
-        blocks.append("\n".join(["| Phase | Share | Time |", "|---|--:|--:|", *rows]))
-    blocks.append("\n".join(f"- {_plain(fact)}" for fact in facts if fact))
-    return _CONTROL.sub("�", "\n\n".join(filter(None, blocks))) + "\n"
+    if idle_gpus := summary.describe_idle_gpus(record):
+        facts.append(idle_gpus)
+    other_findings = report.findings[1:]
+    for finding in other_findings[:MAX_MARKDOWN_FINDINGS]:
+        facts.append(f"Also: {finding.title}")
+    for experiment in what_ifs.select_latest(report.experiments):
+        changes = what_ifs.describe_changes(experiment)
+        facts.append(f"Tried {changes}: {what_ifs.describe_outcome(experiment)}")
+    for note in record.notes[:MAX_MARKDOWN_NOTES]:
+        facts.append(f"Note: {note}")
+    credit = "Measured with nbgpudiag"
+    if software := summary.describe_software(record):
+        credit += f" ({software})"
+    facts.append(credit)
+    return facts
 
 
-def _plain(text: str) -> str:
-    """One line that Markdown shows as it is. An underscore inside a word is no emphasis, and stays readable."""
-    line = " ".join(summary.clip(text).split())
-    line = re.sub(r"[\\`*\[\]|~$&]|^[#+-]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+def _escape(text: str) -> str:
+    """Make one line that Markdown shows as it is."""
+    line = " ".join(clip(text).split())
+    line = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", line)
     return line.replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _fenced(code: str) -> str:
-    code = summary.clip(code)
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
+def _fence(code: str) -> str:
+    """Make a code block whose fence is longer than any run of backticks in the code."""
+    code = clip(code)
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(_SHORTEST_FENCE, longest_run + 1)
     return f"{fence}\n{code}\n{fence}"

@@ -1,136 +1,223 @@
-"""The live panel's widgets. Owns our use of ipywidgets; only its core widgets are used, so any server can show them."""
+"""The live panel's widgets. Only the core widgets of ipywidgets are used, so that any server can show them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import ipywidgets
 
-from nbgpudiag.present import html
-from nbgpudiag.present.sections.details import Fold
+from nbgpudiag.present import bokeh_link, html, ipywidgets_link
+from nbgpudiag.present.sections import Section
 from nbgpudiag.record.results import Report
+
+_CHARTS_ELEMENT = '<nbg-charts class="nbg-charts"></nbg-charts>'  # assets/panel.js draws in it
+_MORE_TOGGLE = '<details class="nbg-more"><summary>More what-ifs</summary></details>'
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A button. With no `action` it is disabled, and its `lines` say why."""
+    """A button that starts a rerun. With no `action` it is disabled, and its `lines` say why."""
 
     name: str
     lines: Sequence[str]
     action: Callable[[], object] | None
-    primary: bool = True
-    best: bool = False
+    primary: bool = True  # shown up front, and not under "More what-ifs"
+    recommended: bool = False
 
 
 @cache
-def _script() -> Any:
-    """Shared by all panels. It carries BokehJS in its state, which is not saved in the notebook."""
-    output = {"output_type": "display_data", "data": {"application/javascript": html.script()}, "metadata": {}}
-    return ipywidgets.Output(outputs=(output,), _dom_classes=["nbg-script"])
+def _script_widget() -> Any:
+    """The widget that carries BokehJS, shared by all panels. A widget's state is not saved in the notebook."""
+    output = {
+        "output_type": "display_data",
+        "data": {"application/javascript": bokeh_link.build_script()},
+        "metadata": {},
+    }
+    return ipywidgets_link.create_widget(ipywidgets.Output, ["nbg-script"], outputs=(output,))
 
 
 def close_script() -> None:
-    if _script.cache_info().currsize:
-        _script().layout.close()
-        _script().close()
-        _script.cache_clear()
+    """Close the widget that carries BokehJS, if there is one. The next panel makes another."""
+    if _script_widget.cache_info().currsize:
+        widget = _script_widget()
+        widget.layout.close()
+        widget.close()
+        _script_widget.cache_clear()
+
+
+def _build_styles(panel_id: str) -> str:
+    """The panel's style sheets, with a rule that hides its static view for as long as the widgets are shown."""
+    static_view = f".nbg-twin-{panel_id}"
+    selectors = f"{static_view}, .jp-OutputArea-child:has({static_view})"
+    hiding_rule = f"<style>{selectors} {{ display: none !important; }}</style>"
+    return f"{html.load_style('report.css')}{html.load_style('panel.css')}{hiding_rule}"
 
 
 class View:
-    """One panel's widgets. Setting a part to what it already shows sends nothing."""
+    """One panel's widgets. Setting a part to what it already shows sends nothing to the browser."""
 
-    def __init__(self, token: str) -> None:
-        if _script().comm is None:  # as after ipywidgets.Widget.close_all()
+    def __init__(self, panel_id: str) -> None:
+        if _script_widget().comm is None:  # as after ipywidgets.Widget.close_all()
             close_script()
-        self._layout, self._style = ipywidgets.Layout(), ipywidgets.widgets.widget_string.HTMLStyle()
+        # Layouts and styles are widgets too, so all of the panel's widgets share these three.
+        self._layout = ipywidgets.Layout()
+        self._html_style = ipywidgets_link.create_html_style()
         self._button_style = ipywidgets.ButtonStyle()
-        self._made = [self._layout, self._style, self._button_style]
-        self._choices: dict[Any, Choice] = {}
-        self._verdict, self._figures, self._phases, self._folds = (self._html() for _ in range(4))
-        self._invitation, self._more, self._progress, self._results = (self._html() for _ in range(4))
-        self.stop = self._button("nbg-stop")
-        self._top = self._box([self._verdict], "nbg-row")
-        self._rerun = self._box([self._progress], "nbg-row", "nbg-progress-row")
-        self._offers, self._extra = self._box([], "nbg-offers"), self._box([], "nbg-offers", "nbg-extra")
-        twin = f".nbg-twin-{token}"
-        hide_twin = f"<style>{twin}, .jp-OutputArea-child:has({twin}) {{ display: none !important; }}</style>"
-        styles = self._html(f"{html.style('report.css')}{html.style('panel.css')}{hide_twin}")
-        charts = self._html('<nbg-charts class="nbg-charts"></nbg-charts>')
-        what_ifs = [self._invitation, self._offers, self._more, self._extra, self._rerun, self._results]
-        parts = [styles, _script(), self._top, self._figures, charts, self._phases, *what_ifs, self._folds]
-        self._root = self._box(parts, "nbg", "nbg-live")
+        self._owned = [self._layout, self._html_style, self._button_style]
+        self._choice_by_button: dict[Any, Choice] = {}
 
-    def _make(self, kind: Any, classes: Sequence[str] = (), **traits: Any) -> Any:
-        self._made.append(kind(layout=self._layout, _dom_classes=classes, **traits))
-        return self._made[-1]
+        self._verdict = self._add_html()
+        self._figures = self._add_html()
+        self._phases = self._add_html()
+        self._sections = self._add_html()
+        self._invitation = self._add_html()
+        self._more_toggle = self._add_html()
+        self._progress = self._add_html()
+        self._results = self._add_html()
+        self._stop = self._add_button("nbg-stop")
+        self._verdict_row = self._add_box([self._verdict], "nbg-row")
+        self._progress_row = self._add_box([self._progress], "nbg-row", "nbg-progress-row")
+        self._primary_buttons = self._add_box([], "nbg-offers")
+        self._more_buttons = self._add_box([], "nbg-offers", "nbg-extra")
+        top_to_bottom = [
+            self._add_html(_build_styles(panel_id)),
+            _script_widget(),
+            self._verdict_row,
+            self._figures,
+            self._add_html(_CHARTS_ELEMENT),
+            self._phases,
+            self._invitation,
+            self._primary_buttons,
+            self._more_toggle,
+            self._more_buttons,
+            self._progress_row,
+            self._results,
+            self._sections,
+        ]
+        self._root = self._add_box(top_to_bottom, "nbg", "nbg-live")
 
-    def _html(self, value: str = "") -> Any:
-        return self._make(ipywidgets.HTML, value=value, style=self._style)
+    def _add(self, widget_type: Any, css_classes: Sequence[str] = (), **traits: Any) -> Any:
+        widget = ipywidgets_link.create_widget(widget_type, css_classes, layout=self._layout, **traits)
+        self._owned.append(widget)
+        return widget
 
-    def _box(self, children: Sequence[Any], *classes: str) -> Any:
-        return self._make(ipywidgets.Box, classes, children=children)
+    def _add_html(self, value: str = "") -> Any:
+        return self._add(ipywidgets.HTML, value=value, style=self._html_style)
 
-    def _button(self, *classes: str) -> Any:
-        return self._make(ipywidgets.Button, classes, style=self._button_style)
+    def _add_box(self, children: Sequence[Any], *css_classes: str) -> Any:
+        return self._add(ipywidgets.Box, css_classes, children=children)
+
+    def _add_button(self, *css_classes: str) -> Any:
+        return self._add(ipywidgets.Button, css_classes, style=self._button_style)
 
     @property
     def bundle(self) -> dict[str, Any]:
-        """Blank without widgets, where the static report stands in."""
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._root.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view, "text/html": "", "text/plain": ""}
-
-    def draw(self, report: Report) -> None:
-        record, parts = report.record, html.parts()
-        fallback = "" if record.outcome == "running" else parts.pictures(record)  # hidden once Bokeh has drawn
-        self._verdict.value = str(parts.verdict(report))
-        self._figures.value = str(parts.figures(record))
-        self._phases.value = f"{html.feed(record)}{fallback}{parts.phases(record)}"
-
-    def draw_details(self, report: Report, folds: Sequence[Fold]) -> None:
-        self._results.value = str(html.parts().results(report.experiments))
-        self._folds.value = str(html.parts().details(report, folds))
-
-    def offer(self, choices: Sequence[Choice], limits: str, on_click: Callable[[Choice], None]) -> None:
-        """Buttons are reused by name, so that keyboard focus stays where it was."""
-        old = {choice.name: button for button, choice in self._choices.items()}
-        self._choices = {}
-        for choice in choices:
-            if (button := old.pop(choice.name, None)) is None:
-                button = self._button()
-                button.on_click(lambda button: on_click(self._choices[button]) if button in self._choices else None)
-            with button.hold_sync():
-                button.description = "\n".join(filter(None, [choice.name, *choice.lines])).replace("`", "")
-                button._dom_classes = ["nbg-best"] * choice.best
-            self._choices[button] = choice
-        self._offers.children = [button for button, choice in self._choices.items() if choice.primary]
-        self._extra.children = [button for button, choice in self._choices.items() if not choice.primary]
-        more = '<details class="nbg-more"><summary>More what-ifs</summary></details>'
-        self._more.value = more if self._extra.children else ""
-        self._invitation.value = str(html.parts().invitation(limits)) if choices else ""
-
-    def enable(self, enabled: bool) -> None:
-        for button, choice in self._choices.items():
-            button.disabled = not (enabled and choice.action)
-
-    def say(self, text: str, share: float | None = None) -> None:
-        self._progress.value = str(html.parts().progress(text, share)) if text else ""
-
-    def place_stop(self, *, running: bool = False, rerunning: bool = False) -> None:
-        """Stop stands beside the verdict during the cell, and beside the progress bar during a rerun."""
-        self.stop.description, self.stop.disabled = "Stop", False
-        self.stop.tooltip = "Stop at the end of this step"
-        self._top.children = [self._verdict, *[self.stop] * running]
-        self._rerun.children = [self._progress, *[self.stop] * rerunning]
-
-    def stopping(self) -> None:
-        self.stop.description, self.stop.disabled = "Stopping…", True
-        self.stop.tooltip = "Waiting for this step to end. To stop at once, interrupt the kernel."
+        """The MIME bundle that shows the panel. A front end without widgets shows nothing for it."""
+        reference = {
+            "version_major": 2,
+            "version_minor": 0,
+            "model_id": self._root.model_id,
+        }
+        return {
+            "application/vnd.jupyter.widget-view+json": reference,
+            "text/html": "",
+            "text/plain": "",
+        }
 
     def close(self) -> None:
-        """The static report appears in the panel's place."""
-        self._choices = {}
-        while self._made:
-            self._made.pop().close()
+        """Close the widgets, so that the static view appears in the panel's place."""
+        self._choice_by_button = {}
+        while self._owned:
+            self._owned.pop().close()
+
+    # The report
+
+    def draw(self, report: Report) -> None:
+        """Update the verdict, the figures, the charts and the phases."""
+        record = report.record
+        macros = html.load_macros()
+        pictures = ""
+        if record.outcome != "running":
+            pictures = macros.chart_pictures(record)  # a fallback, hidden once Bokeh has drawn
+        self._verdict.value = str(macros.verdict(report))
+        self._figures.value = str(macros.headline_figures(record))
+        self._phases.value = f"{html.feed(record)}{pictures}{macros.phase_breakdown(record)}"
+
+    def draw_details(self, report: Report, sections: Sequence[Section]) -> None:
+        """Update the experiments' results, the sections and the notes."""
+        macros = html.load_macros()
+        self._results.value = str(macros.results(report.experiments))
+        self._sections.value = str(macros.details(report, sections))
+
+    # The what-if buttons
+
+    def offer(self, choices: Sequence[Choice], introduction: str, on_click: Callable[[Choice], None]) -> None:
+        """Show a button for each choice. Buttons are reused by name, so that keyboard focus stays where it was."""
+        reusable = {choice.name: button for button, choice in self._choice_by_button.items()}
+        self._choice_by_button = {}
+        primary = []
+        more = []
+        for choice in choices:
+            button = reusable.pop(choice.name, None)
+            if button is None:
+                button = self._add_button()
+                button.on_click(partial(self._forward_click, on_click))
+            _label_button(button, choice)
+            self._choice_by_button[button] = choice
+            if choice.primary:
+                primary.append(button)
+            else:
+                more.append(button)
+        self._primary_buttons.children = primary
+        self._more_buttons.children = more
+        self._more_toggle.value = _MORE_TOGGLE if more else ""
+        self._invitation.value = str(html.load_macros().invitation(introduction)) if choices else ""
+
+    def _forward_click(self, on_click: Callable[[Choice], None], button: Any) -> None:
+        choice = self._choice_by_button.get(button)
+        if choice:  # the button may have been withdrawn while the click was on its way
+            on_click(choice)
+
+    def enable(self, enabled: bool) -> None:
+        """Enable or disable the what-if buttons. One without an action stays disabled."""
+        for button, choice in self._choice_by_button.items():
+            button.disabled = not enabled or choice.action is None
+
+    def show_message(self, text: str, share_done: float | None = None) -> None:
+        """Show a line below the buttons, with a progress bar if `share_done` is given. Empty text clears it."""
+        if text:
+            self._progress.value = str(html.load_macros().progress(text, share_done))
+        else:
+            self._progress.value = ""
+
+    # The Stop button
+
+    @property
+    def stop_id(self) -> str:
+        """The id by which the browser's messages name the Stop button."""
+        return str(self._stop.model_id)
+
+    def place_stop(self, *, running: bool = False, rerunning: bool = False) -> None:
+        """Put Stop beside the verdict during the cell, or beside the progress bar during a rerun, or else hide it."""
+        self._stop.description = "Stop"
+        self._stop.disabled = False
+        self._stop.tooltip = "Stop at the end of this step"
+        self._verdict_row.children = [self._verdict, self._stop] if running else [self._verdict]
+        self._progress_row.children = [self._progress, self._stop] if rerunning else [self._progress]
+
+    def show_stopping(self) -> None:
+        """Show that Stop has been pressed."""
+        self._stop.description = "Stopping…"
+        self._stop.disabled = True
+        self._stop.tooltip = "Waiting for this step to end. To stop at once, interrupt the kernel."
+
+
+def _label_button(button: Any, choice: Choice) -> None:
+    lines = [line for line in (choice.name, *choice.lines) if line]
+    css_classes = ["nbg-best"] if choice.recommended else []
+    with button.hold_sync():
+        button.description = "\n".join(lines).replace("`", "")  # a button shows only plain text
+        ipywidgets_link.set_css_classes(button, css_classes)

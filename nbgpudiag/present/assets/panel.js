@@ -1,175 +1,271 @@
-// The live panel's charts. `this.Bokeh` is a private copy of BokehJS; charts.py describes the data.
+// The live panel's custom elements: its charts, their data, its sections and its Copy buttons.
+// bokeh_link.py runs this after a private copy of BokehJS, which is `this.Bokeh`. charts.py describes the data.
 const Bokeh = this.Bokeh;
-const INK = "#878d94"; // readable on light and dark themes alike
-const TICK = 'return `${+tick.toPrecision(6)} ${tick === 1 && unit === "cores" ? "core" : unit}`';
-const panelOf = (element) => element.closest(".nbg-live");
 
-function add(parent, tag, text = "") {
+const AXIS_COLOUR = "#878d94"; // readable on light and dark themes alike
+const CHART_HEIGHT_PX = 150;
+const AXIS_HEADROOM = 1.04; // so that a line at the top value is not cut in half
+const OUTLINE_PX = 0.6; // an outline closes the gap between neighbouring bars
+const OUTLINED_SHARE = 1 / 50; // of the axis; an outline would exaggerate a lower bar
+const ABOVE_ANY_AXIS = 1e5;
+// The body of a function of `tick` and `unit`, which Bokeh compiles.
+const TICK_LABEL_CODE = 'return `${+tick.toPrecision(6)} ${tick === 1 && unit === "cores" ? "core" : unit}`';
+
+function findPanel(element) {
+  return element.closest(".nbg-live");
+}
+
+function appendElement(parent, tag, text = "") {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text;
   return element;
 }
 
-function caption(parent, chart) {
-  const line = add(parent, "div");
-  line.className = "nbg-caption";
-  add(line, "b", chart.title);
-  for (const series of chart.series.filter((series) => series.shape !== "stack")) {
-    const entry = add(line, "span");
-    add(entry, "span", series.shape === "dashes" ? "╍" : "━").style.color = series.colour;
+// The chart's title, legend and note. Stacked series have no legend here, as the breakdown below names the phases.
+function appendCaption(parent, chart) {
+  const caption = appendElement(parent, "div");
+  caption.className = "nbg-caption";
+  appendElement(caption, "b", chart.title);
+  for (const series of chart.series) {
+    if (series.shape === "stack") continue;
+    const entry = appendElement(caption, "span");
+    const swatch = appendElement(entry, "span", series.shape === "dashes" ? "╍" : "━");
+    swatch.style.color = series.colour;
     entry.append(` ${series.name}`);
   }
-  add(line, "span", chart.note);
+  appendElement(caption, "span", chart.note);
 }
 
-function columns(chart) {
-  const figure = (value) => (value === null ? "n/a" : `${+value.toPrecision(3)} ${chart.unit}`);
-  const bins = { left: chart.left, right: chart.right };
-  bins.time = chart.right.map((time) => `${+time.toPrecision(3)} ${chart.time_unit}`);
-  const lines = { x: chart.left.flatMap((left, i) => [left, chart.right[i]]) };
-  let floor = chart.left.map(() => 0);
-  chart.series.forEach((series, n) => {
-    bins[`text${n}`] = series.values.map(figure);
-    bins[`seam${n}`] = series.values.map((value) => (value > chart.top / 50 ? 0.6 : 0));
-    bins[`bottom${n}`] = floor;
-    bins[`top${n}`] = series.values.map((value, i) => floor[i] + (value ?? NaN));
-    lines[`y${n}`] = series.values.flatMap((value) => [value ?? NaN, value ?? NaN]);
-    if (series.shape === "stack") floor = bins[`top${n}`];
+function formatValue(value, unit) {
+  if (value === null) return "n/a";
+  return `${Number(value.toPrecision(3))} ${unit}`;
+}
+
+// A chart as two Bokeh tables: `bins` has a row for each bin, and `lines` a row for each end of a bin.
+// A series' columns end in its index. Bokeh leaves a gap at NaN.
+function toColumns(chart) {
+  const bins = {
+    left: chart.left,
+    right: chart.right,
+    time: chart.right.map((time) => formatValue(time, chart.time_unit)),
+  };
+  const lines = { x: chart.left.flatMap((left, bin) => [left, chart.right[bin]]) };
+  let floors = chart.left.map(() => 0);
+  chart.series.forEach((series, index) => {
+    const heights = series.values.map((value) => value ?? NaN);
+    const tops = heights.map((height, bin) => floors[bin] + height);
+    bins[`text${index}`] = series.values.map((value) => formatValue(value, chart.unit));
+    bins[`outline${index}`] = heights.map((height) => (height > chart.top * OUTLINED_SHARE ? OUTLINE_PX : 0));
+    bins[`bottom${index}`] = floors;
+    bins[`top${index}`] = tops;
+    lines[`y${index}`] = heights.flatMap((height) => [height, height]);
+    if (series.shape === "stack") floors = tops;
   });
   return { bins, lines };
 }
 
-function plot(chart, time) {
-  const data = columns(chart);
-  const bins = new Bokeh.ColumnDataSource({ data: data.bins });
-  const lines = new Bokeh.ColumnDataSource({ data: data.lines });
-  const figure = Bokeh.Plotting.figure({
-    height: 150,
-    sizing_mode: "stretch_width",
-    x_range: time,
-    y_range: new Bokeh.Range1d({ start: 0, end: 1 }),
-    tools: [],
-    toolbar_location: null,
-    background_fill_color: null,
-    border_fill_color: null,
-    outline_line_color: null,
-    min_border_left: 54,
-    min_border_right: 10,
-  });
-  const extent = { left: { field: "left" }, right: { field: "right" }, source: bins, line_color: null };
-  chart.series.forEach(({ shape, colour }, n) => {
-    const heights = { bottom: { field: `bottom${n}` }, top: { field: `top${n}` } };
-    const seamless = { line_color: colour, line_width: { field: `seam${n}` } }; // outlines close the gaps between bars
-    if (shape === "stack") figure.quad({ ...extent, ...heights, ...seamless, fill_color: colour });
-    if (shape === "area") figure.quad({ ...extent, ...heights, fill_color: colour, fill_alpha: 0.22 });
-    if (shape !== "stack") {
-      const stroke = { line_color: colour, line_width: 1.8, line_dash: shape === "dashes" ? [5, 3] : [] };
-      figure.line({ x: { field: "x" }, y: { field: `y${n}` }, source: lines, ...stroke });
+// One chart's Bokeh figure. It is built once, and an update replaces only its data and the top of its axis.
+class Plot {
+  constructor(chart, timeRange) {
+    const columns = toColumns(chart);
+    this.bins = new Bokeh.ColumnDataSource({ data: columns.bins });
+    this.lines = new Bokeh.ColumnDataSource({ data: columns.lines });
+    this.ticker = new Bokeh.FixedTicker({ ticks: [] });
+    this.figure = Bokeh.Plotting.figure({
+      height: CHART_HEIGHT_PX,
+      sizing_mode: "stretch_width",
+      x_range: timeRange,
+      y_range: new Bokeh.Range1d({ start: 0, end: 1 }),
+      tools: [],
+      toolbar_location: null,
+      background_fill_color: null,
+      border_fill_color: null,
+      outline_line_color: null,
+      min_border_left: 54,
+      min_border_right: 10,
+    });
+    chart.series.forEach((series, index) => this.addSeries(series, index));
+    this.addTools(chart);
+    this.styleAxes(chart);
+  }
+
+  update(chart) {
+    const columns = toColumns(chart);
+    this.bins.data = columns.bins;
+    this.lines.data = columns.lines;
+    this.ticker.ticks = [0, chart.top / 2, chart.top];
+    this.figure.y_range.end = chart.top * AXIS_HEADROOM;
+  }
+
+  addBars(properties) {
+    const sides = { left: { field: "left" }, right: { field: "right" } };
+    return this.figure.quad({ ...sides, source: this.bins, line_color: null, ...properties });
+  }
+
+  addSeries({ shape, colour }, index) {
+    const bars = { bottom: { field: `bottom${index}` }, top: { field: `top${index}` }, fill_color: colour };
+    if (shape === "stack") {
+      this.addBars({ ...bars, line_color: colour, line_width: { field: `outline${index}` } });
+      return;
     }
-  });
-  const target = figure.quad({ ...extent, bottom: 0, top: 1e5, fill_alpha: 0 });
-  const tooltips = [["time", "@time"], ...chart.series.map(({ name }, n) => [name, `@text${n}`])];
-  const zoom = new Bokeh.BoxZoomTool({ dimensions: "width" });
-  figure.add_tools(zoom, new Bokeh.HoverTool({ renderers: [target], tooltips, point_policy: "follow_mouse" }));
-  for (const [axes, unit] of [[figure.xaxes, chart.time_unit], [figure.yaxes, chart.unit]]) {
-    axes[0].setv({
-      formatter: new Bokeh.CustomJSTickFormatter({ args: { unit }, code: TICK }),
-      axis_line_color: null,
-      major_tick_line_color: null,
-      minor_tick_line_color: null,
-      major_tick_out: 0,
-      major_label_text_color: INK,
-      major_label_text_font: "system-ui, sans-serif",
+    if (shape === "area") {
+      this.addBars({ ...bars, fill_alpha: 0.22 });
+    }
+    this.figure.line({
+      x: { field: "x" },
+      y: { field: `y${index}` },
+      source: this.lines,
+      line_color: colour,
+      line_width: 1.8,
+      line_dash: shape === "dashes" ? [5, 3] : [],
     });
   }
-  figure.xgrids[0].grid_line_color = null;
-  figure.ygrids[0].setv({ grid_line_color: INK, grid_line_alpha: 0.3 });
-  const ticker = new Bokeh.FixedTicker({ ticks: [] });
-  figure.yaxes[0].ticker = figure.ygrids[0].ticker = ticker;
-  const update = (next) => {
-    ({ bins: bins.data, lines: lines.data } = columns(next));
-    ticker.ticks = [0, next.top / 2, next.top];
-    figure.y_range.end = next.top * 1.04;
-  };
-  return { figure, update };
+
+  addTools(chart) {
+    // Invisible bars of full height, so that the tooltip appears anywhere above a bin.
+    const hoverTarget = this.addBars({ bottom: 0, top: ABOVE_ANY_AXIS, fill_alpha: 0 });
+    const values = chart.series.map((series, index) => [series.name, `@text${index}`]);
+    const hover = new Bokeh.HoverTool({
+      renderers: [hoverTarget],
+      tooltips: [["time", "@time"], ...values],
+      point_policy: "follow_mouse",
+    });
+    this.figure.add_tools(new Bokeh.BoxZoomTool({ dimensions: "width" }), hover);
+  }
+
+  styleAxes(chart) {
+    const valueAxis = this.figure.yaxes[0];
+    styleAxis(this.figure.xaxes[0], chart.time_unit);
+    styleAxis(valueAxis, chart.unit);
+    valueAxis.ticker = this.ticker;
+    this.figure.xgrids[0].grid_line_color = null;
+    this.figure.ygrids[0].setv({ grid_line_color: AXIS_COLOUR, grid_line_alpha: 0.3, ticker: this.ticker });
+  }
 }
 
-// Placed once in each view of a panel. Dragging zooms all of its charts; a double click follows the run again.
-class Charts extends HTMLElement {
+function styleAxis(axis, unit) {
+  axis.setv({
+    formatter: new Bokeh.CustomJSTickFormatter({ args: { unit }, code: TICK_LABEL_CODE }),
+    axis_line_color: null,
+    major_tick_line_color: null,
+    minor_tick_line_color: null,
+    major_tick_out: 0,
+    major_label_text_color: AXIS_COLOUR,
+    major_label_text_font: "system-ui, sans-serif",
+  });
+}
+
+// All that `Plot.update` cannot change, as a string to compare.
+function describeLayout(charts) {
+  const layouts = charts.map((chart) => {
+    const names = chart.series.map((series) => series.name);
+    return [chart.title, chart.note, chart.unit, chart.time_unit, names];
+  });
+  return JSON.stringify(layouts);
+}
+
+// The charts, placed once in each view of a panel. Dragging zooms all of them; a double click follows the run again.
+class ChartsElement extends HTMLElement {
   connectedCallback() {
     this.ondblclick = () => {
-      this.layout = undefined; // drawn afresh, as Bokeh would go back to the ranges of an earlier update
+      this.layout = undefined; // rebuild, as Bokeh's own reset would go back to the ranges of an earlier update
       setTimeout(() => this.draw());
     };
     this.draw();
   }
 
   disconnectedCallback() {
+    this.clear();
+  }
+
+  clear() {
     this.views?.then((views) => [...views].forEach((view) => view.remove()));
     this.replaceChildren();
-    this.plots = this.views = this.layout = undefined;
+    this.plots = undefined;
+    this.views = undefined;
+    this.layout = undefined;
     this.removeAttribute("drawn");
   }
 
   draw() {
-    const feed = panelOf(this)?.querySelector("nbg-feed");
+    const feed = findPanel(this)?.querySelector("nbg-feed");
     if (!feed) return;
     const charts = JSON.parse(feed.textContent);
-    const layout = JSON.stringify(charts.map((c) => [c.title, c.note, c.unit, c.time_unit, c.series.map((s) => s.name)]));
+    const layout = describeLayout(charts);
     if (layout !== this.layout) {
-      this.disconnectedCallback();
+      this.clear();
       this.layout = layout;
-      this.time = new Bokeh.Range1d({ start: 0, end: (this.end = charts[0].end) });
-      this.plots = charts.map((chart) => {
-        const holder = add(this, "div");
-        holder.title = "Drag to zoom; double-click to zoom out";
-        caption(holder, chart);
-        const made = plot(chart, this.time);
-        const canvas = add(holder, "div");
-        canvas.style.cssText = "height: 150px; color: #111"; // the tooltip's text, which is on white in every theme
-        canvas.title = "";
-        return { ...made, canvas };
-      });
-      const scene = new Bokeh.Document(); // one for all, as they share their time axis
-      for (const { figure } of this.plots) scene.add_root(figure);
-      const places = this.plots.map(({ canvas }) => canvas);
-      this.views = Bokeh.embed.add_document_standalone(scene, places[0], places);
+      this.build(charts);
     }
-    const zoomed = this.time.start !== 0 || this.time.end !== this.end;
-    this.end = charts[0].end;
-    if (!zoomed) this.time.end = this.end;
-    charts.forEach((chart, n) => this.plots[n].update(chart));
-    this.setAttribute("drawn", Math.max(0, ...charts.flatMap((chart) => chart.right)));
+    this.followRun(charts[0].end);
+    charts.forEach((chart, index) => this.plots[index].update(chart));
+    // With this attribute set, panel.css hides the fallback pictures.
+    const latestTime = Math.max(0, ...charts.flatMap((chart) => chart.right));
+    this.setAttribute("drawn", latestTime);
+  }
+
+  build(charts) {
+    this.runEnd = charts[0].end;
+    this.timeRange = new Bokeh.Range1d({ start: 0, end: this.runEnd });
+    const containers = charts.map((chart) => this.appendContainer(chart));
+    this.plots = charts.map((chart) => new Plot(chart, this.timeRange));
+    const bokehDocument = new Bokeh.Document(); // one for all of the plots, as they share their time range
+    for (const plot of this.plots) bokehDocument.add_root(plot.figure);
+    this.views = Bokeh.embed.add_document_standalone(bokehDocument, containers[0], containers);
+  }
+
+  // Append a chart's caption, and return the element that its plot goes in.
+  appendContainer(chart) {
+    const frame = appendElement(this, "div");
+    frame.title = "Drag to zoom; double-click to zoom out";
+    appendCaption(frame, chart);
+    const container = appendElement(frame, "div");
+    container.style.height = `${CHART_HEIGHT_PX}px`;
+    container.style.color = "#111"; // the tooltip's text, which is on white in every theme
+    container.title = ""; // the frame's hint would cover the tooltip
+    return container;
+  }
+
+  // Extend the time axis to the run's end, unless the reader has zoomed in.
+  followRun(runEnd) {
+    const isZoomed = this.timeRange.start !== 0 || this.timeRange.end !== this.runEnd;
+    this.runEnd = runEnd;
+    if (!isZoomed) this.timeRange.end = runEnd;
   }
 }
 
-// Replaced at each update, with the charts' data as its text.
-class Feed extends HTMLElement {
+// Holds the charts' data as its text. Each update replaces the element, which redraws the charts.
+class FeedElement extends HTMLElement {
   connectedCallback() {
-    queueMicrotask(() => panelOf(this)?.querySelector("nbg-charts")?.draw());
+    queueMicrotask(() => findPanel(this)?.querySelector("nbg-charts")?.draw());
   }
 }
 
-// Also replaced at each update; the folds that the reader opened stay open.
-class Folds extends HTMLElement {
+// Holds the collapsible sections. An update replaces the element, so the panel remembers which ones are open.
+class SectionsElement extends HTMLElement {
   connectedCallback() {
-    queueMicrotask(() => {
-      const panel = panelOf(this);
-      if (!panel) return;
-      const opened = (panel.opened ??= {});
-      for (const fold of this.querySelectorAll("details")) {
-        const name = fold.firstElementChild.firstChild.textContent;
-        fold.open = opened[name] ?? fold.open;
-        fold.ontoggle = () => (opened[name] = fold.open);
-      }
-    });
+    queueMicrotask(() => this.restoreOpenSections());
+  }
+
+  restoreOpenSections() {
+    const panel = findPanel(this);
+    if (!panel) return;
+    panel.isSectionOpen ??= {};
+    for (const section of this.querySelectorAll("details")) {
+      const title = section.firstElementChild.firstChild.textContent;
+      section.open = panel.isSectionOpen[title] ?? section.open;
+      section.ontoggle = () => {
+        panel.isSectionOpen[title] = section.open;
+      };
+    }
   }
 }
 
-class Copy extends HTMLElement {
+// A button that copies the element before it.
+class CopyElement extends HTMLElement {
   connectedCallback() {
     if (this.firstChild) return;
-    const button = add(this, "button", "Copy");
+    const button = appendElement(this, "button", "Copy");
     button.onclick = () => {
       // Unlike navigator.clipboard, this also works on a hub that is served over plain HTTP.
       getSelection().selectAllChildren(this.previousElementSibling);
@@ -178,7 +274,7 @@ class Copy extends HTMLElement {
   }
 }
 
-customElements.define("nbg-charts", Charts);
-customElements.define("nbg-feed", Feed);
-customElements.define("nbg-folds", Folds);
-customElements.define("nbg-copy", Copy);
+customElements.define("nbg-charts", ChartsElement);
+customElements.define("nbg-feed", FeedElement);
+customElements.define("nbg-folds", SectionsElement);
+customElements.define("nbg-copy", CopyElement);

@@ -1,1 +1,50 @@
-"""The sections that are folded below the verdict."""
+"""The collapsible sections of detail below the verdict.
+
+To add a section, write a module with a `build_tables(report, sources)` and give it a line in `SECTIONS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbgpudiag.present.sections import busiest_lines, data_pipeline, machine_facts, rank_comparison, traced_kernels
+from nbgpudiag.present.table import Table
+from nbgpudiag.record.results import Report
+
+
+class SectionKind(NamedTuple):
+    """How to build one section. `build_tables` returns no table if the section has nothing to show."""
+
+    title: str
+    build_tables: Callable[[Report, Mapping[str, str]], list[Table]]
+    prominent: bool  # open at first, and in the text report too
+
+
+SECTIONS = (
+    SectionKind("Lines", busiest_lines.build_tables, prominent=False),
+    SectionKind("Data pipeline", data_pipeline.build_tables, prominent=False),
+    SectionKind("Kernels", traced_kernels.build_tables, prominent=True),
+    SectionKind("Ranks", rank_comparison.build_tables, prominent=True),
+    SectionKind("Machine", machine_facts.build_tables, prominent=False),
+)
+
+
+@dataclass(frozen=True)
+class Section:
+    """One section of one report."""
+
+    title: str
+    tables: list[Table]
+    prominent: bool
+
+
+def build_sections(report: Report, sources: Mapping[str, str] | None = None) -> list[Section]:
+    """Build the sections that have something to show. `sources` maps a cell's name to its code."""
+    sections = []
+    for kind in SECTIONS:
+        tables = kind.build_tables(report, sources or {})
+        if tables:
+            sections.append(Section(kind.title, tables, kind.prominent))
+    return sections

@@ -1,0 +1,83 @@
+"""The headline figures below the verdict: utilization, memory, throughput and step time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbgpudiag.present.phases import VISIBLE_SHARE
+from nbgpudiag.present.summary import gpus_in_use, model_is_on_cpu
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.ranks import throughput
+from nbgpudiag.record.totals import steady
+from nbgpudiag.record.units import UNKNOWN, duration, number, percent, size
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A formatted value and its name. Only HTML shows the `hint`, in small print."""
+
+    value: str
+    name: str
+    hint: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.value} {self.name}"
+
+
+def build_figures(record: Record) -> list[Figure]:
+    """The figures in the order shown. Without a GPU, the CPU's use takes the place of the GPU's two figures."""
+    rate = Figure(number(throughput(record)), "samples/s", "after the warm-up")
+    step_time = Figure(duration(steady(record).step_s), "a step", "one batch, on average")
+    if not record.cards:
+        return [_cpu_use(record), rate, step_time]
+    return [_gpu_use(record), _gpu_memory(record), rate, step_time]
+
+
+def _gpu_use(record: Record) -> Figure:
+    share = record.gpu_utilization
+    value = percent(share)
+    hint = "share of the whole run"
+    if share is None:
+        return Figure(value, "GPU busy", hint)
+    if record.utilization_estimated:
+        value = f"≈ {value}"
+        hint = "estimated from CUDA events"
+    did_some_work = share > 0 or record.on_gpu  # NVML rounds a small load down to zero
+    if did_some_work and share < VISIBLE_SHARE:
+        value = "< 1 %"
+    return Figure(value, "GPU busy", hint)
+
+
+def _gpu_memory(record: Record) -> Figure:
+    """The peak on the first GPU in use, by NVML's readings or else by PyTorch's allocator."""
+    candidates = gpus_in_use(record) or record.cards
+    gpu = candidates[0]
+    used_bytes = []
+    for reading in record.readings:
+        if reading.card == gpu.index and reading.memory_bytes is not None:
+            used_bytes.append(reading.memory_bytes)
+    peak_bytes = max(used_bytes, default=record.model.gpu_peak_bytes)
+
+    hint = "peak"
+    if gpu.memory_bytes:
+        hint += f", of {size(gpu.memory_bytes)}"
+    if len(record.cards) > 1:
+        hint += f" on GPU {gpu.index}"
+    return Figure(size(peak_bytes), "GPU memory", hint)
+
+
+def _cpu_use(record: Record) -> Figure:
+    core_seconds = 0.0
+    covered_s = 0.0
+    for reading in record.readings:
+        if reading.cpu_cores is not None:
+            core_seconds += reading.cpu_cores * reading.seconds
+            covered_s += reading.seconds
+
+    value = UNKNOWN
+    if covered_s:
+        value = number(core_seconds / covered_s)
+        if record.machine.cores:
+            value += f" of {number(record.machine.cores)}"
+    hint = "there is no GPU here" if model_is_on_cpu(record) else "no readings from this GPU"
+    return Figure(value, "CPU cores busy", hint)

@@ -1,0 +1,34 @@
+"""Preparing strings for display: bounding their size, and finding the names in them."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+MAX_TEXT_BYTES = 1000  # an error message or a generated source line can run to megabytes
+_NAME_IN_BACKTICKS = re.compile(r"`([^`\s]+)`")
+
+
+class Fragment(NamedTuple):
+    """A piece of a sentence: either prose, or a name that was in backticks."""
+
+    text: str
+    is_code: bool
+
+
+def clip(text: str) -> str:
+    """Cut `text` to `MAX_TEXT_BYTES` of UTF-8, with "…" where it was cut.
+
+    Also replaces lone surrogates, which undecodable file names hold and no encoder accepts.
+    """
+    encoded = text[: MAX_TEXT_BYTES + 1].encode(errors="replace")
+    clipped = encoded[:MAX_TEXT_BYTES].decode(errors="ignore")
+    if len(encoded) > MAX_TEXT_BYTES:
+        return clipped + "…"
+    return clipped
+
+
+def split_at_backticks(sentence: str) -> list[Fragment]:
+    """Clip a sentence and split it into prose and names, which alternate."""
+    pieces = _NAME_IN_BACKTICKS.split(clip(sentence))
+    return [Fragment(piece, is_code=index % 2 == 1) for index, piece in enumerate(pieces)]
