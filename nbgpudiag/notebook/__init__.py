@@ -1,1 +1,5 @@
-"""The magics, running a cell, and talking to the kernel."""
+"""The magics, running a cell, and the panel's life in the kernel.
+
+`magics` parses the `options` and compiles the `cell`. `profiling` measures it, and `reporting` shows the result in a
+`panel`, which is made of `panel_outputs`, `updates`, a `stop_button` and `rerun_controls`.
+"""

@@ -1,57 +1,101 @@
-"""Which buttons a run gets."""
+"""Which buttons a run gets: its what-ifs, Tune, Trace kernels and Measure longer."""
 
 from __future__ import annotations
 
 from functools import partial
 
-from nbgpudiag.present.summary import promise, tried
+from nbgpudiag.present.what_ifs import describe_changes, describe_offer
 from nbgpudiag.present.widgets import Choice
-from nbgpudiag.record.results import Offer
+from nbgpudiag.record.results import Experiment, Offer
 from nbgpudiag.record.units import duration
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.run import Run
 from nbgpudiag.whatif import time_limit, tracing
 from nbgpudiag.whatif.offers import refusal, sandbox_cautions
+from nbgpudiag.whatif.start import Start
 
-WORTH_POINTING_AT = 1.15  # predictions are good to about a quarter, so a smaller gain is no recommendation
-LONGER = 3  # times the time, which narrows an interval by about half once the start is paid for
-TRACED_STEPS = 5
+RECOMMENDED_SPEEDUP = 1.15  # predictions are good to about a quarter, so a smaller gain is no recommendation
+LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
+TRACED_STEPS = 5  # enough to average over; a trace grows with each step
+
+_EXPLAINED_BY_KERNELS = (FindingKind.GPU_BOUND, FindingKind.LAUNCH_BOUND)
 
 
 def choices(run: Run) -> list[Choice]:
-    if run.start is None:
+    """The run's buttons, in the order shown; none if it has no cell to rerun."""
+    start = run.start
+    if start is None:
         return []
-    offers = run.offers()
-    possible = [offer for offer in offers if offer.primary and not offer.refusal]
-    best = max(possible, key=lambda offer: offer.predicted or 0.0, default=None)
-    buttons = [_what_if(run, offer, is_best=offer is best) for offer in offers]
+    buttons = _what_if_buttons(run)
     if not any(button.action for button in buttons):
         return buttons
-    caution = " ".join(sandbox_cautions(run.record, run.start))
-    tune_s = time_limit.for_tune(run.record, run.start)
-    lines = [f"Finds the best combination, in up to {duration(tune_s)}", caution]
-    buttons.append(Choice("Tune", lines, partial(run.tune, tune_s)))
-    if run.record.on_gpu and not run.record.member:
-        is_limit = run.findings[0].id in ("gpu-bound", "launch-bound")
-        trace_s = tracing.limit_s(run.record, run.start, TRACED_STEPS)
-        lines = [f"Shows what the GPU is doing, in up to {duration(trace_s)}", caution]
-        buttons.append(Choice("Trace kernels", lines, partial(run.trace, TRACED_STEPS), primary=is_limit))
-    return [*buttons, *_measure_longer(run, caution)]
+
+    record = run.record
+    caution = " ".join(sandbox_cautions(record, start))
+    buttons.append(_tune_button(run, start, caution))
+    if record.on_gpu and not record.member:
+        buttons.append(_trace_button(run, start, caution))
+    if run.experiments:
+        latest = run.experiments[-1]
+        if latest.verdict == "undecided" and latest.seconds and not refusal(record, start, {}):
+            buttons.append(_measure_longer_button(run, latest, LONGER_FACTOR * latest.seconds, caution))
+    return buttons
 
 
-def _what_if(run: Run, offer: Offer, is_best: bool) -> Choice:
-    if offer.refusal:
-        return Choice(offer.name, [offer.refusal], None, offer.primary)
-    action = partial(run.what_if, seconds=offer.seconds, **offer.changes)
-    is_recommended = is_best and (offer.predicted or 0.0) >= WORTH_POINTING_AT
-    return Choice(offer.name, [promise(offer), offer.caution or ""], action, offer.primary, is_recommended)
+def _what_if_buttons(run: Run) -> list[Choice]:
+    offers = run.offers()
+    recommended = _choose_recommended(offers)
+    buttons = []
+    for offer in offers:
+        if offer.refusal:
+            button = Choice(offer.name, [offer.refusal], action=None, primary=offer.primary)
+        else:
+            button = Choice(
+                offer.name,
+                [describe_offer(offer), offer.caution or ""],
+                action=partial(run.what_if, seconds=offer.seconds, **offer.changes),
+                primary=offer.primary,
+                recommended=offer is recommended,
+            )
+        buttons.append(button)
+    return buttons
 
 
-def _measure_longer(run: Run, caution: str) -> list[Choice]:
-    """A button if the latest experiment was undecided."""
-    latest = run.experiments[-1] if run.experiments else None
-    if not latest or latest.verdict != "undecided" or not latest.seconds or refusal(run.record, run.start, {}):
-        return []
-    seconds = LONGER * latest.seconds
-    is_search = latest.label == "Tune"  # it ended before it had found anything to compare
-    action = partial(run.tune, seconds) if is_search else partial(run.what_if, seconds=seconds, **latest.changes)
-    return [Choice("Measure longer", [f"{tried(latest)}, for up to {duration(seconds)}", caution], action)]
+def _choose_recommended(offers: list[Offer]) -> Offer | None:
+    """The primary offer with the best prediction, if that is good enough to point out."""
+    possible = [offer for offer in offers if offer.primary and not offer.refusal]
+    best = max(possible, key=_predicted_speedup, default=None)
+    if best and _predicted_speedup(best) >= RECOMMENDED_SPEEDUP:
+        return best
+    return None
+
+
+def _predicted_speedup(offer: Offer) -> float:
+    return offer.predicted or 0.0
+
+
+def _tune_button(run: Run, start: Start, caution: str) -> Choice:
+    limit_s = time_limit.for_tune(run.record, start)
+    purpose = f"Finds the best combination, in up to {duration(limit_s)}"
+    return Choice("Tune", [purpose, caution], action=partial(run.tune, limit_s))
+
+
+def _trace_button(run: Run, start: Start, caution: str) -> Choice:
+    limit_s = tracing.limit_s(run.record, start, TRACED_STEPS)
+    purpose = f"Shows what the GPU is doing, in up to {duration(limit_s)}"
+    verdict = run.findings[0]
+    return Choice(
+        "Trace kernels",
+        [purpose, caution],
+        action=partial(run.trace, TRACED_STEPS),
+        primary=verdict.id in _EXPLAINED_BY_KERNELS,
+    )
+
+
+def _measure_longer_button(run: Run, undecided: Experiment, limit_s: float, caution: str) -> Choice:
+    if undecided.label == "Tune":  # the search ended before it had found anything to compare
+        action = partial(run.tune, limit_s)
+    else:
+        action = partial(run.what_if, seconds=limit_s, **undecided.changes)
+    purpose = f"{describe_changes(undecided)}, for up to {duration(limit_s)}"
+    return Choice("Measure longer", [purpose, caution], action=action)

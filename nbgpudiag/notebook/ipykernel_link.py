@@ -1,8 +1,7 @@
-"""Talking to ipykernel 6 and 7 while a cell runs. Owns our use of the kernel's and the widgets' private parts."""
+"""Talking to ipykernel 6 and 7 while a cell runs. Owns our use of ipykernel, its private parts included."""
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from datetime import datetime
@@ -13,125 +12,154 @@ from nbgpudiag.runtime.patches import Patches
 
 POLL_S = 0.1  # a click should seem to act at once
 CONNECT_MS = 2000  # to the kernel's own port, so only a transport that we cannot speak takes this long
+MAX_CLICK_BYTES = 1000  # a click's content is far shorter, and a long message is not worth copying to search it
+_POLLIN = 1  # zmq.POLLIN; zmq need not be installed where IPython runs in a terminal
 
 
-def of(shell: Any) -> Any:
+def find_kernel(shell: Any) -> Any:
     """The shell's ipykernel, or None in a terminal."""
     kernel = getattr(shell, "kernel", None)
     return kernel if hasattr(kernel, "iopub_socket") else None
 
 
-def attended(kernel: Any) -> bool:
+def find_session(shell: Any) -> Any:
+    """The object whose `send` carries every message to the front end, or None in a terminal."""
+    kernel = find_kernel(shell)
+    return kernel.session if kernel else None
+
+
+def is_attended(kernel: Any) -> bool:
     """Whether a person can click. nbconvert and papermill forbid input, and save the widgets' state in the file."""
     return bool(getattr(kernel, "_allow_stdin", True))
 
 
-def open_widgets() -> dict[str, Any]:
-    return getattr(sys.modules.get("ipywidgets.widgets.widget"), "_instances", {})
-
-
-def capturing() -> bool:
-    """Whether outputs now go into an `Output` widget of the user's, and not below the cell."""
-    return any(getattr(widget, "msg_id", "") for widget in list(open_widgets().values()))
-
-
-def clicked_at(kernel: Any) -> float | None:
-    """In a button's callback: when the browser sent the click, by its own clock."""
-    date = kernel.get_parent().get("header", {}).get("date")
+def message_sent_at(kernel: Any) -> float | None:
+    """When the browser sent the message that is being handled, such as a click, in Unix time by its own clock."""
+    header = kernel.get_parent().get("header", {})
+    date = header.get("date")
     return date.timestamp() if isinstance(date, datetime) else None
 
 
-def display_updater(kernel: Any, display_id: str) -> Callable[[dict[str, str]], None]:
-    """`update_display` for any thread.
+def make_display_updater(kernel: Any, display_id: str) -> Callable[[dict[str, str]], None]:
+    """Make an `update_display` for one output of the running cell, which any thread may call.
 
     IPython's own flushes stdout first, which takes a lock that a worker forked at that moment would inherit held.
     """
     parent = kernel.get_parent()
 
     def update(bundle: dict[str, str]) -> None:
-        content = {"data": bundle, "metadata": {}, "transient": {"display_id": display_id}}
+        content = {
+            "data": bundle,
+            "metadata": {},
+            "transient": {"display_id": display_id},
+        }
         kernel.session.send(kernel.iopub_socket, "update_display_data", content, parent=parent, ident=b"display_data")
 
     return update
 
 
-class ClickWatch:
-    """Notices a click on one button while the kernel is busy, when its own callback would have to wait.
+# Hearing a click while the kernel is busy
 
-    It reads the shell channel's messages as they arrive and passes each on, so none is consumed.
+
+def needs_polling(kernel: Any) -> bool:
+    """Whether the shell channel goes unread during a cell.
+
+    ipykernel 7 reads it on a thread of its own. In ipykernel 6 the main thread does, and only between cells.
+    """
+    return not getattr(kernel, "shell_channel_thread", None)
+
+
+class ClickListener:
+    """Notices a click on one button while the kernel is busy, when the button's own callback would have to wait.
+
+    It reads the shell channel's messages as they arrive and passes each on, so none is consumed. `works` is False
+    on a kernel whose internals do not allow that.
     """
 
     def __init__(self, kernel: Any, comm_id: str, on_click: Callable[[], None]) -> None:
-        self._stream, self._patches, self._polled_at = getattr(kernel, "shell_stream", None), Patches(), 0.0
-        receive = getattr(self._stream, "_recv_callback", None)
-        self.works = receive is not None
-        self._polls = self.works and self.needs_polling(kernel)
-        self._polling, wanted = threading.RLock(), comm_id.encode()  # no worker ever takes this lock
-
-        def watch(frames: list[Any]) -> Any:
-            content = bytes(frames[-1]) if len(frames[-1]) < 1000 else b""
-            if wanted in content and b'"click"' in content:
-                on_click()
-            return receive and receive(frames)
-
+        self._stream: Any = getattr(kernel, "shell_stream", None)
+        self._receive: Any = getattr(self._stream, "_recv_callback", None)
+        self._comm_id = comm_id.encode()
+        self._on_click = on_click
+        self.works = self._receive is not None
+        self._should_poll = self.works and needs_polling(kernel)
+        self._poll_lock = threading.RLock()  # no forked worker ever takes this lock
+        self._polled_at = 0.0
+        self._patches = Patches()
         if self.works:
-            self._patches.set(self._stream, "_recv_callback", watch)
+            self._patches.set(self._stream, "_recv_callback", self._inspect_message)
 
-    @staticmethod
-    def needs_polling(kernel: Any) -> bool:
-        """ipykernel 7 reads the channel on a thread of its own. In 6 the main thread does, but only between cells."""
-        return not getattr(kernel, "shell_channel_thread", None)
+    def _inspect_message(self, frames: list[Any]) -> Any:
+        last_frame = frames[-1]  # the content, in a message without buffers
+        if len(last_frame) < MAX_CLICK_BYTES:
+            content = bytes(last_frame)
+            if self._comm_id in content and b'"click"' in content:
+                self._on_click()
+        return self._receive(frames)
 
     def poll(self) -> None:
-        """The socket is not thread-safe: call this on the main thread, or while a cell keeps that from its loop."""
-        if self._polls and monotonic() > self._polled_at + POLL_S:
-            with self._polling:
+        """Read the messages that have arrived, at most once in `POLL_S`, if the kernel needs that.
+
+        The socket is not thread-safe. Call this on the main thread, or while a cell keeps the main thread out of
+        its event loop.
+        """
+        if self._should_poll and monotonic() > self._polled_at + POLL_S:
+            with self._poll_lock:
                 self._polled_at = monotonic()
-                if self._polls and self._stream:
-                    self._stream.flush(1)  # zmq.POLLIN
+                if self._should_poll:  # `close` may have come first
+                    self._stream.flush(_POLLIN)
 
     def close(self) -> None:
-        with self._polling:
-            self._polls = False
+        """Stop listening. Waits for a poll that is under way."""
+        with self._poll_lock:
+            self._should_poll = False
         self._patches.undo()
 
 
-_turns: dict[int, Callable[[], None]] = {}
+# Running a click's work as a cell runs
 
-
-def take_turn(key: int) -> None:
-    _turns.pop(key)()
+_queued_actions: dict[int, Callable[[], None]] = {}
 
 
 def in_turn(action: Callable[[], None], on_dropped: Callable[[], None]) -> None:
     """Run `action` as a cell runs: on the main thread, after the cells that are waiting, and interruptible.
 
     A widget's callback may be on a subshell's thread, which is none of these. So the kernel sends itself a silent
-    request. The kernel drops that if a cell ahead of it raises.
+    execute request. It drops that request if a cell ahead of it raises, and `on_dropped` is then called instead.
+    If the request cannot be sent, a caller on the main thread runs `action` at once, and any other gets the error.
     """
     key = id(action)
-    _turns[key] = action
+    _queued_actions[key] = action
+    code = f"__import__('importlib').import_module({__name__!r}).run_queued({key})"  # leaves no name in the notebook
     try:
-        client = _request(f"__import__('importlib').import_module({__name__!r}).take_turn({key})")
+        client = _send_to_own_kernel(code)
     except Exception:
-        del _turns[key]
+        del _queued_actions[key]
         if threading.current_thread() is not threading.main_thread():
             raise
         action()
         return
 
-    def wait() -> None:
+    def await_reply() -> None:
         try:
             client.shell_channel.socket.recv_multipart()
         finally:
             client.context.destroy(linger=0)
-            if _turns.pop(key, None):
+            never_ran = _queued_actions.pop(key, None) is not None
+            if never_ran:
                 on_dropped()
 
-    threading.Thread(target=wait, name="nbgpudiag-turn", daemon=True).start()
+    threading.Thread(target=await_reply, name="nbgpudiag-turn", daemon=True).start()
 
 
-def _request(code: str) -> Any:
+def run_queued(key: int) -> None:
+    """Run an action that `in_turn` queued. The execute request calls this."""
+    action = _queued_actions.pop(key)
+    action()
+
+
+def _send_to_own_kernel(code: str) -> Any:
+    """Send a silent execute request, and return the client that will get the reply."""
     import zmq
     from ipykernel.connect import get_connection_file
     from jupyter_client.blocking.client import BlockingKernelClient

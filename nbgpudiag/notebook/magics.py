@@ -1,4 +1,4 @@
-"""`%%gpudiag` and `%gpudiag`."""
+"""The magics `%%gpudiag` and `%gpudiag`, and their registration with IPython."""
 
 from __future__ import annotations
 
@@ -10,23 +10,26 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
 from nbgpudiag.notebook import options
-from nbgpudiag.notebook.cell import CALL, Cell, show_as_plain
+from nbgpudiag.notebook.cell import MAGIC_CALL, Cell
+from nbgpudiag.notebook.tracebacks import show_as_plain
 from nbgpudiag.notebook.words import split
 from nbgpudiag.run import Run, last_run
 
 
 @magics_class
 class GpuDiagMagics(Magics):
+    """The magics of one shell. The modules behind them are imported on first use, to keep `%load_ext` fast."""
+
     shell: Any
 
     @no_var_expand
     @line_cell_magic
     def gpudiag(self, line: str, cell: str | None = None) -> object:
         """Run this cell unchanged, and show why its training is slow. `%gpudiag [NAME]` shows a run again."""
-        from nbgpudiag.notebook import profiling
+        from nbgpudiag.notebook import profiling, reporting
 
         if cell is None:
-            profiling.show(self.shell, self._named(line))
+            reporting.show_again(self.shell, self._find_run(line))
             return None
         chosen = options.parse(line)
         if chosen.awaited:
@@ -52,38 +55,50 @@ class GpuDiagMagics(Magics):
         except BaseException as error:
             show_as_plain(self.shell, error)
             raise
-        return None
+        return None  # the cell was ended early
 
-    def _named(self, line: str) -> Run:
+    def _find_run(self, line: str) -> Run:
+        """The run that `%gpudiag [NAME]` names, or else the latest."""
         words = split(line)
-        if len(words) > 1 or (words and words[0].startswith("-")):
-            raise UsageError("%gpudiag [NAME] shows a run again. To measure a cell, begin it with %%gpudiag.")
         if not words:
             try:
                 return last_run()
             except LookupError as error:
                 raise UsageError(str(error)) from None
-        if words[0] not in self.shell.user_ns:
-            raise UsageError(f"There is no variable {words[0]!r}. Store a run with %%gpudiag -o NAME.")
-        run = self.shell.user_ns[words[0]]
+        name = words[0]
+        if len(words) > 1 or name.startswith("-"):
+            raise UsageError("%gpudiag [NAME] shows a run again. To measure a cell, begin it with %%gpudiag.")
+        if name not in self.shell.user_ns:
+            raise UsageError(f"There is no variable {name!r}. Store a run with %%gpudiag -o NAME.")
+        run = self.shell.user_ns[name]
         if not isinstance(run, Run):
-            raise UsageError(f"{words[0]} is a {type(run).__name__}, not a Run. Store one with %%gpudiag -o NAME.")
+            raise UsageError(f"{name} is a {type(run).__name__}, not a Run. Store one with %%gpudiag -o NAME.")
         return run
 
     def await_body(self, lines: list[str]) -> list[str]:
-        """An input transformer: a body with top-level `await` runs on the kernel's loop, as a plain cell's does."""
-        if len(lines) != 1 or not lines[0].startswith(CALL) or ("async" not in lines[0] and "await" not in lines[0]):
+        """An input transformer that puts `await` before the magic's call, if the body has top-level `await`.
+
+        The body then runs on the kernel's event loop, as a plain cell's does.
+        """
+        if len(lines) != 1:
+            return lines
+        call = lines[0]
+        may_await = "async" in call or "await" in call
+        if not may_await or not call.startswith(MAGIC_CALL):
             return lines
         try:
-            line, body = ast.literal_eval("(" + lines[0].removeprefix(CALL))
+            line, body = ast.literal_eval("(" + call.removeprefix(MAGIC_CALL))
         except (SyntaxError, ValueError):
             return lines
-        if not self.shell.should_run_async(body, transformed_cell=self.shell.transform_cell(body)):
+        transformed = self.shell.transform_cell(body)
+        if not self.shell.should_run_async(body, transformed_cell=transformed):
             return lines
-        return [f"await {CALL}{options.AWAITED + ' ' + line!r}, {body!r})\n"]
+        awaited_line = f"{options.AWAITED} {line}"
+        return [f"await {MAGIC_CALL}{awaited_line!r}, {body!r})\n"]
 
 
 def load(shell: Any) -> None:
+    """Register the magics, in place of any that an earlier load registered."""
     unload(shell)
     magics = GpuDiagMagics(shell)
     shell.register_magics(magics)
@@ -91,10 +106,12 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    if magics := shell.magics_manager.registry.pop(GpuDiagMagics.__name__, None):
-        for table in shell.magics_manager.magics.values():
-            table.pop("gpudiag", None)
+    """Remove the magics, and close the panels."""
+    manager = shell.magics_manager
+    if magics := manager.registry.pop(GpuDiagMagics.__name__, None):
+        for magics_by_name in manager.magics.values():  # line magics, and cell magics
+            magics_by_name.pop("gpudiag", None)
         if magics.await_body in shell.input_transformers_post:
             shell.input_transformers_post.remove(magics.await_body)
-    if panel := sys.modules.get("nbgpudiag.notebook.panel"):
-        panel.close_all()
+    if panel_module := sys.modules.get("nbgpudiag.notebook.panel"):  # if it is not imported, there are no panels
+        panel_module.close_all()

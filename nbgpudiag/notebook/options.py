@@ -8,6 +8,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,7 +23,9 @@ AWAITED = "--awaited"  # added by our input transformer, together with the `awai
 
 @dataclass
 class Options:
-    name: str | None = None
+    """The parsed options. `_build_parser` says what each one means."""
+
+    name: str | None = None  # of the variable that `-o` assigns
     steps: int | None = None
     seconds: float | None = None
     what_ifs: list[dict[str, Any]] = field(default_factory=list)
@@ -33,31 +36,37 @@ class Options:
     awaited: bool = False
 
 
-class _Parser(argparse.ArgumentParser):
+class _MagicParser(argparse.ArgumentParser):
+    """Raises IPython's `UsageError` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
 
-def _variable(text: str) -> str:
+def _parse_variable(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
         raise argparse.ArgumentTypeError(f"{text!r} cannot be a variable's name")
     return text
 
 
-def _positive(kind: type[float], wanted: str) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if 0 < (value := kind(text)) < math.inf:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} above zero")
-
-    return convert
+def _parse_steps(text: str) -> float:
+    return _parse_positive(text, int, "a whole number")
 
 
-def _changes(text: str) -> dict[str, Any]:
-    from nbgpudiag.whatif.changes import parse
+def _parse_seconds(text: str) -> float:
+    return _parse_positive(text, float, "a number")
+
+
+def _parse_positive(text: str, convert: Callable[[str], float], description: str) -> float:
+    with suppress(ValueError):
+        value = convert(text)
+        if 0 < value < math.inf:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not {description} above zero")
+
+
+def _parse_changes(text: str) -> dict[str, Any]:
+    from nbgpudiag.whatif.changes import parse  # imports PyTorch, which `%load_ext` must not
 
     try:
         return parse(text)
@@ -65,35 +74,56 @@ def _changes(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _destination(text: str) -> Path:
-    """Absolute, because the cell may change the working directory."""
+def _parse_destination(text: str) -> Path:
+    """Check that a run can be saved there. The path is made absolute, as the cell may change directory."""
     try:
         path = check_replaceable(os.path.expandvars(text))
         tempfile.TemporaryFile(dir=path.parent).close()  # permissions do not show a read-only or special file system
     except (OSError, RuntimeError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot write {text}: {getattr(error, 'strerror', error)}") from None
+        reason = getattr(error, "strerror", error)
+        raise argparse.ArgumentTypeError(f"cannot write {text}: {reason}") from None
     return path
 
 
-PARSER = _Parser(prog="%%gpudiag", add_help=False, allow_abbrev=False)
-_add = PARSER.add_argument
-_add("-o", dest="name", metavar="NAME", type=_variable, help="store the Run in this variable")
-_add("--steps", metavar="N", type=_positive(int, "a whole number"), help="end the cell after N steps")
-_add("--seconds", metavar="S", type=_positive(float, "a number"), help="end the cell after S seconds")
-_add(
-    "--what-if",
-    dest="what_ifs",
-    metavar="KEY=VALUE[,KEY=VALUE]",
-    type=_changes,
-    action="append",
-    help="afterwards, rerun a few steps with this change; may be repeated",
-)
-_add("--tune", action="store_true", help="afterwards, search for the fastest settings")
-_add("--save", metavar="PATH", type=_destination, help="save the run as JSON, for nbgpudiag.load")
-_add("--no-panel", dest="panel", action="store_false", help="print the text report")
-_add("--sampler", choices=("timer", "thread"), help="how lines are sampled; the timer is the more exact")
-_add(AWAITED, action="store_true", help=argparse.SUPPRESS)
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _MagicParser(prog="%%gpudiag", add_help=False, allow_abbrev=False)
+    parser.add_argument(
+        "-o",
+        dest="name",
+        metavar="NAME",
+        type=_parse_variable,
+        help="store the Run in this variable",
+    )
+    parser.add_argument("--steps", metavar="N", type=_parse_steps, help="end the cell after N steps")
+    parser.add_argument("--seconds", metavar="S", type=_parse_seconds, help="end the cell after S seconds")
+    parser.add_argument(
+        "--what-if",
+        dest="what_ifs",
+        metavar="KEY=VALUE[,KEY=VALUE]",
+        type=_parse_changes,
+        action="append",
+        help="afterwards, rerun a few steps with this change; may be repeated",
+    )
+    parser.add_argument("--tune", action="store_true", help="afterwards, search for the fastest settings")
+    parser.add_argument(
+        "--save",
+        metavar="PATH",
+        type=_parse_destination,
+        help="save the run as JSON, for nbgpudiag.load",
+    )
+    parser.add_argument("--no-panel", dest="panel", action="store_false", help="print the text report")
+    parser.add_argument(
+        "--sampler",
+        choices=("timer", "thread"),
+        help="how lines are sampled; the timer is the more exact",
+    )
+    parser.add_argument(AWAITED, action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+PARSER = _build_parser()
 
 
 def parse(line: str) -> Options:
+    """Parse the rest of the magic's line. Raises `UsageError` for a bad option."""
     return PARSER.parse_args(split(line), Options())

@@ -6,54 +6,93 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic, thread_time
+from typing import Protocol
 
 from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.recorder import Recorder
-from nbgpudiag.present.summary import UNDECIDED
+from nbgpudiag.present.summary import is_inconclusive
 from nbgpudiag.record.results import Finding, Report
 
-# This thread holds the GIL while it works, so its CPU time is lost to training. The aim is 0.3 % in all; the
-# kernel's own thread, which sends our messages, takes the rest.
+# The share of the time that updates may take. The thread holds the GIL while it works, so its CPU time is lost to
+# training. The aim is 0.3 % in all; the kernel's own thread, which sends our messages, takes the rest.
 BUDGET = 0.002
-EAGER_S, EAGER_BUDGET = 5.0, 0.01  # at first someone is waiting for the verdict
-SHORTEST_PAUSE_S = 0.5
-POLL_S = 0.3  # on a kernel where somebody has to look for a click on Stop
-FULL_EVERY = 4  # the other updates move only the figures and the charts
+# For the first seconds someone is waiting for the verdict, so updates may take more.
+EAGER_S = 5.0
+EAGER_BUDGET = 0.01
+SHORTEST_PAUSE_S = 0.5  # figures that change faster cannot be read
+POLL_S = 0.3  # between looks for a click on Stop, on a kernel that needs polling
+FULL_EVERY = 4  # updates, from the second one on; the others move only the figures and the charts
+JOIN_TIMEOUT_S = 5  # a stuck update must not hold up the report
 
 
-class Updates(threading.Thread):
-    """Calls `draw(report, full)` until ended. If that fails, the record gets a note and the updates cease."""
+class DrawReport(Protocol):
+    """Shows a report. A `full` update also redraws the details and the static view."""
 
-    def __init__(
-        self, recorder: Recorder, draw: Callable[[Report, bool], None], poll: Callable[[], None] | None
-    ) -> None:
+    def __call__(self, report: Report, *, full: bool) -> None: ...
+
+
+class UpdateThread(threading.Thread):
+    """Draws the recorder's snapshots until it is ended, and calls `poll`, if given, in between.
+
+    If an update fails, the record gets a note and the updates cease.
+    """
+
+    def __init__(self, recorder: Recorder, draw: DrawReport, poll: Callable[[], None] | None) -> None:
         super().__init__(name="nbgpudiag-panel", daemon=True)
-        self._recorder, self._draw, self._poll, self.ended = recorder, draw, poll, threading.Event()
-        self.cost_s = 0.0
+        self.cost_s = 0.0  # this thread's CPU time so far
+        self._recorder = recorder
+        self._draw = draw
+        self._poll = poll
+        self._ended = threading.Event()
+        self._findings: tuple[Finding, ...] = ()
 
-    def _pause(self, seconds: float) -> bool:
-        """False once ended."""
-        until = monotonic() + seconds
-        while self._poll and monotonic() + POLL_S < until and not self.ended.wait(POLL_S):
-            self._poll()
-        return not self.ended.wait(until - monotonic())
+    def request_end(self) -> None:
+        """Ask the thread to end, without waiting for an update that is under way."""
+        self._ended.set()
+
+    def end_and_wait(self) -> None:
+        if self.is_alive() and self is not threading.current_thread():
+            self.request_end()
+            self.join(JOIN_TIMEOUT_S)
 
     def run(self) -> None:
-        began, pause_s, count = monotonic(), SHORTEST_PAUSE_S, 0
-        costs: deque[float] = deque(maxlen=FULL_EVERY)
-        findings: tuple[Finding, ...] = ()
         try:
-            while self._pause(pause_s):
-                before, eager, full = thread_time(), monotonic() - began < EAGER_S, count % FULL_EVERY == 1
-                record = self._recorder.snapshot()
-                if full or eager or not findings or findings[0].id in UNDECIDED:
-                    findings = tuple(diagnose(record))
-                if not self.ended.is_set():
-                    self._draw(Report(record, findings), full)
-                self.cost_s = thread_time()
-                costs.append(self.cost_s - before)
-                pause_s = max(SHORTEST_PAUSE_S, sum(costs) / len(costs) / (EAGER_BUDGET if eager else BUDGET))
-                count += 1
+            self._update_until_ended()
         except Exception as error:
-            if not self.ended.is_set():
-                self._recorder.note(f"The live panel stopped updating ({type(error).__name__}: {error}).")
+            if not self._ended.is_set():
+                self._recorder.note(f"The live panel stopped updating ({describe_error(error)}).")
+
+    def _update_until_ended(self) -> None:
+        began = monotonic()
+        pause_s = SHORTEST_PAUSE_S
+        count = 0
+        recent_costs_s: deque[float] = deque(maxlen=FULL_EVERY)  # so that their mean includes one full update
+        while self._pause(pause_s):
+            cost_before_s = thread_time()
+            is_eager = monotonic() - began < EAGER_S
+            self._update(full=count % FULL_EVERY == 1, is_eager=is_eager)
+            count += 1
+
+            self.cost_s = thread_time()
+            recent_costs_s.append(self.cost_s - cost_before_s)
+            mean_cost_s = sum(recent_costs_s) / len(recent_costs_s)
+            budget = EAGER_BUDGET if is_eager else BUDGET
+            pause_s = max(SHORTEST_PAUSE_S, mean_cost_s / budget)
+
+    def _update(self, *, full: bool, is_eager: bool) -> None:
+        record = self._recorder.snapshot()
+        lacks_verdict = not self._findings or is_inconclusive(self._findings[0])
+        if full or is_eager or lacks_verdict:
+            self._findings = tuple(diagnose(record))
+        if not self._ended.is_set():
+            self._draw(Report(record, self._findings), full=full)
+
+    def _pause(self, seconds: float) -> bool:
+        """Wait, polling meanwhile. Returns False as soon as the thread is ended."""
+        until = monotonic() + seconds
+        while self._poll and monotonic() + POLL_S < until:
+            if self._ended.wait(POLL_S):
+                return False
+            self._poll()
+        return not self._ended.wait(until - monotonic())

@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 _WHAT_IF = "--what-if"
 _QUOTED = "'[^']*'|\"[^\"]*\""
 _WORD = re.compile(rf"""(?:{_QUOTED}|[^\s'"])+""")
-_LITERAL_PIECE = re.compile(rf"""{_QUOTED}|\s+|[^'"]""")
+_LITERAL_PIECE = re.compile(rf"""{_QUOTED}|\s+|[^'"]""")  # a string, white space or one other character
 
 
 def split(line: str) -> list[str]:
@@ -20,7 +20,8 @@ def split(line: str) -> list[str]:
     words: list[str] = []
     rest = line.strip()
     while rest and not rest.startswith("#"):
-        if words[-1:] == [_WHAT_IF] or rest.startswith(f"{_WHAT_IF}="):
+        follows_what_if = bool(words) and words[-1] == _WHAT_IF
+        if follows_what_if or rest.startswith(f"{_WHAT_IF}="):
             word, rest = _take_changes(rest)
         else:
             word, rest = _take_word(rest)
@@ -35,30 +36,36 @@ def _take_word(text: str) -> tuple[str, str]:
     """The first word without its quotes, and what follows it."""
     found = _WORD.match(text)
     written = found[0] if found else ""
-    return re.sub(_QUOTED, lambda quoted: quoted[0][1:-1], written), text[len(written) :]
+    word = re.sub(_QUOTED, lambda quoted: _unquote(quoted[0]), written)
+    return word, text.removeprefix(written)
+
+
+def _unquote(quoted: str) -> str:
+    return quoted[1:-1]
 
 
 def _take_changes(text: str) -> tuple[str, str]:
+    """The value of a `--what-if`, and what follows it."""
     word = ""
-    depth = 0
+    depth = 0  # of brackets
     while found := _LITERAL_PIECE.match(text):
         piece = found[0]
-        rest = text[len(piece) :]
-        if piece.isspace() and not depth and not _goes_on(word, rest):
+        rest = text.removeprefix(piece)
+        if piece.isspace() and not depth and not _value_continues(word, rest):
             break
         if piece in ("(", "[", "{"):
             depth += 1
         elif piece in (")", "]", "}") and depth:
             depth -= 1
         elif piece.startswith(("'", '"')) and not depth:
-            piece = piece[1:-1]
+            piece = _unquote(piece)
         word += piece
         text = rest
     return word, text
 
 
-def _goes_on(before: str, after: str) -> bool:
-    """Whether a space between these is only one around a comma or an equals sign."""
+def _value_continues(before: str, after: str) -> bool:
+    """Whether the space between `before` and `after` is inside the value: beside a comma or an equals sign."""
     if after.startswith(("--", "-o", "#")):
         return False
     return before.endswith((",", "=")) or after.startswith((",", "="))

@@ -8,10 +8,8 @@ from typing import Literal
 from nbgpudiag.record.model import Gpu, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, number
-from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS
 
-_HEALTHY = (FindingKind.GPU_BOUND, FindingKind.CPU_BOUND)
-_UNDECIDED = (FindingKind.TOO_SHORT, FindingKind.NO_TRAINING)
 _STATUS_OPENINGS = {
     "running": "Running:",
     "finished": "Finished in",
@@ -22,16 +20,16 @@ _STATUS_OPENINGS = {
 SMALLEST_OVERHEAD_PERCENT = 0.1  # the overhead is an estimate, so a smaller figure would be false precision
 
 
-def is_undecided(finding: Finding) -> bool:
+def is_inconclusive(finding: Finding) -> bool:
     """Whether the finding says only that there is nothing to judge, or nothing yet."""
-    return finding.id in _UNDECIDED
+    return finding.id in INCONCLUSIVE_KINDS
 
 
 def choose_tone(finding: Finding) -> Literal["healthy", "neutral", "slow"]:
     """The style of a verdict, which sets the colour of the rule beside it."""
-    if finding.id in _HEALTHY:
+    if finding.id in HEALTHY_KINDS:
         return "healthy"
-    if is_undecided(finding):
+    if is_inconclusive(finding):
         return "neutral"
     return "slow"
 

@@ -34,7 +34,7 @@ class Bar:
 
 
 Row = Sequence[str | Bar]
-Facts = dict[str, str | Bar | None]  # values by name; one that is None or empty is absent or does not apply
+NamedValues = dict[str, str | Bar | None]  # values by name; one that is None or empty is absent or does not apply
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Table:
     note: str = ""
 
     @classmethod
-    def from_facts(cls, title: str, facts: Facts, note: str = "") -> Table:
+    def from_facts(cls, title: str, facts: NamedValues, note: str = "") -> Table:
         """A table of names and values, without the facts that are absent."""
         rows = [(name, value) for name, value in facts.items() if value]
         return cls(title, rows=rows, note=note)

@@ -11,22 +11,22 @@ import sample_reports
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from nbgpudiag.present import charts, html, summary, text
-from nbgpudiag.present.sections import details
+from nbgpudiag.present import charts, html, phases, summary, text, what_ifs
+from nbgpudiag.present.sections import build_sections
 from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span
 from nbgpudiag.record.results import Experiment, Offer
 
 MARKUP = '</code></pre><img src=x onerror="f()"> <script>f()</script> {{ 7 * 7 }} **b** [a](b) _i_ ```'
 
 
-def words(page):
+def visible_text(page):
     soup = BeautifulSoup(page, "html.parser")
     for style in soup("style"):
         style.decompose()
     return " ".join(soup.get_text().split())
 
 
-FORMS = {"text": text.render, "markdown": text.markdown, "html": lambda report: words(html.page(report))}
+FORMS = {"text": text.render, "markdown": text.markdown, "html": lambda report: visible_text(html.page(report))}
 every_form = pytest.mark.parametrize("show", FORMS.values(), ids=FORMS)
 
 
@@ -77,15 +77,15 @@ def test_a_record_with_nothing_in_it_can_be_shown(show):
         ("failed", (), "failed"),
     ],
 )
-def test_speedups(verdict, figures, expected):
-    assert summary.outcome(Experiment({}, verdict, *figures)) == expected
+def test_an_outcome_gives_the_verdict_the_speedup_and_its_interval(verdict, figures, expected):
+    assert what_ifs.describe_outcome(Experiment({}, verdict, *figures)) == expected
 
 
 @pytest.mark.parametrize(
     ("gain", "expected"), [(None, "0 → 6"), (5, "0 → 6, about 5×"), (1, "0 → 6, no gain expected")]
 )
-def test_predictions(gain, expected):
-    assert summary.promise(Offer("More workers", {}, "0 → 6", gain)) == expected
+def test_an_offer_gives_its_prediction(gain, expected):
+    assert what_ifs.describe_offer(Offer("More workers", {}, "0 → 6", gain)) == expected
 
 
 def with_markup():
@@ -100,7 +100,7 @@ def test_markup_stays_text_in_html():
 
     plain = sample_reports.report(sample_reports.record(word="x", outcome="failed", error="x", notes=("x",)), "x")
     assert tags(with_markup()) == tags(plain)
-    assert words(html.page(with_markup())).count(MARKUP) > 10
+    assert visible_text(html.page(with_markup())).count(MARKUP) > 10
 
 
 def test_markup_stays_text_in_markdown():
@@ -122,7 +122,7 @@ def test_the_page_is_self_contained_and_its_pictures_are_well_formed():
     page = BeautifulSoup(html.page(sample_reports.report()), "html.parser")
     assert not page("script") and all(tag["href"].startswith("data:") for tag in page(href=True))
     pictures = [ElementTree.fromstring(base64.b64decode(img["src"].partition(",")[2])) for img in page("img")]
-    assert len(pictures) == 2 and charts.COLOURS["data"] in {shape.get("fill") for shape in pictures[1]}
+    assert len(pictures) == 2 and phases.COLOURS["data"] in {shape.get("fill") for shape in pictures[1]}
 
 
 @pytest.mark.parametrize("word", ["files", "<" * 100_000, "图" * 100_000], ids=["short", "markup", "wide"])
@@ -131,22 +131,23 @@ def test_a_saved_report_stays_under_100_kb(word):
     lines = [LineSample(Location(f"Cell {n % 9}", n, word), "training", "other", "", 1.0) for n in range(500)]
     record = replace(record, samples=tuple(lines), cards=tuple(replace(card, in_use=True) for card in record.cards))
     report = sample_reports.report(record, word, experiments=200)
-    bundle = html.bundle(report, details.folds(report), "token")
+    bundle = html.bundle(report, build_sections(report), "panel-id")
     saved = json.dumps({kind: form.splitlines(True) for kind, form in bundle.items()}, indent=7, ensure_ascii=False)
     assert len(saved.encode()) < 100_000
     assert all("5.2× (4.9–5.5)" in form for form in bundle.values())
 
 
-def test_each_card_in_use_has_a_chart():
+def test_each_gpu_in_use_has_a_chart():
     record = sample_reports.record(cards=3)
     record = replace(record, cards=tuple(replace(card, in_use=card.index != 1) for card in record.cards))
-    assert [chart.title for chart in charts.charts(record)] == ["GPU 0", "GPU 2", "Time per step"]
-    assert summary.idle_cards(record).startswith("GPU 1 sits idle")
+    assert [chart.title for chart in charts.build_charts(record)] == ["GPU 0", "GPU 2", "Time per step"]
+    assert summary.describe_idle_gpus(record).startswith("GPU 1 sits idle")
 
 
 def test_charts_are_bounded_and_keep_the_averages():
-    card, steps = charts.charts(sample_reports.record(seconds=9000))
-    assert len(card.left) <= charts.MOST_POINTS >= len(steps.left)
+    card, steps = charts.build_charts(sample_reports.record(seconds=9000))
+    assert len(card.left) <= charts.MAX_BINS
+    assert len(steps.left) <= charts.MAX_BINS
     assert (card.time_unit, card.right[-1], steps.unit) == ("h", 2.5, "ms")
     assert [set(series.values) for series in card.series] == [{25}, {25}]
     assert {s.name: s.values[0] / 1000 for s in steps.series if s.values[0]} == pytest.approx(sample_reports.STEP)
@@ -155,7 +156,7 @@ def test_charts_are_bounded_and_keep_the_averages():
 def test_unknown_utilization_is_not_drawn_as_zero():
     record = sample_reports.record()
     record = replace(record, readings=tuple(replace(reading, utilization=None) for reading in record.readings))
-    card = charts.charts(record)[0]
+    card = charts.build_charts(record)[0]
     assert [series.shape for series in card.series] == ["dashes"] and "not reported" in card.note
 
 
@@ -164,13 +165,13 @@ def test_an_estimate_stands_in_for_utilization_and_is_marked(readings):
     record = sample_reports.record(utilization_estimated=True)
     spans = tuple(replace(span, busy={"backward": 0.15}) for span in record.spans)
     unknown = tuple(replace(reading, utilization=None) for reading in record.readings[:readings])
-    busy = charts.charts(replace(record, spans=spans, readings=unknown))[0].series[0]
+    busy = charts.build_charts(replace(record, spans=spans, readings=unknown))[0].series[0]
     assert (busy.name, busy.values) == ("busy, estimated", [15] * 20)
 
 
 def test_steps_that_were_not_timed_take_their_neighbours_phases():
     spans = [Span("training", n, 1.0, 10, 10, {"data": 1.0} if n == 1 else {}) for n in range(3)]
-    steps = charts.charts(sample_reports.record(spans=tuple(spans)))[1]
+    steps = charts.build_charts(sample_reports.record(spans=tuple(spans)))[1]
     assert {series.name: series.values for series in steps.series if any(series.values)} == {"data": [100]}
 
 
@@ -181,6 +182,6 @@ def test_the_feed_cannot_be_closed_by_its_data():
 
 def test_lines_are_shown_among_their_neighbours():
     source = "\nfor x in loader:\n    loss = f(x)\n    loss.backward()\n    step()\n\nprint()"
-    lines = details.folds(sample_reports.report(), {"Cell 5": source})[0].tables[1]
+    lines = build_sections(sample_reports.report(), {"Cell 5": source})[0].tables[1]
     assert [(line, str(time)) for line, time, _ in lines.rows] == [("2", ""), ("3", ""), ("4", "3 s · 15 %"), ("5", "")]
     assert lines.rows[2][2] == "    loss.backward()"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-from nbgpudiag.present.table import Bar, Code, Facts, Row, Table
+from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
 from nbgpudiag.record.model import Loader, Record, Storage
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import duration, number, percent, size
@@ -51,7 +51,7 @@ def _rank_activities(record: Record, *, in_workers: bool) -> list[Row]:
 
 
 def _loader_table(loader: Loader) -> Table:
-    facts: Facts = {"Settings": _describe_settings(loader)}
+    facts: NamedValues = {"Settings": _describe_settings(loader)}
     if loader.used_at:
         facts["Read at"] = str(loader.used_at)
     facts["Batches"] = _describe_batches(loader)
@@ -96,7 +96,7 @@ def _describe_batch_time(loader: Loader) -> str | None:
 
 
 def _storage_table(storage: Storage) -> Table:
-    facts: Facts = {"Folder": Code(storage.folder)}
+    facts: NamedValues = {"Folder": Code(storage.folder)}
     if storage.mount:
         facts["Mount"] = Code(storage.mount)
     if storage.kind:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from nbgpudiag.present.summary import describe_software
-from nbgpudiag.present.table import Code, Facts, Row, Table
+from nbgpudiag.present.table import Code, NamedValues, Row, Table
 from nbgpudiag.record.model import Gpu, Machine, Model, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import UNKNOWN, counted, duration, number, size
@@ -49,7 +49,7 @@ def _describe_peak(values: Iterable[float | None], unit: str) -> str:
 
 def _host_table(record: Record) -> Table:
     machine = record.machine
-    facts: Facts = {
+    facts: NamedValues = {
         "Model": _describe_model(record.model),
         "CPU cores": _describe_cores(machine),
     }

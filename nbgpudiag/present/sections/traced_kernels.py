@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nbgpudiag.diagnose.kernels import mixed_precision
 from nbgpudiag.present.phases import MEANINGS
-from nbgpudiag.present.table import Bar, Code, Facts, Row, Table
+from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
 from nbgpudiag.record.kernels import Copies, Gap, Kernels
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import UNKNOWN, counted, duration, number, percent, size
@@ -63,7 +63,7 @@ def _operators_table(kernels: Kernels) -> Table:
 
 def _overview_table(kernels: Kernels) -> Table:
     launches = _per_step(kernels.count or 0, kernels)
-    facts: Facts = {
+    facts: NamedValues = {
         "A kernel ran": _time_bar(kernels.busy_s or 0.0, kernels.window_s),
         f"Kernels {_name_period(kernels)}": number(launches),
         "Median kernel": duration(kernels.median_s),

@@ -15,8 +15,8 @@ from nbgpudiag.runtime import passive
 _READS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 _GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _WRITES = ("STORE_NAME", "DELETE_NAME")  # of the notebook's variables only outside a class body
-_RUNS_CODE = ("time", "timeit", "prun", "capture")  # magics whose argument is Python
-_UNRELATED = ("IPython", "ipykernel", "logging", "nbgpudiag")  # their objects lead to everything in the process
+_MAGICS_THAT_RUN_CODE = ("time", "timeit", "prun", "capture")
+_SKIPPED_PACKAGES = ("IPython", "ipykernel", "logging", "nbgpudiag")  # their objects lead to everything in the process
 MAX_OBJECTS = 10_000  # nearest first; this many take some 50 ms
 MAX_ITEMS = 64  # of a container: a list of callbacks or transforms is short, and one of data holds no code
 
@@ -24,7 +24,8 @@ MAX_ITEMS = 64  # of a container: a list of callbacks or transforms is short, an
 def used_by(source: str, namespace: dict[str, Any]) -> set[str]:
     """The names that `source`, a cell after IPython's transformers, may read or assign. None of it is run."""
     used = _names_in_source(source)
-    pending = deque(namespace[name] for name in used if name in namespace)
+    notebook_module = namespace.get("__name__")
+    pending = deque(_look_up(used, namespace))
     seen: dict[int, object] = {id(namespace): namespace}  # holds each value, so that its id is not given to another
     while pending and len(seen) < MAX_OBJECTS:
         value = pending.popleft()
@@ -32,11 +33,15 @@ def used_by(source: str, namespace: dict[str, Any]) -> set[str]:
             continue
         seen[id(value)] = value
         if type(value) is FunctionType and value.__globals__ is namespace:
-            names = _global_names(value.__code__) - used
-            used.update(names)
-            pending.extendleft(namespace[name] for name in names if name in namespace)
-        pending.extend(_parts(value, namespace.get("__name__")))
+            new_names = _global_names(value.__code__) - used
+            used.update(new_names)
+            pending.extendleft(_look_up(new_names, namespace))
+        pending.extend(_reachable_from(value, notebook_module))
     return used
+
+
+def _look_up(names: set[str], namespace: dict[str, Any]) -> list[object]:
+    return [namespace[name] for name in names if name in namespace]
 
 
 def _names_in_source(source: str) -> set[str]:
@@ -46,35 +51,41 @@ def _names_in_source(source: str) -> set[str]:
     except SyntaxError:  # such as a magic's options
         return set()
     names = _global_names(code)
-    names.update(op.argval for op in dis.get_instructions(code) if op.opname in _WRITES)
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(magic), *texts]):
-                for text in texts:
-                    if magic in _RUNS_CODE and isinstance(text, ast.Constant):
-                        names.update(_names_in_source(str(text.value)))
+    names.update(_operands(code, _WRITES))
+    for inner_source in _code_given_to_magics(tree):
+        names.update(_names_in_source(inner_source))
     return names
 
 
+def _code_given_to_magics(tree: ast.AST) -> Iterator[str]:
+    """The line and the body of each magic, such as `%time`, that runs them as Python."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(magic), *arguments]):
+                for argument in arguments:
+                    if magic in _MAGICS_THAT_RUN_CODE and isinstance(argument, ast.Constant):
+                        yield str(argument.value)
+
+
+def _operands(code: CodeType, operations: tuple[str, ...]) -> set[str]:
+    instructions = dis.get_instructions(code)
+    return {instruction.argval for instruction in instructions if instruction.opname in operations}
+
+
 def _global_names(code: CodeType) -> set[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in _READS + _GLOBAL_WRITES}
+    """The global names that `code` and the functions and classes inside it read or assign."""
+    names = _operands(code, _READS + _GLOBAL_WRITES)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names.update(_global_names(constant))
     return names
 
 
-def _parts(value: Any, notebook_module: object) -> Iterator[object]:
-    """What may run when `value` is used."""
+def _reachable_from(value: Any, notebook_module: object) -> Iterator[object]:
+    """The objects whose code may run when `value` is used. Finding them runs none of the user's code."""
     kind = type(value)
     if kind is FunctionType:
-        yield from vars(value).values()  # a decorator's `__wrapped__`
-        yield value.__defaults__
-        for cell in value.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:  # not yet assigned
-                continue
+        yield from _held_by_function(value)
     elif kind is MethodType:
         yield from (value.__func__, value.__self__)
     elif kind is staticmethod or kind is classmethod:
@@ -89,6 +100,16 @@ def _parts(value: Any, notebook_module: object) -> Iterator[object]:
                 yield from vars(base).values()
     elif issubclass(kind, dict | list | tuple):
         yield from passive.items(value, MAX_ITEMS)
-    elif kind.__module__ != "builtins" and not str(kind.__module__).startswith(_UNRELATED):
+    elif kind.__module__ != "builtins" and not str(kind.__module__).startswith(_SKIPPED_PACKAGES):
         yield kind
         yield from passive.attributes(value).values()
+
+
+def _held_by_function(function: FunctionType) -> Iterator[object]:
+    yield from vars(function).values()  # a decorator's `__wrapped__`
+    yield function.__defaults__
+    for closure_cell in function.__closure__ or ():
+        try:
+            yield closure_cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue

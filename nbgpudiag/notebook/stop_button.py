@@ -1,0 +1,63 @@
+"""The panel's Stop button, which must work while the kernel is busy with a cell or a rerun."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nbgpudiag.notebook import ipykernel_link
+from nbgpudiag.notebook.panel_outputs import PanelOutputs
+from nbgpudiag.notebook.quiet import unsilenced
+
+
+class StopButton:
+    """Between `arm` and `disarm`, a click sets `pressed` and calls `on_press`, on any thread."""
+
+    def __init__(self, kernel: Any, outputs: PanelOutputs, on_press: Callable[[], None]) -> None:
+        self.pressed = False
+        self._kernel = kernel
+        self._outputs = outputs
+        self._on_press = on_press
+        self._listener: ipykernel_link.ClickListener | None = None
+
+    @property
+    def is_armed(self) -> bool:
+        return self._listener is not None
+
+    def arm(self, *, running: bool = False, rerunning: bool = False) -> None:
+        """Show the button, for the cell or for a rerun, and listen for a click. Does nothing without widgets."""
+        view = self._outputs.view
+        if not view:
+            return
+        self._listener = ipykernel_link.ClickListener(self._kernel, view.stop_id, self._press)
+        if self._listener.works:
+            view.place_stop(running=running, rerunning=rerunning)
+        else:
+            view.show_message("To stop, interrupt the kernel.")
+
+    def disarm(self) -> None:
+        """Stop listening, and hide the button."""
+        if self._listener:
+            self._listener.close()
+        self._listener = None
+        if view := self._outputs.view:
+            view.place_stop()
+
+    def poll(self) -> None:
+        """Look for a click, on a kernel that does not read its messages while it is busy."""
+        if listener := self._listener:
+            listener.poll()
+
+    def poll_if_main_thread(self, *_: object) -> None:
+        """`poll`, as a recorder's `on_step` callback."""
+        if threading.current_thread() is threading.main_thread():
+            self.poll()
+
+    def _press(self) -> None:
+        self.pressed = True
+        self._on_press()
+        with unsilenced(), suppress(Exception):
+            if view := self._outputs.view:
+                view.show_stopping()
