@@ -26,3 +26,6 @@ class Start(CellStart):
     def __exit__(self, *_: object) -> None:
         self._patches.undo()
         super().__exit__()
+
+
+Cell = RerunnableCell  # the name under which this type was released
