@@ -16,7 +16,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from nbgpudiag.measure.data.loaders import core_dataset, length_of
+from nbgpudiag.measure.data.datasets import core_dataset
+from nbgpudiag.measure.data.lengths import length_of
 from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime.passive import attribute

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from nbgpudiag.measure.data.loaders import core_dataset
+from nbgpudiag.measure.data.datasets import core_dataset
 from nbgpudiag.runtime.passive import attribute, attributes, is_a, items
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.user_objects import is_users

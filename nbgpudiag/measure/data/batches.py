@@ -1,4 +1,4 @@
-"""Looking into batches of any shape."""
+"""The tensors, sample count and size of a batch of any structure, found without running the user's code."""
 
 from __future__ import annotations
 
@@ -10,12 +10,19 @@ import torch
 
 from nbgpudiag.runtime import passive, user_code
 
-MAX_DEPTH, MAX_WIDTH = 4, 64
-without_subclass_code = torch._C.DisableTorchFunction  # within it, no `__torch_function__` of the user's runs
+# How far to look into nested containers. The limits bound the cost for a batch of many Python objects, and end a
+# cycle. In return, tensors that lie beyond them are missed.
+MAX_DEPTH = 4
+MAX_WIDTH = 64
+
+UNKNOWN_SIZE = -1  # in place of a batch's sample count
+
+# A context manager within which no `__torch_function__` of the user's runs.
+without_subclass_code = torch._C.DisableTorchFunction
 
 
 def leaves(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """What nested lists, tuples, mappings and dataclasses hold."""
+    """Yield the values inside nested lists, tuples, dicts and dataclasses. Any other value is its own leaf."""
     parts = None if depth > MAX_DEPTH else _parts(batch)
     if parts is None:
         yield batch
@@ -24,7 +31,43 @@ def leaves(batch: Any, depth: int = 0) -> Iterator[Any]:
         yield from leaves(part, depth + 1)
 
 
+def tensors(batch: Any) -> Iterator[torch.Tensor]:
+    """Yield the leaves that are tensors."""
+    for leaf in leaves(batch):
+        if passive.is_a(leaf, torch.Tensor):
+            yield leaf
+
+
+def sample_count(batch: Any, batch_size: int | None = None) -> int:
+    """Count a batch's samples, as the first dimension of its first array. `batch_size` is the loader's, if known.
+
+    Without an array or a `batch_size`, the result is `UNKNOWN_SIZE`.
+    """
+    for leaf in leaves(batch):
+        shape = _shape(leaf)
+        if not shape:
+            continue
+        if batch_size is not None and batch_size in shape[:2] and shape[0] > batch_size:
+            return batch_size  # the samples are on the second dimension, as in time-first sequences
+        return int(shape[0])
+    if not batch_size:
+        return UNKNOWN_SIZE
+    if passive.is_a(batch, list):
+        return min(batch_size, list.__len__(batch))
+    return batch_size
+
+
+def size_bytes(batch: Any) -> int:
+    """Add up the sizes of a batch's tensors."""
+    total = 0
+    with without_subclass_code():
+        for tensor in tensors(batch):
+            total += torch.Tensor.numel(tensor) * torch.Tensor.element_size(tensor)
+    return total
+
+
 def _parts(batch: Any) -> list[Any] | None:
+    """What a container holds, or None for a leaf."""
     kind = type(batch)
     if issubclass(kind, torch.Tensor):
         return None
@@ -32,38 +75,23 @@ def _parts(batch: Any) -> list[Any] | None:
         return passive.items(batch, MAX_WIDTH)
     if UserDict in kind.__mro__:
         return _parts(passive.attribute(batch, "data"))
-    if fields := passive.class_attribute(kind, "__dataclass_fields__"):
-        return [passive.attribute(batch, name) for name in fields]
+    field_names = passive.class_attribute(kind, "__dataclass_fields__")
+    if field_names:
+        return [passive.attribute(batch, name) for name in field_names]
     return None
 
 
-def tensors(batch: Any) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in leaves(batch) if passive.is_a(leaf, torch.Tensor))
-
-
 def _shape(leaf: Any) -> tuple[int, ...] | None:
-    if type(leaf) is torch.Tensor:
+    """The shape of a tensor or an array. None for a nested tensor, which has none, and for anything else."""
+    kind = type(leaf)
+    if kind is torch.Tensor:
         return None if leaf.is_nested else leaf.shape
     if passive.is_a(leaf, torch.Tensor):
         with without_subclass_code():
-            return None if passive.attribute(leaf, "is_nested") else passive.attribute(leaf, "shape")
+            is_nested = passive.attribute(leaf, "is_nested")
+            return None if is_nested else passive.attribute(leaf, "shape")
     shape = passive.attribute(leaf, "shape")
-    defined = passive.class_attribute(type(leaf), "shape")
-    if type(defined) is property and not any(map(user_code.is_users_class, type(leaf).__mro__)):
-        shape = getattr(leaf, "shape", None)  # such as a data frame's
+    is_computed = type(passive.class_attribute(kind, "shape")) is property
+    if is_computed and not any(map(user_code.is_users_class, kind.__mro__)):
+        shape = getattr(leaf, "shape", None)  # a library's property, such as a data frame's, is safe to call
     return shape if passive.is_a(shape, tuple) else None
-
-
-def sample_count(batch: Any, usual: int | None = None) -> int:
-    """The first dimension of the first array, or -1. `usual` wins if it is the second, as in time-first batches."""
-    for leaf in leaves(batch):
-        if shape := _shape(leaf):
-            return usual if usual is not None and usual in shape[:2] and shape[0] > usual else int(shape[0])
-    if usual and passive.is_a(batch, list):
-        return min(usual, list.__len__(batch))
-    return usual or -1
-
-
-def size_bytes(batch: Any) -> int:
-    with without_subclass_code():
-        return sum(torch.Tensor.numel(tensor) * torch.Tensor.element_size(tensor) for tensor in tensors(batch))

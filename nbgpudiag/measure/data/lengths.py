@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
@@ -17,60 +17,78 @@ from nbgpudiag.runtime.passive import attribute, class_attribute, is_a
 
 MAX_SEEN = 256  # far more data sets and samplers than are in use at a time
 _CONTAINERS = (list, tuple, range, dict, torch.Tensor)
-_NUMBERED = ("WeightedRandomSampler.__len__", "DistributedSampler.__len__")
+_STOCK_PACKAGES = ("torch.utils.data.", "torchdata.")
 
 
-class Lengths:
+class _SeenLength(NamedTuple):
+    """The length of an object, and what tells that object from a later one with the same id."""
+
+    length: int
+    kind: type
+    reference: weakref.ref[Any] | None
+
+    def belongs_to(self, sized: object) -> bool:
+        """Whether this is the length of `sized`. Without a weak reference, the type is the only check."""
+        if self.kind is not type(sized):
+            return False
+        return self.reference is None or self.reference() is sized
+
+
+class LengthFinder:
+    """Finds the lengths of samplers and data sets, from their stored attributes and from calls that others made."""
+
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[weakref.ref[Any] | None, type, int]] = {}
+        self._seen: dict[int, _SeenLength] = {}  # by the object's id, oldest first
 
     def remember(self, sized: object, length: int) -> None:
-        """Someone else has measured this data set or sampler."""
-        if _is_container(sized):
+        """Keep the result of someone else's call of `len` on a data set or sampler."""
+        if _is_plain_container(sized):
             return
-        reference = None  # tells the object from a later one with the same id
-        if type(sized).__weakrefoffset__ and not is_a(sized, torch.Tensor) and not _is_array(sized):
-            reference = weakref.ref(sized)
-        self._seen.pop(id(sized), None)
-        self._seen[id(sized)] = reference, type(sized), length
+        reference = weakref.ref(sized) if _allows_weak_reference(sized) else None
+        self._seen.pop(id(sized), None)  # so that it counts as the newest
+        self._seen[id(sized)] = _SeenLength(length, type(sized), reference)
         if len(self._seen) > MAX_SEEN:
-            del self._seen[next(iter(self._seen))]
+            oldest_id = next(iter(self._seen))
+            del self._seen[oldest_id]
 
-    def of(self, sized: Any) -> int | None:
-        """What `len(sized)` would return, or None if only the user's code could tell."""
-        if _is_container(sized):
+    def find(self, sized: Any) -> int | None:
+        """Return what `len(sized)` would, or None if only the user's code could tell."""
+        if _is_plain_container(sized):
             return len(sized)
-        length = self._of_stock(sized)
-        if length is None and id(sized) in self._seen:
-            reference, kind, seen = self._seen[id(sized)]
-            if kind is type(sized) and (reference is None or reference() is sized):
-                return seen
-        return length
+        length = self._compute_stock_length(sized)
+        if length is not None:
+            return length
+        seen = self._seen.get(id(sized))
+        if seen is not None and seen.belongs_to(sized):
+            return seen.length
+        return None
 
-    def _of_stock(self, sized: Any) -> int | None:
+    def _compute_stock_length(self, sized: Any) -> int | None:
+        """Do what the object's `__len__` would, if that method is one of PyTorch's own."""
         method = class_attribute(type(sized), "__len__")
-        if not str(attribute(method, "__module__")).startswith(("torch.utils.data.", "torchdata.")):
+        module_name = str(attribute(method, "__module__"))
+        if not module_name.startswith(_STOCK_PACKAGES):
             return None
-        name = attribute(method, "__qualname__")
-        if name == "BatchSampler.__len__":
-            return self._batches(sized)
-        if name == "SequentialSampler.__len__":
-            return self.of(attribute(sized, "data_source"))
-        if name == "RandomSampler.__len__":
-            return _number(sized, "_num_samples") or self.of(attribute(sized, "data_source"))
-        if name in ("SubsetRandomSampler.__len__", "Subset.__len__"):
-            return self.of(attribute(sized, "indices"))
-        if name in _NUMBERED:
-            return _number(sized, "num_samples")
+        match attribute(method, "__qualname__"):
+            case "BatchSampler.__len__":
+                return self._count_batches(sized)
+            case "SequentialSampler.__len__":
+                return self.find(attribute(sized, "data_source"))
+            case "RandomSampler.__len__":
+                return _int_attribute(sized, "_num_samples") or self.find(attribute(sized, "data_source"))
+            case "SubsetRandomSampler.__len__" | "Subset.__len__":
+                return self.find(attribute(sized, "indices"))
+            case "WeightedRandomSampler.__len__" | "DistributedSampler.__len__":
+                return _int_attribute(sized, "num_samples")
         if type(sized) is data.TensorDataset:
-            return self.of(sized.tensors[0])
+            return self.find(sized.tensors[0])
         if type(sized) is data.ConcatDataset:
             return sized.cumulative_sizes[-1]
         return None
 
-    def _batches(self, batch_sampler: object) -> int | None:
-        rows = self.of(attribute(batch_sampler, "sampler"))
-        batch_size = _number(batch_sampler, "batch_size")
+    def _count_batches(self, batch_sampler: object) -> int | None:
+        rows = self.find(attribute(batch_sampler, "sampler"))
+        batch_size = _int_attribute(batch_sampler, "batch_size")
         if rows is None or not batch_size:
             return None
         if attribute(batch_sampler, "drop_last") is True:
@@ -78,14 +96,34 @@ class Lengths:
         return math.ceil(rows / batch_size)
 
 
-def _number(owner: object, name: str) -> int | None:
+def length_of(sized: Any) -> int | None:
+    """Return `len(sized)`, or None if it has none. For reruns only: measuring must not call the user's `__len__`."""
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _int_attribute(owner: object, name: str) -> int | None:
     value = attribute(owner, name)
     return value if type(value) is int else None
 
 
+def _allows_weak_reference(value: object) -> bool:
+    if not type(value).__weakrefoffset__:
+        return False
+    # `torch.utils.swap_tensors` and `ndarray.resize` refuse an object that has a weak reference.
+    return not is_a(value, torch.Tensor) and not _is_array(value)
+
+
 def _is_array(value: object) -> bool:
-    return any(base.__module__ == "numpy" and base.__name__ == "ndarray" for base in type(value).__mro__)
+    bases = type(value).__mro__
+    return any(base.__module__ == "numpy" and base.__name__ == "ndarray" for base in bases)
 
 
-def _is_container(value: object) -> bool:
-    return type(value) in _CONTAINERS or (type(value).__module__ == "numpy" and _is_array(value))
+def _is_plain_container(value: object) -> bool:
+    """Whether `len(value)` is sure to run none of the user's code."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return True
+    return kind.__module__ == "numpy" and _is_array(value)

@@ -1,51 +1,82 @@
-"""Computing, queueing for a core, or waiting: how a thread spent a stretch of time."""
+"""How a thread spends its time: on a core, queued for a core, or waiting. Read from Linux's /proc where it exists."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 from time import perf_counter, thread_time
+from typing import NamedTuple
 
 from nbgpudiag.record.model import ThreadTime
 
+_SCHEDSTAT_BYTES = 128  # room for the file's three 64-bit numbers
+_MAJOR_FAULTS_FIELD = 9  # in /proc/*/stat, counted from the field after the command's name
+_PAGE_BYTES = 4096  # the least that a major fault reads
 
-def scheduled(task: str = "thread-self") -> tuple[float, float] | None:
-    """Seconds that a task under /proc has run, and has been ready to run with no core free."""
+
+class SchedulerTime(NamedTuple):
+    """The scheduler's totals for one task since it started."""
+
+    running_s: float
+    queued_s: float  # ready to run, with no core free
+
+
+def scheduled(task: str = "thread-self") -> SchedulerTime | None:
+    """Read the totals of the task whose folder under /proc is `task`, or None if the system does not give them."""
     try:
         file = os.open(f"/proc/{task}/schedstat", os.O_RDONLY)
         try:
-            running, queued = os.read(file, 128).split()[:2]
+            running_ns, queued_ns, *_ = os.read(file, _SCHEDSTAT_BYTES).split()
         finally:
             os.close(file)
     except (OSError, ValueError):
         return None
-    return int(running) / 1e9, int(queued) / 1e9
+    return SchedulerTime(int(running_ns) / 1e9, int(queued_ns) / 1e9)
 
 
 def bytes_read() -> int:
     """What the calling thread has read so far, by system calls or by faults on mapped files; 0 if unknown."""
     try:
-        faults = int(Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[9])
-        return int(Path("/proc/thread-self/io").read_bytes().split()[1]) + 4096 * faults
+        stat = Path("/proc/thread-self/stat").read_bytes()
+        _, _, after_name = stat.rpartition(b")")  # the command's name is in brackets, and may hold spaces
+        major_faults = int(after_name.split()[_MAJOR_FAULTS_FIELD])
+        io_words = Path("/proc/thread-self/io").read_bytes().split()
+        by_calls = int(io_words[1])  # the file begins with "rchar: BYTES"
     except (OSError, ValueError, IndexError):
         return 0
+    return by_calls + _PAGE_BYTES * major_faults
 
 
-def add_efforts(first: ThreadTime | None, second: ThreadTime) -> ThreadTime:
-    if first is None:
-        return second
-    queued_s = None if first.queued_s is None or second.queued_s is None else first.queued_s + second.queued_s
+def add_thread_times(total: ThreadTime | None, more: ThreadTime) -> ThreadTime:
+    """Add `more` to `total`, which is None at first. The time queued is unknown if it is unknown in either."""
+    if total is None:
+        return more
+    queued_s = None
+    if total.queued_s is not None and more.queued_s is not None:
+        queued_s = total.queued_s + more.queued_s
     return ThreadTime(
-        first.seconds + second.seconds, first.cpu_s + second.cpu_s, queued_s, first.batches + second.batches
+        seconds=total.seconds + more.seconds,
+        cpu_s=total.cpu_s + more.cpu_s,
+        queued_s=queued_s,
+        batches=total.batches + more.batches,
     )
 
 
-class Stopwatch:
-    """Times the making of one batch on the calling thread."""
+class ThreadStopwatch:
+    """Measures how the thread that makes it spends its time from then on."""
 
     def __init__(self) -> None:
-        self._scheduled, self._cpu, self._start = scheduled(), thread_time(), perf_counter()
+        # Asking the scheduler is slow, so it happens outside the interval that the two clocks measure.
+        self._scheduled = scheduled()
+        self._cpu_s = thread_time()
+        self._started_at = perf_counter()
 
     def read(self) -> ThreadTime:
-        seconds, cpu_s, now = perf_counter() - self._start, thread_time() - self._cpu, scheduled()
-        return ThreadTime(seconds, cpu_s, now[1] - self._scheduled[1] if now and self._scheduled else None, 1)
+        """Return the time so far, counted as one batch. Call it on the thread that made the stopwatch."""
+        seconds = perf_counter() - self._started_at
+        cpu_s = thread_time() - self._cpu_s
+        now = scheduled()
+        queued_s = None
+        if now and self._scheduled:
+            queued_s = now.queued_s - self._scheduled.queued_s
+        return ThreadTime(seconds, cpu_s, queued_s, batches=1)

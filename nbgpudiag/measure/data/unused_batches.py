@@ -1,8 +1,9 @@
-"""Whether the batches ever reach the loss.
+"""Finding out whether a loader's batches ever reach the loss.
 
-For a few steps a torch function mode follows each batch through the operations that read it. In a sound loop it is
-gone again before the model runs. Whatever it cannot follow counts as use. That includes any tensor that appears or
-changes out of its sight, as through `Variable(x)`, a scripted function, or indexing in PyTorch 2.3.
+For a few steps, a torch function mode follows each batch through the operations that read it. In a sound loop the
+mode is removed again before the model runs. Whatever the mode cannot follow counts as use. That includes any tensor
+that appears or changes without passing through it, as by `Variable(x)`, a scripted function, or indexing in
+PyTorch 2.3.
 """
 
 from __future__ import annotations
@@ -18,98 +19,149 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbgpudiag.measure.data import batches
 from nbgpudiag.runtime import guard, module_tree, user_code
 
-STEPS = 3
+# The training steps that must ignore their batch before the loader counts as unused. More steps would be surer, but
+# the mode slows every operation meanwhile.
+STEPS_FOR_VERDICT = 3
+# Functions that return no tensor and reveal none of a tensor's values. `__get__` reads an attribute such as `shape`.
 _METADATA = frozenset({"__get__", "size", "dim", "numel", "__len__", "element_size", "is_pinned", "is_floating_point"})
 
 
 class UnusedBatchTracker(TorchFunctionMode):
-    def __init__(self, fetching: Callable[[], bool]) -> None:
+    """Follows batches until one may have been used, or `unused` is proved. `is_fetching` tells when a loader runs."""
+
+    def __init__(self, is_fetching: Callable[[], bool]) -> None:
         super().__init__()
-        self._fetching = fetching
-        self._derived: Any = WeakIdKeyDictionary()
-        self._versions: Any = WeakIdKeyDictionary()  # of all tensors that were seen
-        self.clean_steps = self._followed = 0
-        self.unused = self._pushed = False
-        # Compiled code would be compiled again for the mode.
-        self.done = any(map(guard.is_compiled, user_code.variables_in_use(sys._getframe()).values()))
-
-    def follow(self, batch: Any) -> None:
-        """Called at a fetch, when no batch is waiting to be used."""
-        leaves = list(batches.leaves(batch))
-        self._followed += 1
-        if self.clean_steps >= STEPS:
-            self.unused = True
-        if self.unused or not all(type(leaf) is torch.Tensor for leaf in leaves):
-            self.finish()
-        elif not self.done and (self._pushed or not _get_current_function_mode_stack()):
-            self._derived.update((leaf, True) for leaf in leaves)
-            if not self._pushed:
-                self._pushed = True
-                _push_mode(self)
-
-    def _reads(self, values: Any) -> bool:
-        return any(tensor in self._derived for tensor in batches.tensors(values))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.done or self._fetching():
-            return func(*args, **(kwargs or {}))
-        inputs = list(batches.tensors((args, kwargs)))
-        if self._followed > 1:  # in the first step all are new
-            self.done = any(t not in self._derived and self._versions.get(t) != _version(t) for t in inputs)
-        result = func(*args, **(kwargs or {}))
-        if self.done:
-            return result
-        outputs = list(batches.tensors(result))
-        self._versions.update((tensor, _version(tensor)) for tensor in inputs + outputs)
-        if any(tensor in self._derived for tensor in inputs):
-            changed = any(output is args[0] and output not in self._derived for output in outputs if args)
-            if changed or not (outputs or getattr(func, "__name__", "") in _METADATA):
-                self.done = True  # its values went somewhere that cannot be followed
-            self._derived.update((output, True) for output in outputs)
-        return result
-
-    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
-        # A mode turns attention's inference fast path off, and cannot see into TorchScript or compiled code.
-        if (
-            self.done
-            or self._reads(inputs)
-            or guard.is_compiled(module)
-            or any(map(_opaque, module_tree.submodules(module)))
-        ):
-            self.finish()
-
-    def before_backward(self, losses: Any) -> None:
-        if self._reads(losses):
-            self.finish()
-
-    def after_step(self, trained: bool) -> None:
-        self.clean_steps += self._pushed and trained and not self.done
-
-    def finish(self) -> None:
-        """Safe to repeat: the mode is off the stack while one of its own calls, such as `backward`, runs."""
-        self.done = True
-        self._derived.clear()  # `torch.utils.swap_tensors` refuses a tensor that has a weak reference
-        self._versions.clear()
-        if self._pushed and self in (modes := _get_current_function_mode_stack()):
-            for _ in modes:
-                _pop_mode()
-            for mode in modes:
-                if mode is not self:
-                    _push_mode(mode)
-            self._pushed = False
+        self.unused = False
+        self._is_fetching = is_fetching
+        self._derived: Any = WeakIdKeyDictionary()  # as a set: the batches' tensors, and all computed from them
+        self._versions: Any = WeakIdKeyDictionary()  # of every tensor that has passed through the mode
+        self._batches_followed = 0
+        self._steps_without_use = 0
+        self._installed = False  # on PyTorch's stack of modes
+        # Compiled code would be compiled again for the mode, so a loop that has any is not followed.
+        variables = user_code.variables_in_use(sys._getframe())
+        self._done = any(map(guard.is_compiled, variables.values()))
 
     @property
     def gone(self) -> bool:
-        return self.done and not self._pushed
+        """Whether the tracker has finished and left the stack of modes, so that `unused` is final."""
+        return self._done and not self._installed
+
+    def follow(self, batch: Any) -> None:
+        """Start to follow a batch that has just been fetched. No earlier batch may be waiting to be used."""
+        leaves = list(batches.leaves(batch))
+        self._batches_followed += 1
+        if self._steps_without_use >= STEPS_FOR_VERDICT:
+            self.unused = True
+        all_plain_tensors = all(type(leaf) is torch.Tensor for leaf in leaves)
+        if self.unused or not all_plain_tensors:
+            self.finish()
+            return
+        if self._done:
+            return
+        if not self._installed and _get_current_function_mode_stack():
+            return  # the `with` block of another mode would pop this mode in place of its own
+        self._mark_derived(leaves)
+        if not self._installed:
+            self._installed = True
+            _push_mode(self)
+
+    def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
+        """Finish if the model gets the batch, or must not run under a mode."""
+        if self._done or self._any_derived(inputs) or _conflicts_with_mode(module):
+            self.finish()
+
+    def before_backward(self, losses: Any) -> None:
+        """Finish if the batch has reached the loss."""
+        if self._any_derived(losses):
+            self.finish()
+
+    def after_step(self, trained: bool) -> None:
+        """Count a step. `trained`: it had a backward pass."""
+        if trained and self._installed and not self._done:
+            self._steps_without_use += 1
+
+    def finish(self) -> None:
+        """Stop following, and leave the stack of modes if that is possible. Repeat the call until `gone`.
+
+        PyTorch takes a mode off the stack during a call that the mode handles, such as `backward`, and puts it back.
+        """
+        self._done = True
+        self._derived.clear()  # `torch.utils.swap_tensors` refuses a tensor that has a weak reference
+        self._versions.clear()
+        if not self._installed:
+            return
+        modes = _get_current_function_mode_stack()
+        if self not in modes:
+            return
+        for _ in modes:
+            _pop_mode()
+        for mode in modes:
+            if mode is not self:
+                _push_mode(mode)
+        self._installed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._done or self._is_fetching():
+            return func(*args, **kwargs)
+        inputs = list(batches.tensors((args, kwargs)))
+        if self._batches_followed > 1:  # in the first step, every tensor is new to the mode
+            self._done = any(map(self._changed_unseen, inputs))
+        result = func(*args, **kwargs)
+        if not self._done:
+            self._propagate(func, args, inputs, outputs=list(batches.tensors(result)))
+        return result
+
+    def _changed_unseen(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor was made or changed without passing through the mode, and so may hold a batch's values."""
+        if tensor in self._derived:
+            return False
+        return bool(self._versions.get(tensor) != _version(tensor))
+
+    def _propagate(self, func: Any, args: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """Note an operation's tensors, and mark its outputs as derived from a batch if an input is."""
+        for tensor in inputs + outputs:
+            self._versions[tensor] = _version(tensor)
+        if not any(tensor in self._derived for tensor in inputs):
+            return
+        if self._escapes(func, args, outputs):
+            self._done = True
+        self._mark_derived(outputs)
+
+    def _escapes(self, func: Any, args: Any, outputs: list[torch.Tensor]) -> bool:
+        """Whether an operation on a batch has put its values where they cannot be followed."""
+        if not outputs:  # such as into a Python number or a NumPy array
+            return getattr(func, "__name__", "") not in _METADATA
+        if not args:
+            return False
+        target = args[0]
+        in_place = any(output is target for output in outputs)
+        return in_place and target not in self._derived  # other tensors may share the target's memory
+
+    def _mark_derived(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._derived[tensor] = True
+
+    def _any_derived(self, values: Any) -> bool:
+        return any(tensor in self._derived for tensor in batches.tensors(values))
 
 
 def _version(tensor: torch.Tensor) -> int:
-    """Counts changes in place, except an optimizer's."""
+    """Count a tensor's changes in place, except an optimizer's changes to a parameter."""
     with batches.without_subclass_code():
-        return 0 if tensor.requires_grad or tensor.is_inference() else int(tensor._version)
+        if tensor.requires_grad or tensor.is_inference():  # an inference tensor has no counter
+            return 0
+        return int(tensor._version)
 
 
-def _opaque(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or (
-        isinstance(module, torch.nn.MultiheadAttention) and not module.training
-    )
+def _conflicts_with_mode(model: torch.nn.Module) -> bool:
+    """A mode cannot see into compiled code or TorchScript, and it turns off attention's fast path for inference."""
+    if guard.is_compiled(model):
+        return True
+    for module in module_tree.submodules(model):
+        if isinstance(module, torch.jit.ScriptModule):
+            return True
+        if isinstance(module, torch.nn.MultiheadAttention) and not module.training:
+            return True
+    return False

@@ -1,157 +1,195 @@
-"""Sampling inside DataLoader workers, under any start method. A failure here only ends the sampling."""
+"""The profiler that runs inside each DataLoader worker, under any start method. A failure here only ends profiling."""
 
 from __future__ import annotations
 
-import importlib
-import pickle
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from time import perf_counter, thread_time
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data._utils import fetch
-
-from nbgpudiag.measure.data.thread_time import Stopwatch
+from nbgpudiag.measure.data import loader_internals
+from nbgpudiag.measure.data.thread_time import ThreadStopwatch
+from nbgpudiag.measure.data.worker_reports import MAX_REPORT_SPOTS, WorkerReport, send_report
 from nbgpudiag.measure.sampling import activity, timer
 from nbgpudiag.measure.sampling.data_files import FileFinder
 from nbgpudiag.measure.sampling.sampler import Sampler, Spot, Tally
 from nbgpudiag.record.model import ThreadTime
+from nbgpudiag.record.vocabulary import Activity
 from nbgpudiag.runtime import user_code
 from nbgpudiag.runtime.guard import guarded
 from nbgpudiag.runtime.patches import Patches
 
-MAX_MESSAGE = 1 << 16
-REST_AFTER_S = 0.25  # idle for this long, a worker reports and stops its timer
-
-
-class Message(NamedTuple):
-    """What one worker did since its last message."""
-
-    token: int
-    alive_s: float
-    effort: ThreadTime | None
-    tally: Tally
-    paths: dict[str, int]
-    opens_per_batch: int | None
-
-
-class Inbox:
-    """A socket pair, which only this process's own children hold. Workers never wait on it."""
-
-    def __init__(self) -> None:
-        self._reader, self.writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._reader.setblocking(False)
-
-    def messages(self) -> Iterator[Message]:
-        with suppress(OSError):
-            while data := self._reader.recv(MAX_MESSAGE):
-                yield pickle.loads(data)
-
-    def close(self, forked: bool = False) -> None:
-        """Workers notice at their next message, and stop sampling."""
-        self._reader.close()
-        if not forked:
-            self.writer.close()
+# A worker that is idle for this long sends its report and stops its timer. A shorter time would do so between most
+# batches, and a longer one would keep waking persistent workers that have nothing to do.
+REST_AFTER_S = 0.25
+# The time between reports is a share of the worker's age, up to a limit. So a short-lived worker reports early, and a
+# long-lived one costs little and still keeps the live panel current.
+REPORT_INTERVAL_SHARE = 1 / 3
+MAX_REPORT_INTERVAL_S = 1.0
+# A fetch that was on a core for less than this share of its time has waited, perhaps for files. A higher share would
+# mistake more queueing for a core for such a wait.
+MIN_CPU_SHARE = 2 / 3
 
 
 class WorkerMain:
-    """Stands in for the `_worker_loop` of `module` while a loader starts its workers."""
+    """Stands in for a library's worker loop while a loader starts workers, and runs that loop under a profiler."""
 
-    def __init__(self, channel: socket.socket, token: int, origin: float, sample: bool, module: str) -> None:
-        self._channel, self._token, self._origin, self._sample = channel, token, origin, sample
-        self._module = module
-        self._loop = importlib.import_module(module)._worker_loop
+    def __init__(
+        self,
+        channel: socket.socket,
+        launch_id: int,
+        origin: float,
+        sample_stacks: bool,
+        worker_module: str,
+    ) -> None:
+        self._channel = channel
+        self._launch_id = launch_id
+        self._origin = origin
+        self._sample_stacks = sample_stacks
+        self._worker_module = worker_module
+        self._loop = loader_internals.worker_loop(worker_module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerMain, (self._channel, self._token, self._origin, self._sample, self._module)
+        # A spawned worker looks the loop up again: pickling it would fail while this object holds its name.
+        arguments = (self._channel, self._launch_id, self._origin, self._sample_stacks, self._worker_module)
+        return WorkerMain, arguments
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        watch = _Watch(self._channel, self._token, self._origin)
-        guarded(watch.start, watch.stop)(self._sample)
+        profiler = _WorkerProfiler(self._channel, self._launch_id, self._origin)
+        start = guarded(profiler.start, on_error=profiler.stop)
+        start(self._sample_stacks)
         try:
             self._loop(*args, **kwargs)
         finally:
-            guarded(watch.send, watch.stop)()
-            watch.stop()
+            send_last_report = guarded(profiler.report, on_error=profiler.stop)
+            send_last_report()
+            profiler.stop()
 
 
-class _Watch:
-    def __init__(self, channel: socket.socket, token: int, origin: float) -> None:
-        self._channel, self._token = channel, token
-        self._sampler, self._files, self._patches = Sampler(self._classify, self.stop), FileFinder(), Patches()
+class _WorkerProfiler:
+    """Times one worker's fetches, samples its stack during them, and sends reports of both."""
+
+    def __init__(self, channel: socket.socket, launch_id: int, origin: float) -> None:
+        self._channel = channel
+        self._launch_id = launch_id
+        self._sampler = Sampler(self._classify, self.stop)
         self._sampler.origin = origin
-        self._began: tuple[float, float] | None = None  # the batch under way, by the clock and in CPU time
-        self._seconds, self._cpu_s, self._batches = 0.0, 0.0, 0
-        self._since_sent = Stopwatch()  # asking the scheduler for every batch would cost 5 % of a quick one
-        self._waits = False
-        self._born = self._send_at = self._fetched_at = perf_counter()
+        self._files = FileFinder()
+        self._patches = Patches()
 
-    def start(self, sample: bool) -> None:
-        if sample and not timer.obstacle():
+        self._started_at = perf_counter()
+        self._report_due_at = self._started_at
+        self._fetch_began_at: float | None = None  # None between fetches
+        self._fetch_began_cpu_s = 0.0
+        self._fetch_ended_at = self._started_at
+        self._last_fetch_waited = False
+        self._reset_totals()
+
+    def start(self, sample_stacks: bool) -> None:
+        """Patch the fetchers. The sampler rests until the first fetch."""
+        if sample_stacks and not timer.obstacle():
             self._sampler.ticker.start()
         self._sampler.resting = True
-        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-            self._patches.set(fetcher, "fetch", self._watched(fetcher.fetch))
+        for fetcher in loader_internals.FETCHERS:
+            self._patches.set(fetcher, "fetch", self._wrap_fetch(fetcher.fetch))
 
-    def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        before, after = guarded(self._before, self.stop), guarded(self._after, self.stop)
+    def report(self) -> None:
+        """Send the totals since the last report. If the inbox is full, they go with the next one."""
+        now = perf_counter()
+        age_s = now - self._started_at
+        self._report_due_at = now + min(MAX_REPORT_INTERVAL_S, REPORT_INTERVAL_SHARE * age_s)
+        since_report = self._since_report.read()
+        report = WorkerReport(
+            launch_id=self._launch_id,
+            alive_s=since_report.seconds,
+            thread_time=self._fetching_time(since_report.queued_s),
+            tally=_largest_spots(self._sampler.tally),
+            paths=self._files.paths,
+            opens_per_batch=self._files.opens_per_batch,
+        )
+        if send_report(self._channel, report):
+            self._sampler.tally = {}
+            self._files.paths.clear()
+            self._reset_totals()
 
-        def watched(*args: Any) -> Any:
+    def stop(self, _error: Exception | None = None) -> None:
+        """End all profiling in this worker. It is also the error handler, since a worker has nowhere to report one."""
+        self._sampler.ticker.stop()
+        self._files.stop_counting()
+        self._patches.undo()
+
+    def _reset_totals(self) -> None:
+        self._batches = 0
+        self._fetch_s = 0.0
+        self._fetch_cpu_s = 0.0
+        # One stopwatch spans all the fetches: asking the scheduler for every batch would cost 5 % of a quick one.
+        self._since_report = ThreadStopwatch()
+
+    def _wrap_fetch(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        before = guarded(self._before_fetch, on_error=self.stop)
+        after = guarded(self._after_fetch, on_error=self.stop)
+
+        def timed_fetch(*args: Any) -> Any:
             before()
             try:
                 return original(*args)
             finally:
                 after()
 
-        return watched
+        return timed_fetch
 
-    def _before(self) -> None:
+    def _before_fetch(self) -> None:
         if self._sampler.resting:
             self._sampler.resume()
-        if self._waits:
+        if self._last_fetch_waited:
             self._files.count_opens()
-        self._began = perf_counter(), thread_time()
+        self._fetch_began_at = perf_counter()
+        self._fetch_began_cpu_s = thread_time()
 
-    def _after(self) -> None:
-        if self._waits:
+    def _after_fetch(self) -> None:
+        if self._last_fetch_waited:
             self._files.stop_counting()
-        if began := self._began:
-            cpu_s, now = thread_time() - began[1], perf_counter()
-            self._seconds += now - began[0]
-            self._cpu_s += cpu_s
-            self._batches += 1
-            self._began, self._fetched_at, self._waits = None, now, cpu_s < (now - began[0]) * 2 / 3
-            if now > self._send_at:
-                self.send()
+        if self._fetch_began_at is None:
+            return
+        cpu_s = thread_time() - self._fetch_began_cpu_s
+        now = perf_counter()
+        seconds = now - self._fetch_began_at
+        self._batches += 1
+        self._fetch_s += seconds
+        self._fetch_cpu_s += cpu_s
+        self._last_fetch_waited = cpu_s < MIN_CPU_SHARE * seconds
+        self._fetch_ended_at = now
+        self._fetch_began_at = None
+        if now > self._report_due_at:
+            self.report()
 
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot | None:
-        if not self._began:
-            if perf_counter() - self._fetched_at > REST_AFTER_S:
+        """Name what a sampled stack is doing, or return None for a stack outside any fetch."""
+        if self._fetch_began_at is None:
+            if perf_counter() - self._fetch_ended_at > REST_AFTER_S:
                 self._sampler.resting = True
-                self.send()
+                self.report()
             return None
         if waited:
             self._files.look_at(leaf)
-        user = user_code.user_frame(leaf)
-        doing = activity.loading(leaf, user)  # a forked worker's stack still holds the frames that started it
-        return None if doing == "start workers" else Spot(user_code.user_line(user), "data", doing, True)
+        user_frame = user_code.user_frame(leaf)
+        doing = activity.loading(leaf, user_frame)
+        if doing == Activity.START_WORKERS:  # a forked worker's stack still holds the frames that started it
+            return None
+        return Spot(user_code.user_line(user_frame), "data", doing, loading=True)
 
-    def send(self) -> None:
-        now, files = perf_counter(), self._files
-        largest = dict(sorted(self._sampler.tally.copy().items(), key=lambda item: -item[1].seconds)[:100])
-        alive, self._send_at = self._since_sent.read(), now + min(1.0, (now - self._born) / 3)
-        queued_s = alive.queued_s and min(alive.queued_s, max(0.0, self._seconds - self._cpu_s))
-        effort = ThreadTime(self._seconds, self._cpu_s, queued_s, self._batches) if self._batches else None
-        message = Message(self._token, alive.seconds, effort, largest, files.paths, files.opens_per_batch)
-        with suppress(BlockingIOError):  # the inbox is full, so this goes with the next message
-            self._channel.send(pickle.dumps(message), socket.MSG_DONTWAIT)
-            self._sampler.tally, self._since_sent = {}, Stopwatch()
-            self._seconds, self._cpu_s, self._batches = 0.0, 0.0, 0
-            files.paths.clear()
+    def _fetching_time(self, queued_s: float | None) -> ThreadTime | None:
+        """The time in fetches. `queued_s` covers the time between fetches too, so it is capped at what fits in them."""
+        if not self._batches:
+            return None
+        if queued_s is not None:
+            off_core_s = max(0.0, self._fetch_s - self._fetch_cpu_s)
+            queued_s = min(queued_s, off_core_s)
+        return ThreadTime(self._fetch_s, self._fetch_cpu_s, queued_s, self._batches)
 
-    def stop(self, _: Exception | None = None) -> None:
-        self._sampler.ticker.stop()
-        self._files.stop_counting()
-        self._patches.undo()
+
+def _largest_spots(tally: Tally) -> Tally:
+    tally = tally.copy()  # the sampler's signal handler may add a spot at any moment
+    spots = sorted(tally, key=lambda spot: tally[spot].seconds, reverse=True)
+    return {spot: tally[spot] for spot in spots[:MAX_REPORT_SPOTS]}

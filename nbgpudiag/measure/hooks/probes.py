@@ -13,7 +13,7 @@ from torch.autograd.profiler import record_function
 from torch.utils.data import dataloader
 
 from nbgpudiag.distributed.collectives import Collectives
-from nbgpudiag.measure.data.loaders import LIBRARIES
+from nbgpudiag.measure.data.loader_internals import LIBRARIES
 from nbgpudiag.measure.steps import module_call
 from nbgpudiag.measure.steps.dispatch import ENDED, Dispatcher
 from nbgpudiag.runtime.guard import guarded, skipped
