@@ -1,4 +1,7 @@
-"""The one place where measuring reads the private attributes of DataLoaders and their iterators."""
+"""The one place where measuring reads the private attributes of DataLoaders and their iterators.
+
+Changing them for a rerun is the job of `whatif.loader_overrides`.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ from nbgpudiag.runtime.patches import Patches
 
 BASE_ITERATOR = dataloader._BaseDataLoaderIter  # every library's iterators derive from it
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)  # their `fetch` makes one batch
+NEXT_INDEX_METHOD = "_next_index"  # of `BASE_ITERATOR`: it takes the next batch's rows from the sampler
+SHUTDOWN_METHOD = "_shutdown_workers"  # of each library's `worker_iterator`
 
 
 class LoaderLibrary(NamedTuple):

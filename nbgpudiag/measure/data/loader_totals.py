@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
 from typing import NamedTuple
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
@@ -26,7 +26,8 @@ class _UnseenWorker(NamedTuple):
 class LoaderTotals:
     """One loader's running totals, over all of its passes. `result` may be called from any thread."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.loader = loader  # its settings
         self.passes = 0
         self.batches = 0
@@ -59,7 +60,7 @@ class LoaderTotals:
 
     def watch_from_outside(self, worker_pids: list[int]) -> None:
         """Follow workers that send no reports, by the scheduler's totals for their processes."""
-        self._unseen_workers = [_UnseenWorker(pid, perf_counter(), scheduled(str(pid))) for pid in worker_pids]
+        self._unseen_workers = [_UnseenWorker(pid, self._clock(), scheduled(str(pid))) for pid in worker_pids]
 
     def add_start_wait(self, seconds: float, restarted: bool) -> None:
         """Add the wait for a pass to begin, or for its first batch. `restarted`: workers were started anew for it."""
@@ -137,7 +138,7 @@ class LoaderTotals:
             if before is None or now is None:
                 continue
             spent = ThreadTime(
-                seconds=perf_counter() - noticed_at,
+                seconds=self._clock() - noticed_at,
                 cpu_s=now.running_s - before.running_s,
                 queued_s=now.queued_s - before.queued_s,
             )
@@ -176,7 +177,8 @@ def _make_key(loader: Loader, dataset_id: int | None = None) -> _LoaderKey:
 class LoaderRegistry:
     """The totals of every loader that has been seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.totals: dict[_LoaderKey, LoaderTotals] = {}
 
     def find_or_add(self, loader: Loader, dataset_id: int) -> LoaderTotals:
@@ -188,7 +190,7 @@ class LoaderRegistry:
         if key not in self.totals:
             if len(self.totals) >= MAX_LOADERS:
                 return next(reversed(self.totals.values()))
-            self.totals[key] = LoaderTotals(loader)
+            self.totals[key] = LoaderTotals(loader, self._clock)
         return self.totals[key]
 
     def key_by_length(self, totals: LoaderTotals) -> LoaderTotals:

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data import batches, datasets, loader_internals
@@ -33,7 +34,7 @@ class Pass(BatchQueue):
     def __init__(self, key: int) -> None:
         super().__init__()
         self.key = key  # the iterator's id
-        self.log: LoaderTotals | None = None  # its loader's, once the iterator has been looked at
+        self.totals: LoaderTotals | None = None  # its loader's, once the iterator has been looked at
         self.batch_size: int | None = None
         self.sizes: deque[int] = deque()  # of the batches whose rows the sampler has handed out
         self.exact = False  # `sizes` lines up with the batches, as none was under way when measuring began
@@ -55,13 +56,24 @@ class LoaderTracker:
     """Keeps the totals of every DataLoader that the user's code reads.
 
     Stack samples in workers are timed from `origin`, and taken only if `sample_workers`. `note` receives a sentence
-    for the report when something cannot be measured.
+    for the report when something cannot be measured. `cpu_clock` gives the calling thread's CPU time. Workers are other
+    processes, so they always read the system's clocks.
     """
 
-    def __init__(self, files: FileFinder, origin: float, sample_workers: bool, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        files: FileFinder,
+        origin: float,
+        sample_workers: bool,
+        note: Callable[[str], None],
+        clock: Callable[[], float] = perf_counter,
+        cpu_clock: Callable[[], float] = thread_time,
+    ) -> None:
+        self._clock = clock
+        self._cpu_clock = cpu_clock
         self._files = files
         self._note = note
-        self._registry = LoaderRegistry()
+        self._registry = LoaderRegistry(clock)
         self._launches = WorkerLaunches(origin, sample_stacks=sample_workers)
         self._kept_pass: Pass | None = None  # of the loader that is beginning a pass, if it has kept its iterator
         self._stopwatch: ThreadStopwatch | None = None  # of the fetch that is under way, if that is timed
@@ -113,7 +125,7 @@ class LoaderTracker:
         current = self.pass_of(iterator)
         if current is self._kept_pass:  # this call started no workers
             launch_id = current.early_launch_id
-        totals = current.log or self._attach(current, iterator, workers_report=launch_id is not None)
+        totals = current.totals or self._attach(current, iterator, workers_report=launch_id is not None)
 
         current.alive = True
         current.exact = True
@@ -160,7 +172,7 @@ class LoaderTracker:
         dataset = loader_internals.dataset_of(iterator)
         totals = self._registry.find_or_add(loader, dataset_id=id(dataset))
         totals.follow(current)
-        current.log = totals
+        current.totals = totals
         current.batch_size = loader.batch_size
         current.exact = not loader.num_workers
         if loader.num_workers and not workers_report:
@@ -177,18 +189,18 @@ class LoaderTracker:
     def before_fetch(self, iterator: Any, timed: bool) -> Pass:
         """Prepare for `next(iterator)`, and return the iterator's state. `timed`: the step's phases are being timed."""
         current = self.pass_of(iterator)
-        totals = current.log or self._attach(current, iterator, workers_report=False)
+        totals = current.totals or self._attach(current, iterator, workers_report=False)
         if totals.loader.num_workers:  # workers time their own fetches
             return current
         if timed or totals.last_wait_s > SLOW_FETCH_S:
-            self._stopwatch = ThreadStopwatch()
+            self._stopwatch = ThreadStopwatch(self._clock, self._cpu_clock)
             if totals.waits_on_io:
                 self._files.count_opens()
         return current
 
     def after_fetch(self, iterator: Any, current: Pass, batch: Any, ended: bool, seconds: float) -> None:
         """Count the batch that `next(iterator)` took `seconds` to give. `ended`: the call raised instead."""
-        totals = current.log
+        totals = current.totals
         assert totals, "before_fetch attaches every pass"
         stopwatch = self._stopwatch
         self._stopwatch = None
@@ -251,7 +263,7 @@ class LoaderTracker:
         kept = self._registry.key_by_length(totals)
         if kept is not totals:
             kept.follow(current)
-            current.log = kept
+            current.totals = kept
         return kept
 
     # Results

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from collections.abc import Callable
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
 from nbgpudiag.record.model import ThreadTime
 
 _SCHEDSTAT_BYTES = 128  # room for the file's three 64-bit numbers
-_MAJOR_FAULTS_FIELD = 9  # in /proc/*/stat, counted from the field after the command's name
-_PAGE_BYTES = 4096  # the least that a major fault reads
 
 
 class SchedulerTime(NamedTuple):
@@ -34,19 +32,6 @@ def scheduled(task: str = "thread-self") -> SchedulerTime | None:
     return SchedulerTime(int(running_ns) / 1e9, int(queued_ns) / 1e9)
 
 
-def bytes_read() -> int:
-    """What the calling thread has read so far, by system calls or by faults on mapped files; 0 if unknown."""
-    try:
-        stat = Path("/proc/thread-self/stat").read_bytes()
-        _, _, after_name = stat.rpartition(b")")  # the command's name is in brackets, and may hold spaces
-        major_faults = int(after_name.split()[_MAJOR_FAULTS_FIELD])
-        io_words = Path("/proc/thread-self/io").read_bytes().split()
-        by_calls = int(io_words[1])  # the file begins with "rchar: BYTES"
-    except (OSError, ValueError, IndexError):
-        return 0
-    return by_calls + _PAGE_BYTES * major_faults
-
-
 def add_thread_times(total: ThreadTime | None, more: ThreadTime) -> ThreadTime:
     """Add `more` to `total`, which is None at first. The time queued is unknown if it is unknown in either."""
     if total is None:
@@ -63,18 +48,20 @@ def add_thread_times(total: ThreadTime | None, more: ThreadTime) -> ThreadTime:
 
 
 class ThreadStopwatch:
-    """Measures how the thread that makes it spends its time from then on."""
+    """Measures how the thread that makes it spends its time from then on. `cpu_clock` is that thread's."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = perf_counter, cpu_clock: Callable[[], float] = thread_time) -> None:
+        self._clock = clock
+        self._cpu_clock = cpu_clock
         # Asking the scheduler is slow, so it happens outside the interval that the two clocks measure.
         self._scheduled = scheduled()
-        self._cpu_s = thread_time()
-        self._started_at = perf_counter()
+        self._cpu_s = cpu_clock()
+        self._started_at = clock()
 
     def read(self) -> ThreadTime:
         """Return the time so far, counted as one batch. Call it on the thread that made the stopwatch."""
-        seconds = perf_counter() - self._started_at
-        cpu_s = thread_time() - self._cpu_s
+        seconds = self._clock() - self._started_at
+        cpu_s = self._cpu_clock() - self._cpu_s
         now = scheduled()
         queued_s = None
         if now and self._scheduled:

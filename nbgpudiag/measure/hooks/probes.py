@@ -13,7 +13,7 @@ from torch.autograd.profiler import record_function
 from torch.utils.data import dataloader
 
 from nbgpudiag.distributed.collectives import Collectives
-from nbgpudiag.measure.data.loader_internals import LIBRARIES
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR, LIBRARIES, NEXT_INDEX_METHOD, SHUTDOWN_METHOD
 from nbgpudiag.measure.steps import module_call
 from nbgpudiag.measure.steps.dispatch import ENDED, Dispatcher
 from nbgpudiag.runtime.guard import guarded, skipped
@@ -73,7 +73,7 @@ class Probes:
         self._patches.set(owner, name, self._around(getattr(owner, name), before, after))
 
     def install(self) -> None:
-        loop, iterator = self._loop, dataloader._BaseDataLoaderIter
+        loop, iterator = self._loop, BASE_ITERATOR
         self._install_for_loaders()
         # Every loader's constructor calls this, so a library that the cell itself imports is noticed in time.
         self._wrap(dataloader.DataLoader, "check_worker_number_rationality", self._install_for_loaders, _nothing)
@@ -84,7 +84,7 @@ class Probes:
         self._patches.set(iterator, "__next__", loop.cruise.fetching(fetch, full, self._safe(loop.cruise_fetch_failed)))
         full = self._around(backward, loop.before_backward, loop.after_backward)
         self._patches.set(torch.autograd, "_engine_run_backward", loop.cruise.backward(backward, full))
-        self._patches.set(iterator, "_next_index", self._counting(iterator._next_index))
+        self._patches.set(iterator, NEXT_INDEX_METHOD, self._counting(getattr(iterator, NEXT_INDEX_METHOD)))
         # Optimizers name their step and zero_grad for the profiler. Unlike their hooks, Dynamo does not guard on that.
         for name, listener in (("__enter__", loop.optimizer_begins), ("__exit__", loop.optimizer_ends)):
             self._add_detail(record_function, name, self._for_optimizers(getattr(record_function, name), listener))
@@ -101,7 +101,7 @@ class Probes:
                 continue
             self._libraries_left.remove(library)
             self._wrap(loader, "__iter__", functools.partial(loop.before_pass, library.worker_module), loop.after_pass)
-            self._wrap(worker_iterator, "_shutdown_workers", loop.before_stop, loop.after_stop)
+            self._wrap(worker_iterator, SHUTDOWN_METHOD, loop.before_stop, loop.after_stop)
             if "state_dict" in vars(loader):
                 before = functools.partial(loop.loaders.before_state_dict, library.worker_module)
                 self._wrap(loader, "state_dict", before, loop.loaders.after_state_dict)

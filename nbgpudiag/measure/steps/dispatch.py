@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.measure.data.loader_internals import has_running_workers
 from nbgpudiag.measure.data.loaders import LoaderTracker, Pass
 from nbgpudiag.measure.data.unused_batches import UnusedBatchTracker
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
@@ -139,7 +140,7 @@ class Dispatcher:
 
     def _track(self, current: Pass, batch: Any) -> None:
         """Once training has settled, follow a few batches, unless the loop fetches ahead or from several loaders."""
-        step, log = self.stepper.step, current.log
+        step, log = self.stepper.step, current.totals
         plain = batch is not ENDED and len(current.pending) == 1 and step is not None and step.feeds == [current]
         if not self.tracker and plain and step and step.backwards and log and log.batches > 2:
             self.tracker, self._tracked = UnusedBatchTracker(lambda: self.clock.state == states.DATA), True
@@ -158,7 +159,7 @@ class Dispatcher:
     def before_stop(self, args: Args, _: Kwargs) -> tuple[str, float] | None:
         if self._inside or self.clock.state == states.DATA or get_ident() != self.thread:
             return None
-        if getattr(args[0], "_shutdown", True):
+        if not has_running_workers(args[0]):
             return None
         self.cruise.land()
         return self.clock.enter(states.DATA), perf_counter()

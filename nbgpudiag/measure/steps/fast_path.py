@@ -182,8 +182,8 @@ class FastPath:
             step.updated, step.unspent = self._backwards > 0, self._training and not self._backwards
             step.updates = self._calls + step.updated
         stepper.computed(clock.since if self._backwards or not self._training else None)
-        if feed and feed.log:
-            feed.log.add_batches(self._waits, self._fetched_samples)
+        if feed and feed.totals:
+            feed.totals.add_batches(self._waits, self._fetched_samples)
             if self._fetched_at:
                 stepper.fetching(self._fetched_at)
                 stepper.fetched(feed)
