@@ -12,7 +12,8 @@ from typing import TypeVar
 import torch
 
 from nbgpudiag.runtime import halt
-from nbgpudiag.sandbox.copying.copy import Copy, Manifest
+from nbgpudiag.sandbox.copying.copy import Copy
+from nbgpudiag.sandbox.copying.file_format import Manifest
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files
 from nbgpudiag.sandbox.effects.containment import Containment

@@ -16,8 +16,8 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox import shell
-from nbgpudiag.sandbox.copying import copy
-from nbgpudiag.sandbox.copying.copy import Loaded, Manifest
+from nbgpudiag.sandbox.copying.file_format import Manifest
+from nbgpudiag.sandbox.copying.load import LoadedCopy, load
 from nbgpudiag.sandbox.effects.children import Children, set_reusable_pool_aside
 from nbgpudiag.sandbox.effects.containment import Containment
 from nbgpudiag.sandbox.effects.file_overlay import FileView
@@ -43,11 +43,11 @@ class Answer(Generic[T]):
 class Rerun:
     """What a task works with. Nothing in it is the user's own, apart from objects that have no copy."""
 
-    def __init__(self, loaded: Loaded, patches: Patches, stage: Stage) -> None:
-        self.namespace = vars(loaded.parts.main)
+    def __init__(self, loaded: LoadedCopy, patches: Patches, stage: Stage) -> None:
+        self.namespace = vars(loaded.context.main)
         self.values = loaded.values  # the copies of those that the sandbox was given
-        self.tensors = loaded.parts.tensors
-        self.loaders = loaded.parts.loaders  # the DataLoaders, each with its variable
+        self.tensors = loaded.context.tensors
+        self.loaders = loaded.context.loaders  # the DataLoaders, each with its variable
         self.patches = patches  # undone when the rerun ends
         self.failure: BaseException | None = None
         self._program = loaded.program
@@ -148,12 +148,12 @@ class Stage:
         stack.callback(set_reusable_pool_aside())
         stack.callback(gc.collect)  # the copy's objects must die while contained: their finalizers may write files
         self.manifest.settings.apply()
-        loaded = copy.load(self._file, self.manifest, self.shared, self.containment.redirected)
+        loaded = load(self._file, self.manifest, self.shared, self.containment.redirected)
         stack.callback(_discard, loaded)
         loaded.libraries.install(stack)
         stack.callback(children.end_threads)
         own_patches = stack.enter_context(Patches())
-        shell.attach(loaded.parts.main, own_patches, self.manifest.uses_shell)
+        shell.attach(loaded.context.main, own_patches, self.manifest.uses_shell)
         rerun = Rerun(loaded, own_patches, self)
         try:
             value = task(rerun)
@@ -178,15 +178,22 @@ class Stage:
         )
 
 
-def _discard(loaded: Loaded) -> None:
+def _discard(loaded: LoadedCopy) -> None:
     """Let go of a copy. One with a finalizer is emptied first: it may hold the same handle as its original."""
-    parts = loaded.parts
-    for file in parts.files:
+    context = loaded.context
+    for file in context.files:
         with suppress(Exception):
             file.close()
-    for value in parts.finalizing:
+    for value in context.finalizing:
         with suppress(AttributeError):
             object.__getattribute__(value, "__dict__").clear()
-    for held in (vars(parts.main), loaded.values, parts.tensors, parts.loaders, parts.finalizing, parts.referents):
+    for held in (
+        vars(context.main),
+        loaded.values,
+        context.tensors,
+        context.loaders,
+        context.finalizing,
+        context.referents,
+    ):
         held.clear()
-    parts.last_steps.clear()
+    context.last_steps.clear()

@@ -15,7 +15,8 @@ from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.units import size
 from nbgpudiag.sandbox import parking, plan, signals
-from nbgpudiag.sandbox.copying.copy import Copy, Manifest
+from nbgpudiag.sandbox.copying.copy import Copy
+from nbgpudiag.sandbox.copying.file_format import Manifest
 from nbgpudiag.sandbox.copying.imports import modules_to_import
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files

@@ -22,7 +22,9 @@ ALIGNMENT = 64  # as PyTorch's allocator has it; vector instructions are slower 
 CHUNK_BYTES = 32 * 2**20  # between two looks at the deadline; also what a copy from the GPU needs on the host
 # A private mapping of a file may have been written to, so it is copied unless it is larger than this.
 LARGEST_PRIVATE_BYTES = 2**30
+# Linux's values, which Python's `mmap` module may lack.
 _MADV_POPULATE_READ = 22
+_MAP_NORESERVE = 0x4000
 
 
 class Region(NamedTuple):
@@ -89,10 +91,11 @@ class BufferWriter:
     def layout(self, offset: int) -> FileLayout:
         """For a file whose first `offset` bytes are taken."""
         regions = []
-        for start, end, count in _merged(self._ranges):
-            offset += (start - offset) % ALIGNMENT
-            regions.append(Region(start, end - start, offset, count > 1))
-            offset += end - start
+        for group in _merged(self._ranges):
+            size_bytes = group.end - group.start
+            offset += (group.start - offset) % ALIGNMENT  # aligned in the file as it is in memory
+            regions.append(Region(group.start, size_bytes, offset, group.is_shared))
+            offset += size_bytes
         host_end = offset
         gpu_offsets = []
         for storage in self.gpu_storages:
@@ -120,15 +123,24 @@ def _chunks(size_bytes: int) -> Iterator[tuple[int, int]]:
         yield start, min(start + CHUNK_BYTES, size_bytes)
 
 
-def _merged(ranges: list[tuple[int, int]]) -> list[list[int]]:
-    """Start, end and number of ranges for each group that overlaps."""
-    groups: list[list[int]] = []
+@dataclass(slots=True)
+class _Overlap:
+    """The addresses that one or more overlapping ranges cover."""
+
+    start: int
+    end: int
+    is_shared: bool = False  # by several ranges
+
+
+def _merged(ranges: list[tuple[int, int]]) -> list[_Overlap]:
+    groups: list[_Overlap] = []
     for start, end in sorted(ranges):
-        if groups and start < groups[-1][1]:
-            groups[-1][1] = max(groups[-1][1], end)
-            groups[-1][2] += 1
+        if groups and start < groups[-1].end:
+            latest = groups[-1]
+            latest.end = max(latest.end, end)
+            latest.is_shared = True
         else:
-            groups.append([start, end, 1])
+            groups.append(_Overlap(start, end))
     return groups
 
 
@@ -152,15 +164,15 @@ def _file_mappings() -> Iterator[_Mapping]:
         is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
         if path.startswith("/") and not is_device and not path.endswith(" (deleted)"):
             start, end = (int(address, 16) for address in addresses.split("-"))
-            yield _Mapping(start, end, path, int(offset, 16), "s" in permissions or "w" not in permissions)
+            equals_file = "s" in permissions or "w" not in permissions  # shared, or read-only
+            yield _Mapping(start, end, path, int(offset, 16), equals_file)
 
 
 def map_privately(descriptor: int, size_bytes: int, offset: int = 0) -> mmap.mmap:
     """Writable, while the file stays as it is. No swap is reserved, so a file may be larger than memory."""
     if sys.platform != "linux":
         return mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY, offset=offset)
-    no_reserve = 0x4000
-    return mmap.mmap(descriptor, size_bytes, mmap.MAP_PRIVATE | no_reserve, offset=offset)
+    return mmap.mmap(descriptor, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=offset)
 
 
 def read_to_gpu(file: IO[bytes], offset: int, storage: torch.UntypedStorage) -> None:

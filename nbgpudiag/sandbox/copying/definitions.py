@@ -15,6 +15,7 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.copying.reduction import Reduced, make_then_fill
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.state.reach import names_in
@@ -23,18 +24,27 @@ from nbgpudiag.sandbox.user_objects import is_users_function, users_modules
 # A package of the user's with more modules than this is a library that is installed from its source.
 MOST_MODULES = 150
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_METACLASS_HOOKS = ("__new__", "__init__", "__prepare__")
+_SUBCLASS_HOOKS = ("__init_subclass__",)
 _TRACKING_ID = -2  # its place among the arguments of cloudpickle's functions that make a class
 
 
 def copied_modules() -> dict[str, types.ModuleType]:
     """The user's modules that are copied as they are in memory. Their files may have been edited since."""
     modules = users_modules()
-    sizes = Counter(top_level_package(name) for name in modules)
-    imported = {package for package, count in sizes.items() if count > MOST_MODULES}
+    module_counts = Counter(top_level_package(name) for name in modules)
+    imported_afresh = {package for package, count in module_counts.items() if count > MOST_MODULES}
     for name, module in modules.items():
-        if type(module) is not types.ModuleType or not (vars(module).get("__file__") or ".py").endswith(".py"):
-            imported.add(top_level_package(name))
-    return {name: module for name, module in modules.items() if top_level_package(name) not in imported}
+        if not _is_plain_python(module):
+            imported_afresh.add(top_level_package(name))
+    return {name: module for name, module in modules.items() if top_level_package(name) not in imported_afresh}
+
+
+def _is_plain_python(module: types.ModuleType) -> bool:
+    if type(module) is not types.ModuleType:
+        return False
+    path = vars(module).get("__file__")
+    return not path or path.endswith(".py")
 
 
 def top_level_package(module: object) -> str:
@@ -42,8 +52,11 @@ def top_level_package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-class CodeReducer:
-    """`on_notebook_code` is told of each function that uses the notebook's variables."""
+class DefinitionReducer:
+    """Reduces modules, classes, functions and closure cells, as they were at the cell's start.
+
+    `earlier` is `Rewound.contents`. `on_notebook_code` is called for each function that uses the notebook's variables.
+    """
 
     def __init__(
         self,
@@ -58,27 +71,30 @@ class CodeReducer:
         self._earlier = earlier
         self._on_notebook_code = on_notebook_code
         self._copyable = copied_modules()
-        self._cells: dict[int, Any] = {}  # what closures held at the start
+        self._cells: dict[int, Any] = {}  # what closures held at the start, by the cell's id
         self._private_globals: dict[int, dict[str, Any]] = {}
 
     def is_copied(self, module: object) -> bool:
+        """Whether the definitions of the module with this name are copied, and not imported."""
         return module == "__main__" or module in self._copyable or module not in sys.modules
 
-    def module(self, module: types.ModuleType) -> Any:
-        members = vars(module)
-        if members is self._namespace:
+    def reduce_module(self, module: types.ModuleType) -> Reduced:
+        if vars(module) is self._namespace:
             return _notebook, ()
-        name = str(members.get("__name__"))
+        name = str(vars(module).get("__name__"))
         if not self.is_copied(name) and sys.modules[name] is module:
             self.packages.add(top_level_package(name))
             return importlib.import_module, (name,)
+
         is_imported = self._copyable.get(name) is module
         if is_imported:
             self.modules[name] = module
-        members = {key: value for key, value in members.copy().items() if key != "__builtins__"}
-        parent = self._copyable.get(name.rpartition(".")[0])
+        members = vars(module).copy()
+        members.pop("__builtins__", None)
+        parent_name, _, _ = name.rpartition(".")
+        parent = self._copyable.get(parent_name)  # in the state only so that it is copied too
         state = self._with_earlier(module, members), parent
-        return _make_module, (name, is_imported), state, None, None, _fill_module
+        return make_then_fill(_make_module, (name, is_imported), _fill_module, state)
 
     def _with_earlier(self, space: Any, members: dict[str, Any]) -> dict[str, Any]:
         """Members that were added since the start stay: they may be submodules, or caches that a library set."""
@@ -87,37 +103,45 @@ class CodeReducer:
             return members
         return members | {name: value for name, value in earlier.attributes.items() if name in members}
 
-    def cls(self, cls: type) -> Any:
-        """None for a native class that has no name to be imported by."""
+    def reduce_class(self, cls: type) -> Any:
+        """Returns None for a native class that has no name to be imported by."""
         is_native = not cls.__flags__ & contents.HEAP_TYPE or _is_unnamed_native(type(cls))
         if is_native or not self.is_copied(cls.__module__):
             self.packages.add(top_level_package(cls.__module__))
             if _is_importable(cls):
                 return NotImplemented
             if is_native:
-                reduced = cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else None
-                return reduced if isinstance(reduced, tuple) and len(reduced) == 2 else None
+                return _reduce_builtin_class(cls)
+
         make, arguments, (members, slots), *_, fill = cloudpickle._dynamic_class_reduce(cls)
         untracked = list(arguments)
         untracked[_TRACKING_ID] = None  # or loading would return the user's own class, and set its attributes
-        state = (self._with_earlier(cls, members), slots), cls.__qualname__, self._copyable.get(cls.__module__)
-        return make, tuple(untracked), state, None, None, functools.partial(_fill_class, fill)
+        home = self._copyable.get(cls.__module__)  # in the state only so that it is copied too
+        state = self._with_earlier(cls, members), slots, cls.__qualname__, home
+        return make_then_fill(make, tuple(untracked), functools.partial(_fill_class, fill), state)
 
-    def function(self, function: types.FunctionType) -> Any:
-        if not self.is_copied(function.__module__) and _is_importable(function) and not self._is_patch(function):
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        is_a_librarys = not self.is_copied(function.__module__)
+        if is_a_librarys and _is_importable(function) and not self._is_patch(function):
             self.packages.add(top_level_package(function.__module__))
             return NotImplemented
+
         attributes = vars(function)
         if earlier := self._earlier.get(id(function)):
             attributes = earlier.attributes
-            for position, value in dict(earlier.items or {}).items():
-                self._cells[id((function.__closure__ or ())[position])] = value
+            self._rewind_closure(function, earlier)
         home, used_globals = self._home_of(function)
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
         with suppress(NameError):  # from Python 3.14 they are evaluated here
             fields["__annotations__"] = function.__annotations__
-        state = fields, attributes, used_globals
-        return _make_function, (function.__code__, home, function.__closure__), state, None, None, _fill_function
+        arguments = function.__code__, home, function.__closure__
+        return make_then_fill(_make_function, arguments, _fill_function, (fields, attributes, used_globals))
+
+    def _rewind_closure(self, function: types.FunctionType, earlier: Contents) -> None:
+        """Make `reduce_cell` write what the function's free variables held at the start."""
+        cells = function.__closure__ or ()
+        for position, value in dict(earlier.items or {}).items():
+            self._cells[id(cells[position])] = value
 
     def _is_patch(self, function: types.FunctionType) -> bool:
         """Whether it is the user's, and stands in a library under the name of the function that it wraps."""
@@ -125,7 +149,10 @@ class CodeReducer:
         return home in sys.modules and is_users_function(function) and self.is_copied(home)
 
     def _home_of(self, function: types.FunctionType) -> tuple[Any, dict[str, Any]]:
-        """The module whose globals it uses. One that has none gets a dict, and the globals to put there."""
+        """Return the module whose globals a function uses, or None for the notebook, and no globals.
+
+        If its globals are no module's, return a dict to stand for them, and the globals to put there.
+        """
         variables = function.__globals__
         if variables is self._namespace:
             self._on_notebook_code(function.__code__)
@@ -139,12 +166,21 @@ class CodeReducer:
         used = {name: variables[name] for name in sorted(names) if name in variables}
         return self._private_globals.setdefault(id(variables), {}), used
 
-    def cell(self, cell: types.CellType) -> Any:
+    def reduce_cell(self, cell: types.CellType) -> Reduced:
         try:
             value = self._cells.get(id(cell), cell.cell_contents)
         except ValueError:  # not bound
             return _make_cell, ()
-        return _make_cell, (), (value,), None, None, _fill_cell
+        return make_then_fill(_make_cell, (), _fill_cell, (value,))
+
+
+def _reduce_builtin_class(cls: type) -> Reduced | None:
+    """cloudpickle can find the interpreter's own unnamed classes, such as `NoneType`, by a plain call."""
+    if cls.__module__ != "builtins":
+        return None
+    reduced = cloudpickle._class_reduce(cls)
+    is_plain_call = isinstance(reduced, tuple) and len(reduced) == 2
+    return reduced if is_plain_call else None
 
 
 def _is_importable(value: Any) -> bool:
@@ -169,15 +205,18 @@ def _make_module(name: str, is_imported: bool) -> types.ModuleType:
 
 
 def _fill_module(module: types.ModuleType, state: tuple[dict[str, Any], Any]) -> None:
-    vars(module).update(state[0])
+    members, _ = state
+    vars(module).update(members)
 
 
-def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, str, Any]) -> None:
-    """The code that runs when a class is defined comes last, so that copying a subclass does not run it again."""
-    (members, slots), cls.__qualname__, _ = state
-    hooks = ("__new__", "__init__", "__prepare__") if issubclass(cls, type) else ("__init_subclass__",)
+def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, Any, str, Any]) -> None:
+    """Set a class's members. Those that run when a subclass is defined come last, so that a copy does not run them."""
+    members, slots, qualified_name, _ = state
+    cls.__qualname__ = qualified_name
+    hooks = _METACLASS_HOOKS if issubclass(cls, type) else _SUBCLASS_HOOKS
     for name in members.keys() & hooks:
-        load_context.current.get().last_steps.append(functools.partial(setattr, cls, name, members.pop(name)))
+        set_hook = functools.partial(setattr, cls, name, members.pop(name))
+        load_context.current.get().last_steps.append(set_hook)
     fill(cls, (members, slots))
 
 
@@ -200,4 +239,4 @@ def _make_cell() -> types.CellType:
 
 
 def _fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
-    cell.cell_contents = state[0]
+    [cell.cell_contents] = state  # wrapped, since pickle takes a state of None for no state

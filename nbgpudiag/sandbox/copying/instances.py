@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.copying.reduction import Reduced, make_then_fill
 from nbgpudiag.sandbox.placeholder import Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.user_objects import is_users
 
-Reduced = tuple[Any, ...]
 PROTOCOL = 4  # the fifth would make libraries hand over buffers that the copy does not own
-_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
+_REDUCE_HOOKS = ("__reduce__", "__reduce_ex__")
+_ALL_HOOKS = (*_REDUCE_HOOKS, "__getstate__")
+_REDUCED_LENGTH = 6  # of the tuple from `__reduce__`, whose last four entries are optional
 _STOCK_MODULES = ("builtins", "collections", "types", "torch._dynamo.eval_frame")
 # Their `__getstate__` is written for checkpoints, and leaves out hooks, workers and compiled code.
 _TRAINING_OBJECTS = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DataLoader)
@@ -27,26 +29,33 @@ def is_copied_raw(cls: type) -> bool:
     """Whether an instance is copied by its attributes. The user's hooks never run: they could change the original."""
     if not contents.is_plain(cls) or cls in copyreg.dispatch_table:
         return False
-    hooks = _HOOKS[:2] if issubclass(cls, _TRAINING_OBJECTS) else _HOOKS
-    owners = [base for base in cls.__mro__ if any(hook in vars(base) for hook in hooks)]
-    libraries = [base for base in owners if base.__module__ not in _STOCK_MODULES and not is_users(base.__module__)]
-    return not libraries or (len(libraries) < len(owners) and is_users(owners[0].__module__))
+    hooks = _REDUCE_HOOKS if issubclass(cls, _TRAINING_OBJECTS) else _ALL_HOOKS
+    owners = [base.__module__ for base in cls.__mro__ if not vars(base).keys().isdisjoint(hooks)]
+    if all(module in _STOCK_MODULES or is_users(module) for module in owners):
+        return True
+    # A library's hooks are used, unless the user's own override them.
+    return is_users(owners[0])
 
 
-def raw(value: Any, found: Contents) -> Reduced:
-    """`found` is what the copy shall hold."""
-    maxlen = value.maxlen if issubclass(type(value), deque) else None
-    if issubclass(found.cls, torch.utils.data.DataLoader):  # its persistent workers belong to the kernel
+def reduce_raw(value: Any, found: Contents) -> Reduced:
+    """Reduce an object to a blank of its class that is filled with `found`."""
+    cls = found.cls
+    if issubclass(cls, torch.utils.data.DataLoader):  # its persistent workers belong to the kernel
         found = found._replace(attributes=found.attributes | {"_iterator": None})
-    if found.cls in (OrderedDict, defaultdict) and not (found.items or found.attributes):  # a model has thousands
-        return found.cls, ()
-    if issubclass(found.cls, dict) and found.cls.__dictoffset__ and vars(value) is value:
-        return _make_attribute_dict, (found.cls,), tuple(found), None, None, contents.fill
-    early = {}
-    hashing: Any = found.cls.__hash__
-    if hashing not in (None, object.__hash__):  # in a cycle it may become a key before it is complete
-        early = {name: one for name, one in found.attributes.items() if issubclass(type(one), contents.IMMUTABLE)}
-    return _make_blank, (found.cls, maxlen, early), tuple(found), None, None, contents.fill
+    if cls in (OrderedDict, defaultdict) and not (found.items or found.attributes):  # a model has thousands
+        return cls, ()
+    if issubclass(cls, dict) and cls.__dictoffset__ and vars(value) is value:
+        return make_then_fill(_make_attribute_dict, (cls,), contents.fill, tuple(found))
+
+    # In a cycle, an object may become a key before it is complete. What its hash may read is set at once.
+    early_attributes = {}
+    hash_method: Any = cls.__hash__
+    if hash_method not in (None, object.__hash__):
+        for name, attribute in found.attributes.items():
+            if issubclass(type(attribute), contents.IMMUTABLE):
+                early_attributes[name] = attribute
+    maxlen = value.maxlen if issubclass(type(value), deque) else None
+    return make_then_fill(_make_blank, (cls, maxlen, early_attributes), contents.fill, tuple(found))
 
 
 def _make_blank(cls: type, maxlen: int | None, attributes: dict[str, Any]) -> Any:
@@ -64,6 +73,7 @@ def _make_attribute_dict(cls: type) -> Any:
 
 
 def _register(value: Any) -> None:
+    """Tell the load of a new object, and plan what its constructor would have done."""
     cls: Any = type(value)
     current = load_context.current.get()
     if issubclass(cls, torch.utils.data.DataLoader):
@@ -82,7 +92,7 @@ def _enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
         optimizer._patch_step_function()
 
 
-def by_own_hooks(value: Any, earlier: Contents | None) -> Any:
+def reduce_by_own_hooks(value: Any, earlier: Contents | None) -> Any:
     """Through the library's own pickling, which raises if there is none. `earlier` is what it held at the start."""
     cls: Any = type(value)
     has_only_getstate = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
@@ -93,7 +103,8 @@ def by_own_hooks(value: Any, earlier: Contents | None) -> Any:
     reduced = reducer(value) if reducer else cls.__reduce_ex__(value, PROTOCOL)
     if isinstance(reduced, str):
         return reduced
-    make, arguments, state, list_items, dict_items, set_state = (*reduced, None, None, None, None)[:6]
+    omitted = [None] * (_REDUCED_LENGTH - len(reduced))
+    make, arguments, state, list_items, dict_items, set_state = (*reduced, *omitted)
     if state is not None and set_state is None:
         set_state = _set_state
     return _rebuild, (class_name(cls), make, arguments), state, list_items, dict_items, set_state

@@ -13,13 +13,11 @@ import torch
 
 from nbgpudiag import frameworks
 from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.copying.reduction import Reduced, Reducer, make_then_fill
 from nbgpudiag.sandbox.effects import loggers
 from nbgpudiag.sandbox.errors import NeedsKernel
 from nbgpudiag.sandbox.placeholder import Placeholder, class_name
 from nbgpudiag.sandbox.state import contents
-
-Reduced = tuple[Any, ...]
-Reducer = Callable[[Any], Reduced | None]
 
 
 def compiled_function(function: types.FunctionType) -> Reduced | None:
@@ -102,7 +100,7 @@ def _make_number_type(is_floating: bool, dtype: torch.dtype) -> Any:
 
 def _hook_handle(handle: Any) -> Reduced:
     """Its own pickling copies the table of hooks, so that removing the hook would do nothing."""
-    return contents.blank, (type(handle),), tuple(contents.read(handle)), None, None, contents.fill
+    return make_then_fill(contents.blank, (type(handle),), contents.fill, tuple(contents.read(handle)))
 
 
 def _triton_kernel(kernel: Any) -> Reduced:
@@ -131,7 +129,7 @@ def _open_hdf5(path: str, name: str | None) -> Any:
 def _urllib3_pool(pool: Any) -> Reduced:
     """An HTTP client's copy makes connections of its own."""
     size = pool.pool.maxsize
-    return _make_urllib3_pool, (type(pool), size), _without(pool, "pool"), None, None, contents.set_attributes
+    return make_then_fill(_make_urllib3_pool, (type(pool), size), contents.set_attributes, _without(pool, "pool"))
 
 
 def _make_urllib3_pool(cls: Any, size: int) -> Any:
@@ -143,12 +141,12 @@ def _make_urllib3_pool(cls: Any, size: int) -> Any:
 
 
 def _httpcore_pool(pool: Any) -> Reduced:
-    attributes: dict[str, Any] = contents.attributes_of(pool) | {"_connections": [], "_requests": []}
-    return contents.blank, (type(pool),), attributes, None, None, contents.set_attributes
+    attributes: dict[str, Any] = contents.copy_attributes(pool) | {"_connections": [], "_requests": []}
+    return make_then_fill(contents.blank, (type(pool),), contents.set_attributes, attributes)
 
 
 def _without(value: Any, name: str) -> dict[str, Any]:
-    return {key: attribute for key, attribute in contents.attributes_of(value).items() if key != name}
+    return {key: attribute for key, attribute in contents.copy_attributes(value).items() if key != name}
 
 
 def _tls_context(context: ssl.SSLContext) -> Reduced:

@@ -20,17 +20,17 @@ import torch
 
 from nbgpudiag.sandbox.copying import instances, library_objects, load_context, stdlib_objects, uncopyable
 from nbgpudiag.sandbox.copying.buffers import BufferWriter
-from nbgpudiag.sandbox.copying.definitions import CodeReducer, top_level_package
+from nbgpudiag.sandbox.copying.definitions import DefinitionReducer, top_level_package
+from nbgpudiag.sandbox.copying.reduction import Reducer
 from nbgpudiag.sandbox.copying.tensors import TensorReducer
 from nbgpudiag.sandbox.errors import Ended, Refused
 from nbgpudiag.sandbox.placeholder import Missing, Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
-from nbgpudiag.sandbox.state.library_state import Place, library_modules
+from nbgpudiag.sandbox.state.library_state import LibraryVariables, Place, library_variables
 from nbgpudiag.sandbox.state.rewind import Rewound
 from nbgpudiag.sandbox.user_objects import is_users
 
 _SENTINELS = (object, contextvars.ContextVar)
-Reducer = Callable[[Any], Any]
 # Their variables point at whatever the user did last.
 _NO_CONSTANTS = ("sys", "builtins", "IPython", "ipykernel", "nbgpudiag", "wandb", "mlflow")
 
@@ -56,9 +56,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.variable = ""  # the one that is being written
         self.buffers = BufferWriter()
-        self.code = CodeReducer(namespace, rewound.contents, on_notebook_code)
+        self.definitions = DefinitionReducer(namespace, rewound.contents, on_notebook_code)
         self.tensors = TensorReducer(self.buffers, rewound.devices)
-        self.unfilled: deque[tuple[Any, Any]] = deque()
+        self.unfilled: deque[tuple[Any, Any]] = deque()  # with `flat`: objects, each with its contents
         self.unshared: dict[str, str] = {}  # the classes that got a placeholder, each with a variable
         self._earlier = rewound.contents
         self._shared = shared
@@ -68,6 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._constants: dict[str, dict[int, list[Place]]] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle's hook, which it calls for every object other than the built-in scalars and containers."""
         cls = type(value)
         if cls not in self._reducers:
             self._reducers[cls] = self._choose(cls)
@@ -86,32 +87,33 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducers.clear()
 
     def _choose(self, cls: type) -> Reducer:
+        """Return the reducer for a class's instances. The first rule that applies decides."""
         if cls is types.FunctionType:
             return self._function
         if issubclass(cls, type):
-            return self.code.cls
+            return self.definitions.reduce_class
         if issubclass(cls, types.ModuleType):
-            return self.code.module
+            return self.definitions.reduce_module
         if cls is types.CodeType:  # cloudpickle would drop its file name, by which the user's lines are known
             return lambda code: (marshal.loads, (marshal.dumps(code),))
         if cls is types.CellType:
-            return self.code.cell
+            return self.definitions.reduce_cell
         if cls is Missing or cls.__module__.startswith("nbgpudiag.sandbox.") or issubclass(cls, enum.Enum):
             return _as_usual
         if class_name(cls) in self._uncopyable_classes:
             return _no_copy
         if issubclass(cls, torch.Tensor):
-            return self.tensors.tensor
+            return self.tensors.reduce_tensor
         if issubclass(cls, torch.UntypedStorage):
-            return self.tensors.storage
+            return self.tensors.reduce_storage
         if issubclass(cls, torch.TypedStorage):
-            return self.tensors.typed_storage
+            return self.tensors.reduce_typed_storage
         if issubclass(cls, np.ndarray) and (cls is np.memmap or cls.__reduce__ is np.ndarray.__reduce__):
-            return self.tensors.array
+            return self.tensors.reduce_array
         if cls is memoryview:
-            return self.tensors.memory_view
+            return self.tensors.reduce_memory_view
         if cls is mmap.mmap:
-            return self.tensors.memory_map
+            return self.tensors.reduce_memory_map
         if cls.__module__ in ("numpy", "torch") and issubclass(cls, contents.IMMUTABLE):
             return _as_usual
         reduce = self._choose_for_instances(cls)
@@ -136,19 +138,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: types.FunctionType) -> Any:
         if original := vars(function).get("diverted_from"):  # left over from a rerun inside the kernel
             return _same, (original,)
-        reduced = self.code.function(function)
-        return reduced if reduced is NotImplemented else library_objects.compiled_function(function) or reduced
+        reduced = self.definitions.reduce_function(function)
+        if reduced is NotImplemented:
+            return reduced
+        return library_objects.compiled_function(function) or reduced
 
     def _raw(self, value: Any) -> Any:
-        reduced = instances.raw(value, self._earlier.get(id(value)) or contents.read(value))
-        if self._flat and len(reduced) > 2:
-            self.unfilled.append((value, reduced[2]))
-            return reduced[:2]
-        return reduced
+        found = self._earlier.get(id(value)) or contents.read(value)
+        reduced = instances.reduce_raw(value, found)
+        if not self._flat:
+            return reduced
+        make, arguments, *rest = reduced
+        if rest:
+            state, *_ = rest
+            self.unfilled.append((value, state))
+        return make, arguments
 
     def _by_own_hooks(self, value: Any) -> Any:
         try:
-            return instances.by_own_hooks(value, self._earlier.get(id(value)))
+            return instances.reduce_by_own_hooks(value, self._earlier.get(id(value)))
         except (TypeError, NotImplementedError, RuntimeError, pickle.PicklingError):
             if not contents.is_plain(type(value)):
                 raise
@@ -157,27 +165,44 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _constants_of(self, package: str) -> dict[int, list[Place]]:
         """The places of a library's global objects, by their ids. For "builtins", the bare sentinels of any library."""
         if package not in self._constants:
-            found = self._constants[package] = {}
-            for module, variables in self._libraries.items():
-                if top_level_package(module) in _NO_CONSTANTS or package not in (top_level_package(module), "builtins"):
-                    continue
-                for name, value in variables.items():
-                    if package != "builtins" or type(value) in _SENTINELS:
-                        found.setdefault(id(value), []).append(Place(module, (name,)))
+            self._constants[package] = self._index_constants(package)
         return self._constants[package]
 
+    def _index_constants(self, package: str) -> dict[int, list[Place]]:
+        only_sentinels = package == "builtins"
+        places: dict[int, list[Place]] = {}
+        for module, variables in self.libraries.items():
+            modules_package = top_level_package(module)
+            if modules_package in _NO_CONSTANTS:
+                continue
+            if modules_package != package and not only_sentinels:
+                continue
+            for name, value in variables.items():
+                if not only_sentinels or type(value) in _SENTINELS:
+                    places.setdefault(id(value), []).append(Place(module, (name,)))
+        return places
+
     @cached_property
-    def _libraries(self) -> dict[str, dict[str, Any]]:
-        return library_modules()
+    def libraries(self) -> LibraryVariables:
+        """The variables of every library module. They are read once for a copy, since there are thousands."""
+        return library_variables()
 
     def _constant(self, value: Any) -> Any:
         """By name, for a library's sentinel or singleton, which the library recognizes by its identity."""
         cls = type(value)
-        home = getattr(value, "__module__", None) if hasattr(cls, "cache_info") else cls.__module__
-        places = self._constants_of("builtins" if cls in _SENTINELS else top_level_package(home)).get(id(value))
-        return (_find_constant, (places, class_name(cls))) if places else None
+        if cls in _SENTINELS:
+            package = "builtins"
+        elif hasattr(cls, "cache_info"):  # an `lru_cache` belongs to its function's package
+            package = top_level_package(getattr(value, "__module__", None))
+        else:
+            package = top_level_package(cls.__module__)
+        places = self._constants_of(package).get(id(value))
+        if not places:
+            return None
+        return _find_constant, (places, class_name(cls))
 
     def _without_copy(self, value: Any) -> Any:
+        """Reduce an object that has no copy: to a placeholder, or inside the kernel to the object itself."""
         if reason := uncopyable.refusal(self.variable, value):
             return Missing(reason).__reduce__()
         name = class_name(type(value))

@@ -30,12 +30,13 @@ from pathlib import Path
 from typing import Any
 
 from nbgpudiag.sandbox.copying import load_context
+from nbgpudiag.sandbox.copying.reduction import Reduced, Reducer, make_then_fill
 from nbgpudiag.sandbox.effects.children import fresh_pool, pool_setup
 from nbgpudiag.sandbox.placeholder import Placeholder
-from nbgpudiag.sandbox.state.initial_state import count_arguments
+from nbgpudiag.sandbox.state import counters
 
-Reduced = tuple[Any, ...]
-Reducer = Callable[[Any], Reduced | None]
+# ipykernel puts these methods of its own in the place of the standard prompts.
+_KERNEL_PROMPTS = {"raw_input": (builtins, "input"), "getpass": (getpass, "getpass")}
 _COMPRESSED = {"GzipFile", "BZ2File", "LZMAFile"}
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -46,23 +47,40 @@ def is_file(cls: type) -> bool:
 
 def reduce_file(file: Any) -> Reduced | None:
     """A reader is opened again where it stands, and what is written is thrown away. None for a pipe or a socket."""
-    is_text = isinstance(file, io.TextIOBase)
-    text = {"encoding": file.encoding, "errors": file.errors} if is_text else None
-    raw = getattr(file, "buffer", file)
-    raw = getattr(raw, "raw", raw)
+    text = None  # the arguments of `open` for a text file
+    if isinstance(file, io.TextIOBase):
+        text = {"encoding": file.encoding, "errors": file.errors}
+    binary = getattr(file, "buffer", file)
+    raw = getattr(binary, "raw", binary)
     name = getattr(file, "name", None)
-    path = name if isinstance(name, str | os.PathLike) and type(raw) is io.FileIO else None
+    has_path = isinstance(name, str | os.PathLike) and type(raw) is io.FileIO
+    path = name if has_path else None
+
     if file.closed:
-        return (_reopen, (path, text, 0)) if path and raw.mode == "rb" else (_scratch_file, (name, text, None))
-    with suppress(OSError, ValueError):
-        is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        with suppress(OSError):  # the working folder may have changed since
-            path = path and str(Path(f"/proc/self/fd/{file.fileno()}").readlink())
-        if file.writable():
-            content = (path, os.lseek(file.fileno(), 0, os.SEEK_CUR)) if path and file.readable() else None
-            return _scratch_file, (name, text, content if is_regular else None)
-        if path:
-            return _reopen, (path, text, file.tell())
+        if path and raw.mode == "rb":
+            return _reopen, (path, text, 0)
+        return _scratch_file, (name, text, None)
+    try:
+        return _reduce_open_file(file, name, path, text)
+    except (OSError, ValueError):
+        return None
+
+
+def _reduce_open_file(file: Any, name: Any, path: Any, text: dict[str, Any] | None) -> Reduced | None:
+    descriptor = file.fileno()
+    is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+    if path:
+        with suppress(OSError):  # the working folder may have changed since the file was opened
+            path = str(Path(f"/proc/self/fd/{descriptor}").readlink())
+
+    if file.writable():
+        content = None
+        if path and file.readable():
+            position = os.lseek(descriptor, 0, os.SEEK_CUR)
+            content = (path, position) if is_regular else None
+        return _scratch_file, (name, text, content)
+    if path:
+        return _reopen, (path, text, file.tell())
     return None
 
 
@@ -78,9 +96,10 @@ def _scratch_file(name: Any, text: dict[str, Any] | None, content: tuple[str, in
     file: Any = tempfile.TemporaryFile("w+" if text else "w+b", **(text or {}))  # noqa: SIM115
     binary = getattr(file, "buffer", file)
     if content:
-        with Path(content[0]).open("rb") as original:
+        path, position = content
+        with Path(path).open("rb") as original:
             shutil.copyfileobj(original, binary)
-        file.seek(content[1])
+        file.seek(position)
     binary.raw.name = name
     load_context.current.get().files.append(file)
     return file
@@ -111,8 +130,8 @@ def reduce_stream(stream: Any) -> Reduced | None:
 
 
 def _weak_reference(reference: Any) -> Reduced:
-    target = reference()
-    return _make_weak, (weakref.WeakMethod if type(reference) is weakref.WeakMethod else weakref.ref, target)
+    kind = weakref.WeakMethod if type(reference) is weakref.WeakMethod else weakref.ref
+    return _make_weak, (kind, reference())
 
 
 def _weak_proxy(proxy: Any) -> Reduced:
@@ -132,12 +151,14 @@ def _make_weak(make: Callable[[Any], Any], target: Any) -> Any:
 
 def _weak_container(container: Any) -> Reduced:
     items = list(container) if isinstance(container, weakref.WeakSet) else list(container.items())
-    return type(container), (), (items,), None, None, _fill_weak_container
+    return make_then_fill(type(container), (), _fill_weak_container, (items,))
 
 
 def _fill_weak_container(container: Any, state: tuple[list[Any]]) -> None:
-    load_context.current.get().referents.append(state)
-    load_context.current.get().last_steps.append(lambda: container.update(state[0]))
+    [items] = state
+    context = load_context.current.get()
+    context.referents.append(items)
+    context.last_steps.append(lambda: container.update(items))  # hashing a key may need the key to be complete
 
 
 def _cached_function(cached: Any) -> Reduced:
@@ -150,8 +171,9 @@ def _make_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> An
 
 def _method(method: types.MethodType) -> Reduced:
     """Bound again to the same function, since looking its name up would need the object to be complete."""
-    if type(method.__self__).__module__.startswith("ipykernel") and method.__name__ in ("raw_input", "getpass"):
-        return getattr, (builtins, "input") if method.__name__ == "raw_input" else (getpass, "getpass")
+    is_kernels = type(method.__self__).__module__.startswith("ipykernel")
+    if is_kernels and method.__name__ in _KERNEL_PROMPTS:
+        return getattr, _KERNEL_PROMPTS[method.__name__]
     return _bind, (method.__func__, method.__self__)
 
 
@@ -161,8 +183,11 @@ def _bind(function: Any, owner: Any) -> Any:
 
 def _builtin(function: Any) -> Any:
     reduced = function.__reduce__()
-    if isinstance(reduced, tuple) and reduced[0] is getattr:
-        return _native_method, reduced[1]
+    if not isinstance(reduced, tuple):
+        return NotImplemented
+    make, arguments, *_ = reduced
+    if make is getattr:
+        return _native_method, arguments
     return NotImplemented
 
 
@@ -175,7 +200,7 @@ def _make_lock() -> Any:
 
 
 def _thread_local(local: threading.local) -> Reduced:
-    return _make_thread_local, (type(local),), dict(vars(local)), None, None, _fill_thread_local
+    return make_then_fill(_make_thread_local, (type(local),), _fill_thread_local, dict(vars(local)))
 
 
 def _make_thread_local(cls: type[threading.local]) -> threading.local:
@@ -198,8 +223,10 @@ def _make_context_variable(name: str, default: dict[str, Any]) -> contextvars.Co
 
 def _shared_value(value: Any) -> Reduced:
     data = value.get_obj()
-    length = len(data) if hasattr(data, "_length_") else None
-    return _make_shared_value, (data._type_ if length is not None else type(data), length, bytes(data))
+    is_array = hasattr(data, "_length_")
+    if is_array:
+        return _make_shared_value, (data._type_, len(data), bytes(data))
+    return _make_shared_value, (type(data), None, bytes(data))
 
 
 def _make_shared_value(element: Any, length: int | None, content: bytes) -> Any:
@@ -229,7 +256,7 @@ _REDUCERS: tuple[tuple[Any, Reducer], ...] = (
     ((weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary), _weak_container),
     (type(functools.lru_cache(len)), _cached_function),
     (struct.Struct, lambda packer: (struct.Struct, (packer.format,))),
-    (itertools.count, lambda count: (itertools.count, count_arguments(count))),
+    (itertools.count, lambda count: (itertools.count, counters.arguments_of(count))),
     (type(csv.writer(io.StringIO())), _csv_writer),
     (ThreadPoolExecutor, lambda pool: (fresh_pool, (pool_setup(pool),))),
     (multiprocessing.sharedctypes.SynchronizedBase, _shared_value),
@@ -238,6 +265,7 @@ _REDUCERS: tuple[tuple[Any, Reducer], ...] = (
 
 
 def reducer_for(cls: type) -> Reducer | None:
+    """Return the reducer for a class of the standard library that needs one."""
     if is_file(cls):
         return reduce_file
     return next((reducer for kinds, reducer in _REDUCERS if issubclass(cls, kinds)), None)

@@ -11,48 +11,58 @@ import torch
 
 from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.buffers import BufferWriter, FileRange, as_bytes, map_privately
+from nbgpudiag.sandbox.copying.reduction import Reduced, make_then_fill
 from nbgpudiag.sandbox.state import contents
 
-Reduced = tuple[Any, ...]
 # Mapped memory cannot be resized, which code does only to small buffers. Those get memory of their own.
 OWN_MEMORY_BYTES = 2**20
+_TORCH_PROTOCOL = 2  # the pickle protocol of `torch.save`
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is a view of one storage: not sparse, nested or quantized, and no wrapper around other tensors."""
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
-    return tensor.layout == torch.strided and not (wraps or special)
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not is_wrapper and not is_special
 
 
 class TensorReducer:
+    """Reduces tensors and arrays to views of memory, which goes to `buffers` and not into the pickle.
+
+    `devices` has the tensors that were on another device when the cell started, by id.
+    """
+
     def __init__(self, buffers: BufferWriter, devices: dict[int, torch.device]) -> None:
-        """`devices` has the tensors that were elsewhere when the cell started, by id."""
         self._buffers = buffers
         self._devices = devices
         self._storages: dict[int, torch.UntypedStorage] = {}
 
-    def tensor(self, tensor: torch.Tensor) -> Any:
+    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
         with torch._C.DisableTorchFunction():
+            is_leaf = tensor.is_leaf
             if not _is_dense(tensor):
-                return (tensor if tensor.is_leaf else tensor.detach()).__reduce_ex__(2)
-            device = self._devices.get(id(tensor))
+                without_graph = tensor if is_leaf else tensor.detach()
+                return without_graph.__reduce_ex__(_TORCH_PROTOCOL)
+
+            earlier_device = self._devices.get(id(tensor))
             view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.is_conj()
             storage = self._canonical(tensor.untyped_storage())
-            arguments = type(tensor), storage, view, device, tensor.requires_grad, tensor.is_leaf
-            grad = tensor.grad if tensor.is_leaf and device is None else None
-            hooks = [getattr(tensor, name, None) if tensor.is_leaf else None for name in _HOOKS]
-        return _make_tensor, arguments, (contents.attributes_of(tensor), grad, hooks), None, None, _fill_tensor
+            arguments = type(tensor), storage, view, earlier_device, tensor.requires_grad, is_leaf
+
+            grad = tensor.grad if is_leaf and earlier_device is None else None
+            hooks = [getattr(tensor, name, None) for name in _HOOKS] if is_leaf else []
+        state = contents.copy_attributes(tensor), grad, hooks
+        return make_then_fill(_make_tensor, arguments, _fill_tensor, state)
 
     def _canonical(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         """One Python object for each storage, so that it is pickled once."""
         return self._storages.setdefault(storage._cdata, storage)
 
-    def typed_storage(self, storage: torch.TypedStorage) -> Reduced:
+    def reduce_typed_storage(self, storage: torch.TypedStorage) -> Reduced:
         return _make_typed_storage, (self._canonical(storage._untyped_storage), storage.dtype)
 
-    def storage(self, storage: torch.UntypedStorage) -> Reduced:
+    def reduce_storage(self, storage: torch.UntypedStorage) -> Reduced:
         size_bytes = storage.nbytes()
         if not size_bytes:
             return _make_empty_storage, (storage.device,)
@@ -64,29 +74,49 @@ class TensorReducer:
         is_shared = in_memory and storage.is_shared() and size_bytes <= OWN_MEMORY_BYTES  # workers may write to it
         return _make_host_storage, (where, size_bytes, is_pinned, is_shared)
 
-    def array(self, array: np.ndarray[Any, Any]) -> Any:
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         if array.dtype.hasobject or not array.size or not array.itemsize:
             return array.__reduce__()
         plain = np.asarray(array)
-        address = plain.__array_interface__["data"][0]
-        reaches = [stride * (length - 1) for stride, length in zip(plain.strides, plain.shape)]
-        start = address + sum(reach for reach in reaches if reach < 0)
-        size_bytes = sum(map(abs, reaches)) + plain.itemsize
-        where = self._buffers.add_host(array, start, size_bytes)
-        view = plain.shape, plain.dtype, address - start, plain.strides
-        attributes = {name: one for name, one in contents.attributes_of(array).items() if name != "_mmap"}
+        address = _address_of(plain)
+        bytes_before, size_bytes = _extent(plain)
+        where = self._buffers.add_host(array, address - bytes_before, size_bytes)
+        view = plain.shape, plain.dtype, bytes_before, plain.strides
         arguments = type(array), where, size_bytes, view, plain.flags.writeable
-        return _make_array, arguments, attributes or None, None, None, contents.set_attributes
 
-    def memory_view(self, view: memoryview) -> Reduced:
+        attributes = contents.copy_attributes(array)
+        attributes.pop("_mmap", None)  # a memmap's copy has a mapping of its own
+        return make_then_fill(_make_array, arguments, contents.set_attributes, attributes or None)
+
+    def reduce_memory_view(self, view: memoryview) -> Reduced:
         """It may look at a whole mapped data set, which must not be read."""
         return memoryview, (np.asarray(view),)
 
-    def memory_map(self, memory: mmap.mmap) -> Reduced | None:
-        """None unless it maps a file."""
-        address = np.frombuffer(memory, np.uint8).__array_interface__["data"][0]
+    def reduce_memory_map(self, memory: mmap.mmap) -> Reduced | None:
+        """Returns None unless it maps a file."""
+        address = _address_of(np.frombuffer(memory, np.uint8))
         where = self._buffers.file_at(address, len(memory))
-        return (_make_memory_map, (where, len(memory), memory.tell())) if where else None
+        if where is None:
+            return None
+        return _make_memory_map, (where, len(memory), memory.tell())
+
+
+def _address_of(array: np.ndarray[Any, Any]) -> int:
+    """Return the address of an array's first element."""
+    address, _ = array.__array_interface__["data"]
+    return int(address)
+
+
+def _extent(array: np.ndarray[Any, Any]) -> tuple[int, int]:
+    """Return how many bytes of an array lie before its first element, and how many it spans in all."""
+    bytes_before = 0
+    size_bytes = array.itemsize
+    for stride, length in zip(array.strides, array.shape):
+        axis_bytes = abs(stride) * (length - 1)
+        size_bytes += axis_bytes
+        if stride < 0:
+            bytes_before += axis_bytes
+    return bytes_before, size_bytes
 
 
 def _make_memory_map(where: FileRange, size_bytes: int, position: int) -> mmap.mmap:

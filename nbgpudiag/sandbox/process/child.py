@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from nbgpudiag.sandbox.copying.copy import Manifest
+from nbgpudiag.sandbox.copying.file_format import Manifest
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.errors import Crashed

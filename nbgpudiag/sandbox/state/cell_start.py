@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from nbgpudiag.errors import describe_error
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.state.initial_state import SHORT_TEXT, InitialState, SavedObject
 from nbgpudiag.sandbox.state.settings import Settings
@@ -55,7 +56,10 @@ class Needs:
 
 
 class CellStart:
-    """Entered around the profiled run, before the recorder. Whatever goes wrong here costs only the reruns."""
+    """A cell's starting state, which entering saves. Enter it around the profiled run, before the recorder.
+
+    An error in here is kept in `fault`, and costs only the reruns.
+    """
 
     def __init__(self, cell: RerunnableCell) -> None:
         self.cell = cell
@@ -63,43 +67,42 @@ class CellStart:
         self.fault = "the cell has not run"  # why there is no initial state
         self.created: set[str] = set()  # the variables that the run made
         self.needs = Needs()
-        self._left: dict[str, Callable[[Any], bool]] = {}  # recognizes the values that the run left
+        self._recognizers: dict[str, Callable[[Any], bool]] = {}  # by name, for the values that the run left
 
     def __enter__(self) -> CellStart:
         self.time = time.time()
-        self._bound = set(self.cell.namespace)
+        self._names_before = set(self.cell.namespace)
         try:
             self.code = compile(self.cell.source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
             self.settings = Settings.current()
             self.initial_state = InitialState.of(self.cell.namespace, self.code)
         except Exception as error:
-            self.fault = f"{type(error).__name__}: {error}"
+            self.fault = describe_error(error)
         return self
 
     def __exit__(self, *_: object) -> None:
         namespace = self.cell.namespace
-        self.created = namespace.keys() - self._bound
+        self.created = namespace.keys() - self._names_before
         if self.initial_state:
             with suppress(Exception):
                 names = sorted(self.initial_state.read_only & namespace.keys())
-                self._left = {name: _recognizer(namespace[name]) for name in names}
+                self._recognizers = {name: _recognizer(namespace[name]) for name in names}
 
     def plain_names(self) -> list[str]:
         """The numbers and strings that the cell reads."""
-        return [name for name in self._left if isinstance(self._noted(name), int | float | str)]
+        return [name for name in self._recognizers if isinstance(self._saved_value(name), int | float | str)]
 
     def rebound_values(self) -> list[str]:
         """The variables that have been rebound since the run, and whose old value is kept in full."""
-        return [
-            name for name in self._moved() if name in self.cell.namespace and type(self._noted(name)) is not SavedObject
-        ]
+        rebound = [name for name in self._rebound_or_deleted() if name in self.cell.namespace]
+        return [name for name in rebound if type(self._saved_value(name)) is not SavedObject]
 
     def obstacle(self) -> str | None:
         """Why the cell cannot be rerun, as far as that is known without trying."""
         if self.initial_state is None:
             return f"The cell's starting state could not be kept ({self.fault}). Please report this as a bug."
         kept = self.rebound_values()
-        lost = [name for name in self._moved() if name not in kept]
+        lost = [name for name in self._rebound_or_deleted() if name not in kept]
         if not lost:
             return None
         happened = "rebound" if lost[0] in self.cell.namespace else "deleted"
@@ -108,17 +111,21 @@ class CellStart:
             "the run. Run the %%gpudiag cell again."
         )
 
-    def _noted(self, name: str) -> Any:
+    def _saved_value(self, name: str) -> Any:
         assert self.initial_state
         return self.initial_state.variables[name]
 
-    def _moved(self) -> list[str]:
+    def _rebound_or_deleted(self) -> list[str]:
         namespace = self.cell.namespace
-        return [name for name, is_same in self._left.items() if name not in namespace or not is_same(namespace[name])]
+        names = []
+        for name, is_same in self._recognizers.items():
+            if name not in namespace or not is_same(namespace[name]):
+                names.append(name)
+        return names
 
 
 def _recognizer(value: Any) -> Callable[[Any], bool]:
-    """Tells `value` from others without keeping it alive."""
+    """Return a function that tells `value` from other objects, without keeping it alive."""
     cls = type(value)
     if cls in (int, float, bool, complex):
         return lambda other: type(other) is cls and (other is value or other == value)

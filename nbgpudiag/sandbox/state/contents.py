@@ -19,7 +19,9 @@ IMMUTABLE = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
 )
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, types.SimpleNamespace)
-HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that is written in Python has
+_POINTER_BYTES = tuple.__itemsize__
+_DICT_AND_WEAKREF_POINTERS = 2  # all that a Python class adds to an instance, besides its slots
 
 
 class Contents(NamedTuple):
@@ -44,10 +46,10 @@ def is_plain(cls: type) -> bool:
     if base not in _PLAIN_BASES or cls is object:
         return False
     # A native class may inherit `__new__` and still have fields of its own.
-    pointer_bytes = tuple.__itemsize__
-    return cls.__basicsize__ <= base.__basicsize__ + pointer_bytes * (len(_slots(cls)) + 2) and all(
-        owner in base.__mro__ or not _has_native_methods(owner) for owner in cls.__mro__
-    )
+    pointers = len(_slots(cls)) + _DICT_AND_WEAKREF_POINTERS
+    if cls.__basicsize__ > base.__basicsize__ + pointers * _POINTER_BYTES:
+        return False
+    return not any(_has_native_methods(owner) for owner in cls.__mro__ if owner not in base.__mro__)
 
 
 def _has_native_methods(cls: type) -> bool:
@@ -56,16 +58,19 @@ def _has_native_methods(cls: type) -> bool:
 
 
 def _slots(cls: type) -> dict[str, Any]:
-    return {
-        name: member
-        for owner in reversed(cls.__mro__)
-        if "__slots__" in vars(owner) or owner is defaultdict
-        for name, member in vars(owner).items()
-        if type(member) is types.MemberDescriptorType
-    }
+    """Return the descriptors of a class's slots by name. A defaultdict's `default_factory` counts as one."""
+    slots = {}
+    for owner in reversed(cls.__mro__):
+        if "__slots__" not in vars(owner) and owner is not defaultdict:
+            continue
+        for name, member in vars(owner).items():
+            if type(member) is types.MemberDescriptorType:
+                slots[name] = member
+    return slots
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def copy_attributes(value: Any) -> dict[str, Any]:
+    """Return a new dict of an object's attributes, slots included. `passive.attributes` is its live `__dict__`."""
     found: dict[str, Any] = {}
     with suppress(AttributeError):
         found.update(dict.items(object.__getattribute__(value, "__dict__")))
@@ -76,6 +81,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    """Store attributes in an object's slots or `__dict__`, without calling its `__setattr__`."""
     slots = _slots(type(value))
     for name, attribute in attributes.items():
         if name in slots:
@@ -95,7 +101,7 @@ def read(value: Any) -> Contents:
     elif issubclass(cls, list | set | deque):
         base: Any = native_base(cls)
         items = list(base.__iter__(value))
-    return Contents(cls, attributes_of(value), items)
+    return Contents(cls, copy_attributes(value), items)
 
 
 def blank(cls: type, maxlen: int | None = None) -> Any:

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ from nbgpudiag.sandbox.user_objects import users_modules
 
 @contextmanager
 def restored_afterwards() -> Iterator[None]:
+    """On exit, restore the settings, streams, signal handlers, GPU state, logging, compiled code and figures."""
     with ExitStack() as stack:
         stack.callback(Settings.current().apply)
         stack.enter_context(warnings.catch_warnings())
@@ -85,18 +86,30 @@ def _loggers() -> list[logging.Logger]:
     return [logger for logger in known if isinstance(logger, logging.Logger)]
 
 
+class _LoggerState(NamedTuple):
+    handlers: list[logging.Handler]
+    level: int
+    propagate: bool
+
+
 @contextmanager
 def _logging() -> Iterator[None]:
-    saved = {logger: (list(logger.handlers), logger.level, logger.propagate) for logger in _loggers()}
+    saved = {logger: _LoggerState(list(logger.handlers), logger.level, logger.propagate) for logger in _loggers()}
     try:
         yield
     finally:
         for logger in _loggers():
-            kept = [handler for handler in logger.handlers if not isinstance(handler, logging.FileHandler)]
-            handlers, level, logger.propagate = saved.get(logger, (kept, logger.level, logger.propagate))
-            logger.handlers[:] = handlers
-            if logger.level != level:
-                logger.setLevel(level)
+            if logger in saved:
+                _restore_logger(logger, saved[logger])
+            else:  # the rerun made it, and its files are the rerun's
+                logger.handlers[:] = [one for one in logger.handlers if not isinstance(one, logging.FileHandler)]
+
+
+def _restore_logger(logger: logging.Logger, state: _LoggerState) -> None:
+    logger.propagate = state.propagate
+    logger.handlers[:] = state.handlers
+    if logger.level != state.level:
+        logger.setLevel(state.level)
 
 
 def _cache_sizes() -> dict[int, tuple[Any, int]]:
@@ -123,7 +136,8 @@ def _compiled_code() -> Iterator[None]:
         yield
     finally:
         for address, (code, count) in _cache_sizes().items():
-            if count != before.get(address, (code, 0))[1]:
+            _, count_before = before.get(address, (code, 0))
+            if count != count_before:
                 sys.modules["torch._dynamo.eval_frame"].reset_code(code)
         if pgo := sys.modules.get("torch._dynamo.pgo"):
             pgo._CODE_STATE = varied_sizes  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import functools
 import re
 import types
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 # With these, code can reach variables that it does not name.
@@ -21,7 +22,7 @@ class Names(NamedTuple):
     read: frozenset[str]
     assigned: frozenset[str]
     imported: frozenset[str]
-    reflective: bool
+    reflective: bool  # it can also reach variables that it does not name
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -35,36 +36,54 @@ def _is_variable(op: dis.Instruction) -> bool:
     return op.opname.endswith(("_NAME", "_GLOBAL")) and not op.opname.startswith("IMPORT")
 
 
+def _variables(ops: list[dis.Instruction], actions: tuple[str, ...]) -> set[str]:
+    return {op.argval for op in ops if _is_variable(op) and op.opname.startswith(actions)}
+
+
+def _calls_bare_vars(ops: list[dis.Instruction]) -> bool:
+    """Whether the code calls `vars()` with no argument, which gives it all of its variables."""
+    return any(op.argval == "vars" and "CALL" in following.opname for op, following in pairwise(ops))
+
+
 @functools.lru_cache(maxsize=512)
 def names_in(code: types.CodeType) -> Names:
+    """Return the global variables and the modules that this code names."""
     ops = [op for op in _instructions(code) if op.opname != "PUSH_NULL"]
-    read = {op.argval for op in ops if _is_variable(op) and op.opname.startswith(("LOAD", "DELETE"))}
-    assigned = {op.argval for op in ops if _is_variable(op) and op.opname.startswith(("STORE", "DELETE"))}
+    read = _variables(ops, ("LOAD", "DELETE"))
+    assigned = _variables(ops, ("STORE", "DELETE"))
     imported = {op.argval for op in ops if op.opname == "IMPORT_NAME"}
-    bare_vars = any(op.argval == "vars" and "CALL" in after.opname for op, after in zip(ops, ops[1:]))  # noqa: RUF007
-    reflective = bare_vars or bool(read & _REFLECTIVE) or "__main__" in imported
+    reflective = _calls_bare_vars(ops) or bool(read & _REFLECTIVE) or "__main__" in imported
+
     if "get_ipython" in read:  # a magic's arguments are text, and may name variables
         texts = [op.argval for op in ops if op.opname == "LOAD_CONST" and isinstance(op.argval, str)]
-        read.update(word for text in texts for word in re.findall(r"\w+", text))
-        reflective = reflective or "user_ns" in code.co_names or any(map(_RUN_IN_NAMESPACE.search, texts))
+        for text in texts:
+            read.update(re.findall(r"\w+", text))
+            if _RUN_IN_NAMESPACE.search(text):
+                reflective = True
+        if "user_ns" in code.co_names:
+            reflective = True
     return Names(frozenset(read), frozenset(assigned), frozenset(imported), reflective)
 
 
 def replaced_by(code: types.CodeType) -> set[str]:
     """The variables, attributes and keys that the cell's top level reads and later replaces, as in `x = x.to(d)`."""
-    seen: set[str] = set()
-    fresh: set[str] = set()
+    loaded: set[str] = set()
+    created: set[str] = set()  # stored before they were ever loaded, so their old value is not needed
     replaced: set[str] = set()
-    previous = None
+    previous_argument = None
     for op in dis.get_instructions(code):
-        name = previous if op.opname == "STORE_SUBSCR" else op.argval
-        previous = op.argval
+        # In `table["key"] = ...`, the key is the constant that was loaded just before.
+        name = previous_argument if op.opname == "STORE_SUBSCR" else op.argval
+        previous_argument = op.argval
         if not isinstance(name, str):
             continue
         if op.opname.startswith("LOAD"):
-            seen.add(name)
-        elif op.opname.startswith(("STORE", "DELETE")) and name not in fresh:
-            (replaced if name in seen else fresh).add(name)
+            loaded.add(name)
+        elif op.opname.startswith(("STORE", "DELETE")) and name not in created:
+            if name in loaded:
+                replaced.add(name)
+            else:
+                created.add(name)
     return replaced
 
 
@@ -76,10 +95,10 @@ class Reach:
         self.read: set[str] = set()
         self.assigned: set[str] = set()
         self.imported: set[str] = set()
-        self._given: set[str] = set()
+        self._returned: set[str] = set()
 
     def follow(self, code: types.CodeType) -> list[str]:
-        """The variables that this code adds."""
+        """Add what this code can get at, and return the variables that no earlier call has returned."""
         names = names_in(code)
         self.read |= names.read
         self.assigned |= names.assigned
@@ -87,8 +106,8 @@ class Reach:
         wanted = sorted(names.read | names.assigned)
         if names.reflective:
             wanted += list(self.namespace)
-        added = [name for name in dict.fromkeys(wanted) if name in self.namespace and name not in self._given]
-        self._given.update(added)
+        added = [name for name in dict.fromkeys(wanted) if name in self.namespace and name not in self._returned]
+        self._returned.update(added)
         return [name for name in added if not is_shell_name(name)]
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +17,17 @@ from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.state.initial_state import ArrayLayout, InitialState, SavedObject, read_any
 from nbgpudiag.sandbox.state.spool import Spooled
 
-_NOTHING: Any = object()
+_NOTHING: Any = object()  # no such object, where None is a value like any other
 LOST_WEIGHT_SCALE = 0.02  # the usual spread of fresh weights
 
 
 @dataclass
 class Rewound:
-    """The variables at the start. Where one leads to a living object, the tables say how that differed, by its id."""
+    """The variables at the cell's start.
+
+    A living object is never changed back. `contents` and `devices` say how it differed then, by its id, and the
+    pickler writes those in place of the current ones.
+    """
 
     variables: dict[str, Any] = field(default_factory=dict)
     contents: dict[int, Contents] = field(default_factory=dict)
@@ -46,127 +51,184 @@ def _fresh_parameter(layout: ArrayLayout) -> torch.nn.Parameter:
 
 
 def rewind(initial_state: InitialState, namespace: dict[str, Any], to_host: bool) -> Rewound:
-    """With `to_host`, tensors that have moved to a GPU since the start count as being on the CPU again."""
-    reader = _Reader(to_host)
-    for name, note in initial_state.variables.items():
-        reader.result.variables[name] = reader.value(note, namespace.get(name, _NOTHING))
-    for note in initial_state.modules.values():
-        reader.value(note, _NOTHING)
-    reader.finish()
-    return reader.result
+    """Return the variables as the cell found them.
+
+    With `to_host`, tensors that have moved to a GPU since the start count as being on the CPU again.
+    """
+    rewinder = _Rewinder(to_host)
+    for name, saved in initial_state.variables.items():
+        rewinder.result.variables[name] = rewinder.resolve(saved, namespace.get(name, _NOTHING))
+    for saved in initial_state.modules.values():
+        rewinder.resolve(saved, _NOTHING)
+    rewinder.finish()
+    return rewinder.result
 
 
-class _Reader:
-    """Where an object has died and cannot be rebuilt, what now stands in its place is used."""
+class _PendingContents(NamedTuple):
+    """An object that has been found or rebuilt, and whose saved contents are still to be resolved."""
+
+    saved: SavedObject
+    target: Any
+    current: Any  # what stands in its place at present
+    is_rebuilt: bool  # `target` is a blank of our own, and so may be filled
+
+
+class _Rewinder:
+    """Finds the object for each SavedObject.
+
+    It takes the first that it can have: the saved copy, the original if that is alive, an object rebuilt from the
+    saved contents, or the object of the same class that stands in the original's place.
+    """
 
     def __init__(self, to_host: bool) -> None:
         self.result = Rewound()
         self._to_host = to_host
-        self._found: dict[SavedObject, Any] = {}
-        self._pending: deque[tuple[SavedObject, Any, Any, bool]] = deque()
-        self._optimizers: list[tuple[dict[str, Any], Any]] = []
+        self._resolved: dict[SavedObject, Any] = {}
+        self._pending: deque[_PendingContents] = deque()
+        self._optimizers: list[tuple[dict[str, Any], Any]] = []  # each one's earlier attributes and current `state`
         self._rebuilt: list[tuple[Any, Contents]] = []
 
-    def value(self, note: Any, now: Any) -> Any:
-        """What `note` stands for. `now` is what stands in the same place today."""
-        if type(note) is not SavedObject:
-            return note
-        if note not in self._found:
-            found = self._find(note, now)
+    def resolve(self, saved: Any, current: Any) -> Any:
+        """Return the object that `saved` stands for. `current` is what stands in the same place at present."""
+        if type(saved) is not SavedObject:
+            return saved
+        if saved not in self._resolved:
+            found = self._find(saved, current)
             if found is _NOTHING:
                 return Missing(
-                    f"`{note.variable}` as the cell found it, or a part of it, no longer exists: a run keeps no data "
+                    f"`{saved.variable}` as the cell found it, or a part of it, no longer exists: a run keeps no data "
                     "alive. Make it inside the cell, or run the cells that make it and then this one again."
                 )
-            self._found[note] = found
-        return self._found[note]
+            self._resolved[saved] = found
+        return self._resolved[saved]
 
-    def _find(self, note: SavedObject, now: Any) -> Any:
-        if isinstance(note.saved, Spooled):
-            return note.saved.load()
-        if note.saved is not None:
-            return now if _has_saved_values(note, now) else note.saved
-        cls = self.value(note.cls, type(now))
+    def _find(self, saved: SavedObject, current: Any) -> Any:
+        if isinstance(saved.copy, Spooled):
+            return saved.copy.load()
+        if saved.copy is not None:
+            return current if _has_saved_values(saved, current) else saved.copy
+
+        cls = self.resolve(saved.cls, type(current))
         if not isinstance(cls, type):
             return _NOTHING
         if issubclass(cls, torch.Tensor | np.ndarray):
-            return self._numbers(note, cls, now)
-        if note.contents and issubclass(cls, tuple | types.MethodType):
-            return self._immutable_sequence(cls, note.contents, now)
-        alive = note.find() if note.find else None
-        if alive is not None:
-            if note.contents:
-                self._pending.append((note, alive, alive, False))
-            return alive
-        if note.contents and contents.is_plain(cls) and not hasattr(cls, "__del__"):
-            rebuilt = contents.blank(cls, note.maxlen)
-            self._pending.append((note, rebuilt, now, True))
+            return self._find_array(saved, cls, current)
+        if saved.contents and issubclass(cls, tuple | types.MethodType):
+            return self._rebuild_immutable(cls, saved.contents, current)
+
+        original = saved.reference() if saved.reference else None
+        if original is not None:
+            if saved.contents:
+                self._pending.append(_PendingContents(saved, original, original, is_rebuilt=False))
+            return original
+
+        if saved.contents and contents.is_plain(cls) and not hasattr(cls, "__del__"):
+            rebuilt = contents.blank(cls, saved.maxlen)
+            self._pending.append(_PendingContents(saved, rebuilt, current, is_rebuilt=True))
             return rebuilt
-        if type(now) is not cls:
+
+        if type(current) is not cls:
             return _NOTHING
-        if note.length is not None and isinstance(now, list) and len(now) > note.length:  # the cell has appended to it
-            return now[: note.length]
-        return now
+        if saved.length is not None and isinstance(current, list) and len(current) > saved.length:
+            return current[: saved.length]  # the cell has appended to it
+        return current
 
-    def _immutable_sequence(self, cls: type, noted: Contents, now: Any) -> Any:
-        today = _by_key(read_any(now).items) if type(now) is cls else {}
-        parts = [self.value(part, today.get(place, _NOTHING)) for place, part in enumerate(noted.items or ())]
-        if len(today) == len(parts) and type(now) is cls and all(a is b for a, b in zip(today.values(), parts)):
-            return now
+    def _rebuild_immutable(self, cls: type, saved: Contents, current: Any) -> Any:
+        """Return a tuple or a bound method with the saved parts: `current`, if it has just those."""
+        is_same_class = type(current) is cls
+        current_parts = _by_key(read_any(current).items) if is_same_class else {}
+        parts = list(self._resolve_all(_by_key(saved.items), current_parts).values())
+
+        is_same_shape = is_same_class and len(current_parts) == len(parts)
+        if is_same_shape and all(map(operator.is_, current_parts.values(), parts)):
+            return current
         if cls is types.MethodType:
-            return cls(*parts) if callable(parts[0]) else parts[0]
-        return tuple.__new__(cls, parts) if contents.native_base(cls) is tuple else cls(parts)
+            function, owner = parts
+            return cls(function, owner) if callable(function) else function  # or else it is Missing
+        if contents.native_base(cls) is tuple:
+            return tuple.__new__(cls, parts)
+        return cls(parts)
 
-    def _numbers(self, note: SavedObject, cls: type, now: Any) -> Any:
-        layout = note.layout
-        family = np.ndarray if issubclass(cls, np.ndarray) else torch.Tensor
-        fits = issubclass(type(now), family) and (not layout or id(now) == note.address or now.shape == layout.shape)
-        if not fits:
-            return LostParameter(layout) if layout and cls is torch.nn.Parameter else _NOTHING
-        has_moved = layout and layout.device and now.device != layout.device
-        if layout and layout.device and has_moved and (self._to_host or layout.device.type != "cpu"):
-            self.result.devices[id(now)] = layout.device
-            self.result.alive.append(now)
-        return now
+    def _find_array(self, saved: SavedObject, cls: type, current: Any) -> Any:
+        """Return the array or tensor that stands in the saved one's place, if it can pass for it."""
+        layout = saved.layout
+        if not _can_stand_in(saved, cls, current):
+            if layout and cls is torch.nn.Parameter:
+                return LostParameter(layout)
+            return _NOTHING
+
+        device = layout.device if layout else None
+        if device is None or current.device == device:
+            return current
+        if self._to_host or device.type != "cpu":
+            self.result.devices[id(current)] = device
+            self.result.alive.append(current)
+        return current
 
     def finish(self) -> None:
+        """Resolve the contents of all that was found, and then fill the rebuilt objects."""
         while self._pending:
-            note, target, now, is_rebuilt = self._pending.popleft()
-            found = self._contents(note, target, now)
-            if is_rebuilt:
-                self._rebuilt.append((target, found))
+            pending = self._pending.popleft()
+            earlier = self._resolve_contents(pending)
+            if pending.is_rebuilt:
+                self._rebuilt.append((pending.target, earlier))
             else:
-                self.result.contents[id(target)] = found
-                self.result.alive.append(target)
-        for attributes, state in self._optimizers:
-            staying = {weight: moments for weight, moments in state.items() if id(weight) not in self.result.devices}
-            attributes["state"] = defaultdict(dict, staying)
-        for target, found in self._rebuilt:
-            contents.fill(target, found)
+                self.result.contents[id(pending.target)] = earlier
+                self.result.alive.append(pending.target)
 
-    def _contents(self, note: SavedObject, target: Any, now: Any) -> Contents:
-        assert note.contents
-        _, attributes, items = note.contents
-        today = read_any(now) if type(now) is type(target) else Contents(object, {})
-        attributes = {name: self.value(one, today.attributes.get(name, _NOTHING)) for name, one in attributes.items()}
+        # An optimizer keeps its current state, except for the weights that go back to another device.
+        moved = self.result.devices
+        for attributes, state in self._optimizers:
+            staying = {weight: moments for weight, moments in state.items() if id(weight) not in moved}
+            attributes["state"] = defaultdict(dict, staying)
+
+        for target, earlier in self._rebuilt:
+            contents.fill(target, earlier)
+
+    def _resolve_contents(self, pending: _PendingContents) -> Contents:
+        saved, target, current, _ = pending
+        assert saved.contents
+        cls = type(target)
+        present = read_any(current) if type(current) is cls else Contents(object, {})
+
+        attributes = self._resolve_all(saved.contents.attributes, present.attributes)
+        items = saved.contents.items
         if items is not None:
-            items_today = _by_key(today.items)
-            values = {key: self.value(one, items_today.get(key, _NOTHING)) for key, one in _by_key(items).items()}
-            items = values if isinstance(items, dict) else list(values.values())
-        if issubclass(type(target), torch.optim.Optimizer) and "param_groups" in attributes:
-            self._optimizers.append((attributes, today.attributes.get("state", {}) if target is now else {}))
-        return Contents(self.value(note.cls, type(target)), attributes, items)
+            resolved = self._resolve_all(_by_key(items), _by_key(present.items))
+            items = resolved if isinstance(items, dict) else list(resolved.values())
+
+        if issubclass(cls, torch.optim.Optimizer) and "param_groups" in attributes:
+            state = present.attributes.get("state", {}) if target is current else {}
+            self._optimizers.append((attributes, state))
+        return Contents(self.resolve(saved.cls, cls), attributes, items)
+
+    def _resolve_all(self, saved: dict[Any, Any], current: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: self.resolve(entry, current.get(key, _NOTHING)) for key, entry in saved.items()}
 
 
 def _by_key(items: dict[Any, Any] | list[Any] | None) -> dict[Any, Any]:
-    return items if isinstance(items, dict) else dict(enumerate(items or ()))
+    """Return a mapping's items as they are, and a sequence's by position."""
+    if isinstance(items, dict):
+        return items
+    return dict(enumerate(items or ()))
 
 
-def _has_saved_values(note: SavedObject, now: Any) -> bool:
-    """Whether a small array or tensor is unchanged. It is then copied itself, with what shares its memory."""
-    saved: Any = note.saved
-    if note.layout is None or id(now) != note.address or type(now) is not type(saved):
+def _can_stand_in(saved: SavedObject, cls: type, current: Any) -> bool:
+    """Whether `current` is the saved array or tensor, or another of its kind and shape."""
+    family = np.ndarray if issubclass(cls, np.ndarray) else torch.Tensor
+    if not issubclass(type(current), family):
         return False
-    if isinstance(now, np.ndarray):
-        return bool(now.shape == saved.shape and now.tobytes() == saved.tobytes())
-    return bool(now.is_cpu and now.dtype == saved.dtype and not now.requires_grad and torch.equal(now, saved))
+    if saved.layout is None or id(current) == saved.address:
+        return True
+    return bool(current.shape == saved.layout.shape)
+
+
+def _has_saved_values(saved: SavedObject, current: Any) -> bool:
+    """Whether a small array or tensor is unchanged. It is then copied itself, with what shares its memory."""
+    earlier: Any = saved.copy
+    if saved.layout is None or id(current) != saved.address or type(current) is not type(earlier):
+        return False
+    if isinstance(current, np.ndarray):
+        return bool(current.shape == earlier.shape and current.tobytes() == earlier.tobytes())
+    is_comparable = current.is_cpu and current.dtype == earlier.dtype and not current.requires_grad
+    return bool(is_comparable and torch.equal(current, earlier))
