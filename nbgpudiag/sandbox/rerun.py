@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any, Generic, TypeVar
 
 from nbgpudiag.distributed.recorder import DistributedRecorder
-from nbgpudiag.record.model import Record
+from nbgpudiag.record.model import Failure, Location, Record
 from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox import shell
@@ -30,6 +30,9 @@ T = TypeVar("T")
 OnStep = Callable[[bool, int], None]
 # How Python, C++, Rust and HDF5 report what the system's confinement has denied.
 _DENIED = re.compile(r"Permission denied|PermissionError|os error 13|errno = 13|Couldn't connect", re.IGNORECASE)
+# Characters of the error that are quoted around those words, enough for the path on either side.
+_QUOTED_BEFORE = 300
+_QUOTED_AFTER = 200
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Rerun:
         self.tensors = loaded.context.tensors
         self.loaders = loaded.context.loaders  # the DataLoaders, each with its variable
         self.patches = patches  # undone when the rerun ends
-        self.failure: BaseException | None = None
+        self.failure: Failure | None = None  # the cell's error, once `run` has returned
         self._program = loaded.program
         self._stage = stage
 
@@ -79,24 +82,32 @@ class Rerun:
             raise
         except BaseException as error:
             cause = error.error if isinstance(error, shell.ScriptFailed) else error
-            if not isinstance(cause, SystemExit) or cause.code:
-                self.failure = cause
-                return replace(recorder.record, outcome="failed", error=describe(cause))
-            return replace(recorder.record, outcome="finished", error=None)
+            if isinstance(cause, SystemExit) and not cause.code:
+                return replace(recorder.record, outcome="finished", error=None, failure=None)
+            self.failure = _whole_failure(cause)
+            return replace(recorder.record, outcome="failed", error=text_of(self.failure), failure=self.failure)
         return recorder.record
 
 
-def describe(error: BaseException) -> str:
+def _whole_failure(error: BaseException) -> Failure:
+    """Describe an error without cutting its message, since a worker's own error comes at the end of that."""
+    message = ""
     with suppress(Exception):
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
-    return type(error).__name__
+        message = str(error)
+    return Failure(type(error).__name__, message, location=_innermost_users_line(error))
 
 
-def line_of(error: BaseException) -> str | None:
-    """The innermost line of the user's that an error passed through, as "Cell 4, line 7"."""
-    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    own = [line for line in lines if user_code.package_of(line[0]) is None]
-    return str(user_code.location(own[-1])) if own else None
+def _innermost_users_line(error: BaseException) -> Location | None:
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        filename = frame.f_code.co_filename
+        if user_code.package_of(filename) is None:
+            return user_code.location((filename, number))
+    return None
+
+
+def text_of(failure: Failure) -> str:
+    """Return a failure as Python prints it, such as "ValueError: …"."""
+    return f"{failure.type}: {failure.message}".removesuffix(": ")
 
 
 class Stage:
@@ -131,13 +142,15 @@ class Stage:
         blocked = scope.take_blocked()
         refusal = scope.take_refusal()
         if failure and not refusal:
-            refusal = blocked if blocked and str(blocked) in failure[0] else self._explain(*failure)
+            # A library may have raised the background thread's refusal again, wrapped in an error of its own.
+            is_caused_by_block = blocked is not None and str(blocked) in text_of(failure)
+            refusal = blocked if is_caused_by_block else self._refusal_behind(failure)
         if refusal:
             raise refusal
         return Answer(value, str(blocked) if blocked else None)
 
-    def _perform(self, task: Callable[[Rerun], T], stack: ExitStack) -> tuple[T, tuple[str, str | None] | None]:
-        """The task's result, and the cell's error with its line. What is entered first is undone last."""
+    def _perform(self, task: Callable[[Rerun], T], stack: ExitStack) -> tuple[T, Failure | None]:
+        """Return the task's result and the cell's error. What is entered first is undone last."""
         stack.enter_context(process_state.restored_afterwards())
         stack.enter_context(process_state.without_users_modules())
         patches = stack.enter_context(Patches())
@@ -159,22 +172,24 @@ class Stage:
             value = task(rerun)
         finally:
             halt.settle()
-        failure, rerun.failure = rerun.failure, None
-        return value, (describe(failure), line_of(failure)) if failure else None
+        return value, rerun.failure
 
-    def _explain(self, error: str, line: str | None) -> Refused | None:
-        """The refusal behind an error of the cell's, if there is one."""
+    def _refusal_behind(self, failure: Failure) -> Refused | None:
+        """Return the refusal behind an error of the cell's, if there is one. Native code tells it only in words."""
+        error = text_of(failure)
         if Placeholder.__name__ in error and self.manifest.unshared:  # native code was handed one
             name, variable = next(iter(self.manifest.unshared.items()))
             return needs_kernel(variable, name)
         if "_OpNamespace" in error and not self.in_kernel:
             return NeedsKernel("The cell uses an operator that was registered in the kernel")
-        if self.in_kernel or not (denied := _DENIED.search(error)):
+        denied = _DENIED.search(error)
+        if self.in_kernel or denied is None:
             return None
-        detail = error[max(0, denied.start() - 300) : denied.end() + 200].strip()
+        quoted_from = max(0, denied.start() - _QUOTED_BEFORE)
+        detail = error[quoted_from : denied.end() + _QUOTED_AFTER].strip()
         return Refused(
-            f"{line or 'The cell'} writes or connects in a way that cannot be redirected, so the system blocked it "
-            f"({detail}). Nothing was changed. Move that line to another cell."
+            f"{failure.location or 'The cell'} writes or connects in a way that cannot be redirected, so the system "
+            f"blocked it ({detail}). Nothing was changed. Move that line to another cell."
         )
 
 

@@ -44,13 +44,16 @@ def _batch_difference(recorded: Record, copied: Record) -> str | None:
         return None
     if original.batch_size != copy.batch_size:
         return f"its batches have {copy.batch_size} samples, not {original.batch_size}"
-    sizes = original.batch_bytes or 0, copy.batch_bytes or 0
-    if min(sizes) and max(sizes) > UNLIKE_BATCH * min(sizes):
-        return f"its first batch is {sizes[1] / sizes[0]:.1f} times as large"
+    if not (original.batch_bytes and copy.batch_bytes):
+        return None
+    smaller_bytes, larger_bytes = sorted((original.batch_bytes, copy.batch_bytes))
+    if larger_bytes > UNLIKE_BATCH * smaller_bytes:
+        return f"its first batch is {copy.batch_bytes / original.batch_bytes:.1f} times as large"
     return None
 
 
 def about_evaluation(runner: TrialRunner) -> list[str]:
+    """Say so if much of the loop is evaluation, which the reruns do not time."""
     if not runner.training or runner.whole_passes:
         return []
     evaluating_s = stage_totals(runner.record, "evaluation").seconds
@@ -61,6 +64,7 @@ def about_evaluation(runner: TrialRunner) -> list[str]:
 
 
 def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> list[str]:
+    """Say so if the baseline was much faster or slower than the profiled run."""
     recorded = steady(runner.record)
     if not recorded.throughput or not runner.counts_samples:
         return []
@@ -79,6 +83,7 @@ def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> 
 
 
 def about_job(record: Record, before: Arm, after: Arm) -> list[str]:
+    """Say how many epochs fit into the rest of a scheduler's job."""
     left_s = (record.machine.job_ends_at or 0.0) - time.time()
     if left_s <= 0 or not (before.epoch_s and after.epoch_s):
         return []

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.record.model import PHASES
+from nbgpudiag.record.model import PHASES, Record
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import percent
@@ -25,19 +25,22 @@ from nbgpudiag.whatif.offers import refusal
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
-MOST_ROUNDS = 100
+MOST_ROUNDS = 100  # only a backstop: the time limit or a clear answer ends the rounds long before
 PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
 SHORTEST_TRIAL_S = 0.7  # enough for warm-up and the timed window
-NEXT_ROUND = 1.1  # it is begun if it fits while taking this many times as long as the last
+NEXT_ROUND = 1.1  # it is begun if it fits while taking this many times as long as the last, as rounds vary
+# In so short a run, these mislead.
 _NOT_OF_THE_LOOP = (
     FindingKind.TOO_SHORT,
     FindingKind.SLOWDOWN,
     FindingKind.MEMORY_GROWTH,
     FindingKind.GPU_UNUSED,
-)  # in so short a run, these mislead
+)
 
 
 class Round(NamedTuple):
+    """One unchanged rerun and one with the changes."""
+
     before: Trial
     after: Trial
 
@@ -77,35 +80,48 @@ def _check_are_read(variables: Changes, sandbox: Sandbox) -> None:
 
 def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment:
     """Measure `blank`'s changes, for at most `most_s` or until the sandbox's deadline, and fill in the result."""
-    record = runner.record
-    runner.across_epochs |= changes.needs_epoch_end(blank.changes)
+    if changes.needs_epoch_end(blank.changes):
+        runner.across_epochs = True
     rounds = _run_rounds(runner, blank, most_s)
     result = _estimate(rounds)
     before = _arm(runner, [one.before for one in rounds])
     after = _arm(runner, [one.after for one in rounds])
-    notes = ["Stopped early."] if runner.sandbox.deadline.stopped else []
-    if result.verdict == "undecided":
-        notes.append("The timings varied too much to tell: the machine is busy, or the reruns were few.")
-    if not runner.counts_samples and changes.may_resize_batches(blank.changes):
-        notes.append("The samples in a step could not be counted, so this compares steps per second.")
-    notes += caveats.about_copy(record, rounds[0].before.record)
-    notes += caveats.about_evaluation(runner)
-    notes += caveats.about_speed(runner, before, blank.predicted)
-    notes += caveats.about_job(record, before, after)
-    notes += [changes.caution(record, blank.changes) or "", *runner.sandbox.notes()]
-    code, code_at = code_to_keep(runner.facts, blank.changes) if result.verdict == "faster" else (None, None)
-    return replace(
+    notes = _notes(runner, blank, result, rounds[0].before.record, before, after)
+    measured = replace(
         blank,
         verdict=result.verdict,
         speedup=result.speedup,
         low=result.low,
         high=result.high,
-        reason=" ".join(note for note in notes if note) or None,
-        code=code,
-        code_at=code_at,
+        reason=" ".join(notes) or None,
         before=before,
         after=after,
     )
+    if result.verdict != "faster":
+        return measured
+    code, code_at = code_to_keep(runner.facts, blank.changes)
+    return replace(measured, code=code, code_at=code_at)
+
+
+def _notes(
+    runner: TrialRunner, blank: Experiment, result: Estimate, unchanged: Record, before: Arm, after: Arm
+) -> list[str]:
+    """Return what the user should know about a result. `unchanged` is the record of a baseline's rerun."""
+    record = runner.record
+    notes = []
+    if runner.sandbox.deadline.stopped:
+        notes.append("Stopped early.")
+    if result.verdict == "undecided":
+        notes.append("The timings varied too much to tell: the machine is busy, or the reruns were few.")
+    if not runner.counts_samples and changes.may_resize_batches(blank.changes):
+        notes.append("The samples in a step could not be counted, so this compares steps per second.")
+    notes += caveats.about_copy(record, unchanged)
+    notes += caveats.about_evaluation(runner)
+    notes += caveats.about_speed(runner, before, blank.predicted)
+    notes += caveats.about_job(record, before, after)
+    if caution := changes.caution(record, blank.changes):
+        notes.append(caution)
+    return notes + runner.sandbox.notes()
 
 
 def _run_rounds(runner: TrialRunner, blank: Experiment, most_s: float) -> list[Round]:
@@ -176,17 +192,21 @@ def _estimate(rounds: list[Round]) -> Estimate:
 
 
 def _arm(runner: TrialRunner, trials: list[Trial]) -> Arm:
+    """Sum up one side of the comparison."""
     throughput = mean_throughput(trials)
     spans = [span for trial in trials for span in trial.record.spans if span.stage == main_stage(trial.record)]
     totals = Totals.of(spans)
     names = [name for name in PHASES if totals.phases[name] or name != "communication"]
     phases = {name: totals.share(name) / throughput for name in names}
     samples = runner.epoch_samples if runner.counts_samples else None
-    return Arm(throughput, phases, _bottleneck(trials, totals), samples / throughput if samples else None)
+    epoch_s = samples / throughput if samples else None
+    return Arm(throughput, phases, _bottleneck(trials, totals), epoch_s)
 
 
 def _bottleneck(trials: list[Trial], totals: Totals) -> str:
-    typical = sorted(trials, key=lambda trial: trial.throughput)[len(trials) // 2].record
+    """Return the title of the median trial's first finding, or else name the largest phase."""
+    by_throughput = sorted(trials, key=lambda trial: trial.throughput)
+    typical = by_throughput[len(trials) // 2].record
     in_the_loop = tuple(span for span in typical.spans if span.stage != "outside")
     for finding in diagnose(replace(typical, spans=in_the_loop)):
         if finding.id not in _NOT_OF_THE_LOOP:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.errors import Error
+from nbgpudiag.record.model import Failure
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.record.units import duration
 from nbgpudiag.sandbox.errors import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.rerun import text_of
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes import Changes, selected
 
-LONGEST_ERROR = 300  # characters
+LONGEST_ERROR = 300  # characters; a reason is shown as one short paragraph, and a message may quote a whole batch
+# PyTorch raises a plain RuntimeError for most faults of CUDA and of workers, so only its words tell them apart.
 _CUDA_IN_A_WORKER = ("re-initialize CUDA", "cannot pin 'torch.cuda")
 
 
@@ -19,35 +22,60 @@ class Failed(Error):
     """The cell could not run with these changes."""
 
 
-def is_out_of_gpu_memory(error: str | None) -> bool:
-    return error is not None and ("OutOfMemory" in error or "out of memory" in error)
+def is_out_of_gpu_memory(failure: Failure | None) -> bool:
+    """Whether PyTorch's allocator or CUDA itself ran out, also if a library has wrapped the error in its own."""
+    return _mentions(failure, "OutOfMemory", "out of memory")
 
 
-def explained(error: str, line: str | None, changes: Changes) -> Exception:
-    """The refusal or failure for an error of the cell's, such as "ValueError: …"."""
-    if any(text in error for text in _CUDA_IN_A_WORKER) or ("worker" in error and "initialization error" in error):
+def spoils_cuda_context(failure: Failure | None) -> bool:
+    """Whether the process may be unable to use the GPU any more."""
+    return _mentions(failure, "CUDA error")
+
+
+def _used_cuda_in_a_worker(failure: Failure) -> bool:
+    if _mentions(failure, *_CUDA_IN_A_WORKER):
+        return True
+    return _mentions(failure, "worker") and _mentions(failure, "initialization error")
+
+
+def _mentions(failure: Failure | None, *phrases: str) -> bool:
+    return failure is not None and any(phrase in text_of(failure) for phrase in phrases)
+
+
+def explained(failure: Failure, changes: Changes) -> Refused | Failed:
+    """Return the error to raise for an error of the cell's, with what the user can do about it."""
+    if _used_cuda_in_a_worker(failure):
         return Refused(obstacles.ON_CARD)
     chosen = [change for change, _ in selected(changes)]
-    if is_out_of_gpu_memory(error):
+    if is_out_of_gpu_memory(failure):
         advice = [change.advice_on_memory for change in chosen if change.advice_on_memory]
         return Failed(" ".join(["The GPU ran out of memory.", *advice]))
-    if "shared memory" in error or "Bus error" in error:
+    if _mentions(failure, "shared memory", "Bus error"):
         return Failed(
             "A worker ran out of /dev/shm. Use fewer workers or a smaller batch, or ask for a larger /dev/shm."
         )
-    kind, _, message = error.partition(": ")
-    lines = message.strip().splitlines() or [""]
-    is_from_worker = message.startswith("Caught ")  # PyTorch then quotes the worker's whole traceback
-    told = lines[-1] if is_from_worker else f"{kind}: {lines[0]}".removesuffix(": ")
-    subject = "The rerun with the change" if changes else "The unchanged rerun"
-    place = f", at {line}," if line else ""
-    advice = [change.advice_on_error for change in chosen if change.advice_on_error]
-    if not changes:
+
+    if changes:
+        subject = "The rerun with the change"
+        advice = [change.advice_on_error for change in chosen if change.advice_on_error]
+    else:
+        subject = "The unchanged rerun"
         advice = ["If it needs something that an earlier cell set up inside a library, do that in this cell."]
-    return Failed(" ".join([f"{subject}{place} raised {told[:LONGEST_ERROR].rstrip('.')}.", *advice]))
+    place = f", at {failure.location}," if failure.location else ""
+    summary = _in_one_line(failure)[:LONGEST_ERROR].rstrip(".")
+    return Failed(" ".join([f"{subject}{place} raised {summary}.", *advice]))
+
+
+def _in_one_line(failure: Failure) -> str:
+    lines = failure.message.strip().splitlines()
+    if not lines:
+        return failure.type
+    is_from_worker = failure.message.startswith("Caught ")  # PyTorch then quotes the worker's whole traceback
+    return lines[-1] if is_from_worker else f"{failure.type}: {lines[0]}"
 
 
 def reason_for(error: Exception, seconds: float) -> str:
+    """Say why a what-if with a limit of `seconds` has no result."""
     if isinstance(error, StoppedByUser):
         return "Stopped before one round had finished."
     if isinstance(error, OutOfTime):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpudiag.record.model import Location, Record
-from nbgpudiag.sandbox.rerun import Rerun, line_of
+from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
@@ -20,7 +20,6 @@ class RerunTiming:
     """What one rerun showed."""
 
     record: Record  # without its warm-up
-    failed_at: str | None  # the user's line, if the record has an error
     steps: int
     blocks: list[Block]  # at steady state
     counts_samples: bool
@@ -72,7 +71,6 @@ class TimedRerun:
             loaders.let_go()
         return RerunTiming(
             record=_without_warm_up(record, timer),
-            failed_at=line_of(rerun.failure) if rerun.failure else None,
             steps=timer.steps,
             blocks=[] if rerun.failure else [replace(block, event=None) for block in timer.steady()],
             counts_samples=timer.counts_samples,

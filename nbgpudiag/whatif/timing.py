@@ -18,11 +18,11 @@ from nbgpudiag.whatif.loader_overrides import Loaders
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %
 SHORTEST_STEP_S = 1e-5  # no step is really shorter; it bounds a block's size
 POLL_S = 2e-4  # between looks at a CUDA event: short against a block
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 3  # the first steps make the optimizer's state, choose algorithms and grow the allocator
 LONG_STEP_S = 0.4  # after a step this long, one more is all the warm-up that can be afforded
-LEAST_STEPS = 8  # in a window, while there is time
+LEAST_STEPS = 8  # in a window, while there is time: two for each of the parts that give its error
 FEWEST_STEPS = 2  # that give a spread at all
-# How many times `Pace.most_s` a rerun may take that has nothing to show yet.
+# How many times `Pace.most_s` a rerun may take that has nothing to show yet. Stopping it sooner would waste it.
 OVERRUN_WARMING_UP = 3
 OVERRUN_MEASURING = 2
 
@@ -185,7 +185,7 @@ class StepTimer:
             return self._blocks[self._pass_starts[0] : self._pass_starts[-1]]
         after_first = [block for block in self._blocks if block.steps][1:]
         clean = [block for block in after_first if block.clean]
-        warm = []
+        warm: list[Block] = []
         if self._warm_from is not None:
             warm = [block for block in self._blocks[self._warm_from :] if block.clean]
         # A few warm blocks are too noisy to prefer if warm-up took over two thirds of the cell.

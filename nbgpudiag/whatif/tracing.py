@@ -18,7 +18,7 @@ from nbgpudiag.traces.capture import Capture, profiler_is_on
 from nbgpudiag.whatif import failures, time_limit
 from nbgpudiag.whatif.start import Start
 
-MAX_STEPS = 200
+MAX_STEPS = 200  # a trace grows with each step, and is written and read back whole
 WARM_UP_STEPS = 2  # cuDNN's choice of algorithms and the allocator's growth are over by then
 OTHER_STEPS = 3  # the first, CUPTI's own warm-up, and one whose start ends the last that is traced
 TRACING_COST = 4  # a traced step, with its share of writing and reading the trace, against a plain one
@@ -59,9 +59,9 @@ class _TracedRerun:
 
 
 def limit_s(record: Record, start: Start, steps: int) -> float:
-    return PROFILER_START_S + time_limit.for_reruns(
-        record, start, 1, WARM_UP_STEPS + OTHER_STEPS + TRACING_COST * steps
-    )
+    """Return the time limit for tracing this many steps."""
+    plain_steps = WARM_UP_STEPS + OTHER_STEPS + TRACING_COST * steps
+    return PROFILER_START_S + time_limit.for_reruns(record, start, reruns=1, steps=plain_steps)
 
 
 def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> tuple[Kernels, bytes]:
@@ -77,7 +77,8 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
     assert start
     trains = any(record.steps.training)
     available = sum(record.steps.training) if trains else whole(record).steps
-    task = _TracedRerun(steps, max(0, min(WARM_UP_STEPS, available - steps - OTHER_STEPS)), trains, record.on_gpu)
+    spare_steps = max(0, available - steps - OTHER_STEPS)
+    task = _TracedRerun(steps, min(WARM_UP_STEPS, spare_steps), trains, record.on_gpu)
     deadline = Deadline(limit_s(record, start, steps), watcher)
     deadline.status = "Tracing kernels"
     try:
@@ -97,7 +98,7 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
 
 def _run(task: _TracedRerun, sandbox: Sandbox) -> tuple[Kernels, bytes] | Record:
     result = sandbox.run(task, FileView())
-    if isinstance(result, Record) and failures.is_out_of_gpu_memory(result.error) and sandbox.make_room():
+    if isinstance(result, Record) and failures.is_out_of_gpu_memory(result.failure) and sandbox.make_room():
         result = sandbox.run(task, FileView())
     if isinstance(result, Record) and not result.steps.training:  # it may have resumed from the run's last checkpoint
         result = sandbox.run(task, FileView(hide_after=sandbox.start.time))

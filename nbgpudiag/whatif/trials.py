@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from nbgpudiag.record.loaders import main_loader
-from nbgpudiag.record.model import Record, Steps
+from nbgpudiag.record.model import Failure, Record, Steps
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady
 from nbgpudiag.record.vocabulary import FindingKind
@@ -24,18 +24,20 @@ from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
 
-WINDOW_S = 0.5  # of steady steps in each rerun
+WINDOW_S = 0.5  # of steady steps in each rerun; many short reruns in turn cancel drift better than a few long ones
 WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
 # Epochs up to either size are timed whole, since their ends matter. The run must have shown a few of them.
 SHORT_EPOCH_S = 0.8
 SHORT_EPOCH_STEPS = 4
 LEAST_EPOCHS = 3
-STALLED_SHARE = 0.1  # with this share of the loop in rare pauses, reruns are made longer, to meet them
+# With this share of the loop in rare pauses, reruns are made this many windows long, so that they meet some.
+STALLED_SHARE = 0.1
 STALLED_WINDOWS = 4
-COPYING_S = 1.5  # spent on filling the local copy
-TURNOVERS = 2  # timed for each set of changes; the shorter counts
-ERROR_PARTS = 4  # a window is cut into this many, whose spread gives its error
-UNKNOWN_ERROR = 0.1  # of a single block
+COPYING_S = 1.5  # spent on filling the local copy: three windows of slow reading, whose batches are then replayed
+TURNOVERS = 2  # timed for each set of changes; the shorter counts, since a busy machine only adds time
+ERROR_PARTS = 4  # a window is cut into this many, whose spread gives its error; neighbouring steps are not independent
+UNKNOWN_ERROR = 0.1  # of a single block, which has no spread: wide enough that it decides only a large difference
+_LEAST_PART_S = 1e-9  # keeps a rate finite
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,19 @@ class TrialRunner:
         cell = self.sandbox.start.cell
         latest = self._latest
         assert latest
-        about_loader = latest.loader_names, latest.loader_made_at
-        return Facts(self.record, self.report.findings, cell.sources(), cell.source, *about_loader, latest.packages)
+        return Facts(
+            record=self.record,
+            findings=self.report.findings,
+            cells=cell.sources(),
+            source=cell.source,
+            loader_names=latest.loader_names,
+            made_at=latest.loader_made_at,
+            packages=latest.packages,
+        )
 
     @property
     def epoch_samples(self) -> float | None:
+        """The samples in one epoch, or None if the run did not show that."""
         loader = self.loader
         if not loader or not loader.batches or not loader.samples:
             return None
@@ -119,42 +129,61 @@ class TrialRunner:
             raise Failed(
                 f"The rerun made {timing.steps} training steps, too few to time. Give the cell more data or epochs."
             )
-        self.counts_samples &= timing.counts_samples
+        if not timing.counts_samples:
+            self.counts_samples = False
+
         seconds = sum(block.seconds for block in timing.blocks)
         samples = sum(block.samples for block in timing.blocks)
         steps = sum(block.steps for block in timing.blocks)
         restart_s = self._restart_s(min(turnovers, default=0.0), timing.record, seconds / steps)
-        seconds += restart_s * samples / (self.epoch_samples or math.inf)
-        cached = bool(timing.rows_read and timing.rows_read.ran_out)
-        elapsed_s = perf_counter() - began_s
-        return Trial(samples / seconds, _error(timing.blocks), samples / steps, timing.record, elapsed_s, cached)
+        if self.epoch_samples:
+            seconds += restart_s * samples / self.epoch_samples
+        return Trial(
+            throughput=samples / seconds,
+            error=_error(timing.blocks),
+            batch=samples / steps,
+            record=timing.record,
+            seconds=perf_counter() - began_s,
+            cached=bool(timing.rows_read and timing.rows_read.ran_out),
+        )
 
     def _pace(self, most_s: float) -> Pace:
         loop = steady(self.record)
         stage = main_stage(self.record)
         stalled_s = sum(sum(span.stalls.values()) for span in self.record.spans if span.stage == stage)
         window_s = WINDOW_S * STALLED_WINDOWS if stalled_s > STALLED_SHARE * loop.seconds else WINDOW_S
-        return Pace(window_s, most_s, loop.step_s or 0.0, WARM_UP_S, self.training, self.whole_passes)
+        return Pace(
+            window_s=window_s,
+            most_s=most_s,
+            step_s=loop.step_s or 0.0,
+            warm_up_s=WARM_UP_S,
+            training=self.training,
+            whole_passes=self.whole_passes,
+        )
 
     @staticmethod
     def _restart_s(turnover_s: float, record: Record, step_s: float) -> float:
         """What an epoch's end adds. Its first batch's loading is in the steps already, as far as they wait for data."""
         loader = main_loader(record)
-        waited_s = step_s * (loader.num_workers if loader else 0) * steady(record).share("data")
+        workers = loader.num_workers if loader else 0
+        waited_s = step_s * workers * steady(record).share("data")
         return max(0.0, turnover_s - waited_s)
 
     def _run(self, task: TimedRerun) -> RerunTiming:
+        """Run a task, a second time if that can help. Raises Failed or Refused if it still gives nothing to time."""
         timing = self._once(task)
-        if failures.is_out_of_gpu_memory(timing.record.error):
+        if failures.is_out_of_gpu_memory(timing.record.failure):
             if self.sandbox.make_room():
                 timing = self._once(task)
         elif not self._has_made_steps and timing.steps <= 1:
             timing = self._without_the_runs_files(task) or timing
-        self._has_made_steps |= timing.steps > 1
-        if "CUDA error" in (timing.record.error or ""):
-            self.sandbox.restart()
+        if timing.steps > 1:
+            self._has_made_steps = True
         if timing.record.outcome == "failed":
-            raise failures.explained(timing.record.error or "an error", timing.failed_at, task.changes)
+            failure = timing.record.failure or Failure(timing.record.error or "an error", "")
+            if failures.spoils_cuda_context(failure):
+                self.sandbox.restart()
+            raise failures.explained(failure, task.changes)
         if needs_loader(task.changes) and not timing.read_a_loader:
             raise Refused(obstacles.UNCHANGEABLE)
         self._rows_read = timing.rows_read or self._rows_read
@@ -171,9 +200,11 @@ class TrialRunner:
         return None
 
     def _once(self, task: TimedRerun) -> RerunTiming:
-        storage = self.record.storage
-        mount = (storage and storage.mount) or "/"
-        return self.sandbox.run(task, FileView(self._hide_after, mount if reads_local_copy(task.changes) else None))
+        copy_from = None
+        if reads_local_copy(task.changes):
+            storage = self.record.storage
+            copy_from = storage.mount if storage and storage.mount else "/"
+        return self.sandbox.run(task, FileView(hide_after=self._hide_after, copy_from=copy_from))
 
     def _after_copying_files(self, task: TimedRerun) -> TimedRerun:
         """An untimed rerun copies what it reads. The timed ones then draw the same batches, again and again."""
@@ -203,6 +234,7 @@ class TrialRunner:
 
 
 def _error(blocks: list[Block]) -> float:
+    """Return the relative standard error of the blocks' throughput."""
     count = min(ERROR_PARTS, len(blocks))
     if count < 2:
         return UNKNOWN_ERROR
@@ -211,9 +243,10 @@ def _error(blocks: list[Block]) -> float:
         part = blocks[number * len(blocks) // count : (number + 1) * len(blocks) // count]
         samples = sum(block.samples for block in part)
         seconds = sum(block.seconds for block in part)
-        log_rates.append(math.log(max(1, samples) / max(1e-9, seconds)))
+        log_rates.append(math.log(max(1, samples) / max(_LEAST_PART_S, seconds)))
     return stdev(log_rates) / math.sqrt(count)
 
 
 def mean_throughput(trials: list[Trial]) -> float:
+    """Return the geometric mean, since it is ratios that are compared."""
     return math.exp(fmean(math.log(trial.throughput) for trial in trials))
