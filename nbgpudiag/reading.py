@@ -74,9 +74,10 @@ def _read(path: Path, *, steps: bool = True) -> Report:
     if storage.is_report(head):
         return storage.read(path, steps=steps)
     if re.search(r'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]{0,2000}"ph"\s*:', head):
-        from nbgpudiag.traces import events, loop
+        from nbgpudiag.traces.chrome_format import read_trace
+        from nbgpudiag.traces.to_record import trace_to_record
 
-        return Report(loop.to_record(events.read(path)), ())
+        return Report(trace_to_record(read_trace(path)), ())
     if not head.strip():
         raise BadFile(f"{path} is empty.")
     raise BadFile(f"{path} is not a run saved by nbgpudiag or a torch.profiler trace, or else it is cut short.")

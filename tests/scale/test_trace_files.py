@@ -1,3 +1,5 @@
+"""Loading `torch.profiler` traces: made-up ones whose truth is known, one that PyTorch wrote, and damaged ones."""
+
 import gzip
 import json
 import os
@@ -14,7 +16,7 @@ from nbgpudiag.diagnose.kernels import mixed_precision
 from nbgpudiag.present import text
 from nbgpudiag.present.sections import traced_kernels as view
 from nbgpudiag.record.files import BadFile
-from nbgpudiag.traces import events
+from nbgpudiag.traces import chrome_format, json_stream
 
 
 @pytest.fixture
@@ -157,6 +159,7 @@ class Slow(Dataset):
         return torch.ones(4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.profiler.kineto_available(), reason="this PyTorch exports no shapes or stacks")
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_a_trace_that_pytorch_wrote(tmp_path, scheduled):
@@ -189,7 +192,7 @@ def test_a_trace_that_pytorch_wrote(tmp_path, scheduled):
 )
 def test_other_spellings_of_a_trace_read_the_same(load, path, write, monkeypatch):
     expected = load(made_up.trace(load=30_000)).phases
-    monkeypatch.setattr(events, "_CHUNK_CHARS", 97)
+    monkeypatch.setattr(json_stream, "_CHUNK_CHARS", 97)
     path.write_bytes(write(made_up.trace(load=30_000)))
     assert list(nbgpudiag.load(path).phases["seconds"]) == pytest.approx(list(expected["seconds"]), abs=1e-8)
 
@@ -223,17 +226,17 @@ def test_a_bad_trace_gets_a_clear_error(path, damage, cause):
 
 def test_limits_on_size_unpacked_size_and_events(load, path, monkeypatch):
     path.write_text('{"traceEvents": [')
-    os.truncate(path, events.MAX_BYTES + 1)
+    os.truncate(path, chrome_format.MAX_BYTES + 1)
     with pytest.raises(BadFile, match="limit of 1 GB"):
         nbgpudiag.load(path)
-    monkeypatch.setattr(events, "MAX_BYTES", 2**21)
+    monkeypatch.setattr(chrome_format, "MAX_BYTES", 2**21)
     path.write_bytes(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * 2**20) * 3)
     with pytest.raises(BadFile, match="unpacks to more than"):
         nbgpudiag.load(path)
     path.write_bytes(gzip.compress(b'{"traceEvents": [' + b" " * 2**22))
     with pytest.raises(BadFile, match="too large"):
         nbgpudiag.load(path)
-    monkeypatch.setattr(events, "MAX_EVENTS", 100)
+    monkeypatch.setattr(chrome_format, "MAX_EVENTS", 100)
     with pytest.raises(BadFile, match="more than 100 events"):
         load(made_up.trace())
 
