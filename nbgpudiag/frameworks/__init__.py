@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from nbgpudiag.frameworks import accelerate, fastai, huggingface, ignite, lightning
-from nbgpudiag.frameworks.base import Framework
+from nbgpudiag.frameworks.framework import Framework
 
 # Where a loop runs in several, the first whose settings are found in the user's code gets the changes.
 FRAMEWORKS: tuple[Framework, ...] = (

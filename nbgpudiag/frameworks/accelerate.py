@@ -1,6 +1,6 @@
 """Hugging Face Accelerate, alone or under the Trainer."""
 
-from nbgpudiag.frameworks.base import Framework
+from nbgpudiag.frameworks.framework import Framework
 
 ACCELERATE = Framework(
     name="Accelerate",

@@ -1,5 +1,5 @@
 """fastai's Learner."""
 
-from nbgpudiag.frameworks.base import Framework
+from nbgpudiag.frameworks.framework import Framework
 
 FASTAI = Framework(name="fastai", packages=("fastai",))

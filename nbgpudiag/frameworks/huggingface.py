@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbgpudiag.frameworks.base import Arguments, Framework, keyword
+from nbgpudiag.frameworks.framework import Arguments, Framework, keyword
 
 
 def _precision(half_type: bool | str) -> Arguments:

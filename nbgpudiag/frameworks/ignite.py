@@ -1,5 +1,5 @@
 """PyTorch-Ignite's Engine."""
 
-from nbgpudiag.frameworks.base import Framework
+from nbgpudiag.frameworks.framework import Framework
 
 IGNITE = Framework(name="Ignite", packages=("ignite",))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbgpudiag.frameworks.base import Arguments, Framework, keyword
+from nbgpudiag.frameworks.framework import Arguments, Framework, keyword
 
 _PRECISIONS = {False: "32-true", "float16": "16-mixed", "bfloat16": "bf16-mixed"}
 

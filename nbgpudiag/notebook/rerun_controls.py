@@ -14,7 +14,7 @@ from nbgpudiag.notebook.rerun_watcher import RerunWatcher
 from nbgpudiag.notebook.stop_button import StopButton
 from nbgpudiag.present.widgets import Choice
 from nbgpudiag.run import Run
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.plan import kernel_reason
 from nbgpudiag.whatif.offers import invitation
 

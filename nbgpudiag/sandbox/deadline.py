@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-from nbgpudiag.sandbox.errors import OutOfTime, StoppedByUser
+from nbgpudiag.sandbox.exceptions import OutOfTime, StoppedByUser
 
 PROGRESS_EVERY_S = 0.25
 

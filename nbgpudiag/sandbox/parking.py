@@ -21,7 +21,7 @@ from nbgpudiag.record.units import size
 from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.copying.buffers import as_bytes, read_to_gpu
 from nbgpudiag.sandbox.copying.copy import SPARE_BYTES, Copy
-from nbgpudiag.sandbox.errors import MovedToHost, Refused
+from nbgpudiag.sandbox.exceptions import MovedToHost, Refused
 
 SMALLEST_BYTES = 2**16  # smaller storages are many, and free next to nothing
 # They keep addresses on the GPU, which change when a tensor comes back.

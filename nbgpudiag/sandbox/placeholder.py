@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from nbgpudiag.sandbox.effects.scope import inside, refuse
-from nbgpudiag.sandbox.errors import NeedsKernel, Refused
+from nbgpudiag.sandbox.exceptions import NeedsKernel, Refused
 
 
 class Placeholder:

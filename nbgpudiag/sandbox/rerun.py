@@ -22,7 +22,7 @@ from nbgpudiag.sandbox.effects.children import Children, set_reusable_pool_aside
 from nbgpudiag.sandbox.effects.containment import Containment
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import RerunAborted, call_outside, divert
-from nbgpudiag.sandbox.errors import NeedsKernel, Refused
+from nbgpudiag.sandbox.exceptions import NeedsKernel, Refused
 from nbgpudiag.sandbox.placeholder import Placeholder, needs_kernel
 from nbgpudiag.sandbox.state import process_state
 

@@ -22,7 +22,7 @@ from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects import compiler_caches, open_files
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import Scope
-from nbgpudiag.sandbox.errors import Crashed, NeedsKernel, NeedsNetwork, NoRoom, Refused
+from nbgpudiag.sandbox.exceptions import Crashed, NeedsKernel, NeedsNetwork, NoRoom, Refused
 from nbgpudiag.sandbox.in_kernel import InKernel
 from nbgpudiag.sandbox.parking import Parking
 from nbgpudiag.sandbox.process import landlock

@@ -14,7 +14,7 @@ from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import percent
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.errors import Ended, Refused, StoppedByUser
+from nbgpudiag.sandbox.exceptions import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import caveats, changes, failures, time_limit
 from nbgpudiag.whatif.changes import Changes

@@ -8,7 +8,7 @@ from nbgpudiag.errors import Error
 from nbgpudiag.record.model import Failure
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.record.units import duration
-from nbgpudiag.sandbox.errors import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.exceptions import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
 from nbgpudiag.sandbox.rerun import text_of
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes import Changes, selected

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag import frameworks
-from nbgpudiag.frameworks.base import Arguments, Framework
+from nbgpudiag.frameworks.framework import Arguments, Framework
 from nbgpudiag.record.model import Location
 from nbgpudiag.whatif.changes import Changes, selected
 from nbgpudiag.whatif.source_edit import CallSite, Facts, Snippet, Sources

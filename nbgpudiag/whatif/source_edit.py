@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Finding

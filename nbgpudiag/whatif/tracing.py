@@ -11,7 +11,7 @@ from nbgpudiag.record.units import duration
 from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.effects.file_overlay import FileView
-from nbgpudiag.sandbox.errors import Crashed, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.exceptions import Crashed, OutOfTime, Refused, StoppedByUser
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
 from nbgpudiag.traces.capture import Capture, profiler_is_on

@@ -14,7 +14,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.file_overlay import FileView
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import failures, obstacles
 from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, step_growth, without_values

@@ -10,7 +10,7 @@ from typing import Any
 from nbgpudiag.record.results import Experiment, Report
 from nbgpudiag.record.units import counted
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.errors import Crashed, Refused
+from nbgpudiag.sandbox.exceptions import Crashed, Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, check_allowed, label, obstacle, predict, selected

@@ -8,7 +8,7 @@ from fingerprints import traceless
 from nbgpudiag.notebook.choices import choices
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.sandbox.deadline import Deadline, Unwatched
-from nbgpudiag.sandbox.errors import OutOfTime, StoppedByUser
+from nbgpudiag.sandbox.exceptions import OutOfTime, StoppedByUser
 from nbgpudiag.whatif import experiment, time_limit
 
 ENDLESS = {

@@ -18,7 +18,7 @@ from nbgpudiag.sandbox.copying.definitions import copied_modules, top_level_pack
 from nbgpudiag.sandbox.copying.file_format import EntryKind, Manifest, collector_paused, not_copied
 from nbgpudiag.sandbox.copying.imports import packages_in
 from nbgpudiag.sandbox.copying.pickler import Pickler
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.state import library_state
 from nbgpudiag.sandbox.state.cell_start import CellStart
 from nbgpudiag.sandbox.state.library_state import LibraryState

@@ -14,7 +14,7 @@ from typing import Literal
 
 from nbgpudiag.errors import describe_error
 from nbgpudiag.sandbox.copying.buffers import FileLayout
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.state.settings import Settings
 
 EntryKind = Literal[

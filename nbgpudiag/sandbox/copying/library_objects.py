@@ -15,7 +15,7 @@ from nbgpudiag import frameworks
 from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.reduction import Reduced, Reducer, make_then_fill
 from nbgpudiag.sandbox.effects import loggers
-from nbgpudiag.sandbox.errors import NeedsKernel
+from nbgpudiag.sandbox.exceptions import NeedsKernel
 from nbgpudiag.sandbox.placeholder import Placeholder, class_name
 from nbgpudiag.sandbox.state import contents
 

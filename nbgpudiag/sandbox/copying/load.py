@@ -15,7 +15,7 @@ from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.buffers import BufferReader
 from nbgpudiag.sandbox.copying.file_format import EntryKind, Manifest, collector_paused, not_copied
 from nbgpudiag.sandbox.copying.load_context import LoadContext
-from nbgpudiag.sandbox.errors import NeedsKernel, NoRoom, Refused
+from nbgpudiag.sandbox.exceptions import NeedsKernel, NoRoom, Refused
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.library_state import LibraryState

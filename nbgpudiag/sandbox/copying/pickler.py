@@ -23,7 +23,7 @@ from nbgpudiag.sandbox.copying.buffers import BufferWriter
 from nbgpudiag.sandbox.copying.definitions import DefinitionReducer, top_level_package
 from nbgpudiag.sandbox.copying.reduction import Reducer
 from nbgpudiag.sandbox.copying.tensors import TensorReducer
-from nbgpudiag.sandbox.errors import Ended, Refused
+from nbgpudiag.sandbox.exceptions import Ended, Refused
 from nbgpudiag.sandbox.placeholder import Missing, Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.library_state import LibraryVariables, Place, library_variables

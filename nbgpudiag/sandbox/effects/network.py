@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, refuse, users_line
-from nbgpudiag.sandbox.errors import NeedsNetwork, Refused
+from nbgpudiag.sandbox.exceptions import NeedsNetwork, Refused
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _READING_REQUESTS = (b"GET ", b"HEAD ", b"OPTIONS ", b"CONNECT ")  # the last asks a proxy for a tunnel

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import wrapt
 
 from nbgpudiag.runtime import halt, user_code
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 
 _thread = threading.local()
 

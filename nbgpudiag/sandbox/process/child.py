@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 from nbgpudiag.sandbox.copying.file_format import Manifest
 from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects.file_overlay import FileView
-from nbgpudiag.sandbox.errors import Crashed
+from nbgpudiag.sandbox.exceptions import Crashed
 from nbgpudiag.sandbox.process import main, supervisor
 from nbgpudiag.sandbox.process.main import LaunchOptions
 from nbgpudiag.sandbox.rerun import Answer, Rerun

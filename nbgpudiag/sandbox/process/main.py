@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from nbgpudiag.sandbox.effects import compiler_caches
-from nbgpudiag.sandbox.errors import Refused
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.process import landlock
 from nbgpudiag.sandbox.scratch import Scratch
 

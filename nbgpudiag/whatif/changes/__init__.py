@@ -25,8 +25,8 @@ from nbgpudiag.whatif.changes.data_loading import (
     PrefetchFactor,
     shared_memory_obstacle,
 )
-from nbgpudiag.whatif.changes.device import OnCpu
 from nbgpudiag.whatif.changes.local_data import LocalData
+from nbgpudiag.whatif.changes.on_cpu import OnCpu
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.variables import Variables
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report

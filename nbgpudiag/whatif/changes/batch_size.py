@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from nbgpudiag.diagnose.predict import batch_size_of, larger_batch
-from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import number

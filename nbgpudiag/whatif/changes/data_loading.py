@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from nbgpudiag.diagnose.limits import cores_in_words
 from nbgpudiag.diagnose.predict import most_workers
-from nbgpudiag.frameworks.base import Arguments
+from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.measure.data.lengths import length_of
 from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Loader, Record
