@@ -1,109 +1,194 @@
-"""A record, with the figures that several rules need."""
+"""The input of every rule: a record, with the derived figures that several rules need."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from typing import Literal
 
-from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Location, Reading, Record, Stage
+from nbgpudiag.record.loaders import most_waited_for
+from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Reading, Record
+from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals, main_stage, stage_totals
 
-CROWDED = 0.25  # of the time queueing for a core; one busy process too many on two cores gives a third
-MANY_CALLS = 8  # a step; a batch of several tensors, or a few logged values, needs fewer
-NVML_DELAY_S = 0.4  # a reading describes a period that ended up to a period ago
+# An NVML reading describes a period that ended up to a period ago, so the loop's first readings describe the warm-up.
+NVML_DELAY_S = 0.4
 
 
+@dataclass(frozen=True)
 class Context:
-    """`loop` is the steady loop, of which every share is a part; `judged` is the stages that the rules look at."""
+    """A read-only view of one record.
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.training, self.evaluation = stage_totals(record, "training"), stage_totals(record, "evaluation")
-        self.loop = self.judged = Totals.together([self.training, self.evaluation])
-        self.stages: tuple[Stage, ...] = ("training", "evaluation")
+    Every share is a part of `loop`, the steady training and evaluation steps. The rules look for causes only in
+    the `judged` steps: all of `loop`, or only its training steps once evaluation has a finding of its own.
+    """
 
-    def leave_out_evaluation(self) -> None:
-        self.judged, self.stages = self.training, ("training",)
+    record: Record
+    judges_evaluation: bool = True
+    slowest_rank_findings: tuple[Finding, ...] = ()  # in a distributed job, the diagnosis of that rank's own record
+
+    def without_evaluation(self) -> Context:
+        """Return a context in which only the training steps are judged."""
+        return replace(self, judges_evaluation=False)
+
+    # Totals
+
+    @cached_property
+    def training(self) -> Totals:
+        """The steady training steps."""
+        return stage_totals(self.record, "training")
+
+    @cached_property
+    def evaluation(self) -> Totals:
+        """The steady evaluation steps."""
+        return stage_totals(self.record, "evaluation")
+
+    @cached_property
+    def loop(self) -> Totals:
+        """The steady steps of both stages."""
+        return Totals.together([self.training, self.evaluation])
+
+    @property
+    def judged(self) -> Totals:
+        """The steps in which the rules look for causes."""
+        return self.loop if self.judges_evaluation else self.training
 
     def share(self, seconds: float) -> float:
-        return min(1.0, max(0.0, seconds / self.loop.seconds)) if self.loop.seconds else 0.0
+        """Return `seconds` as a share of the loop's time, within 0 to 1."""
+        if not self.loop.seconds:
+            return 0.0
+        share = seconds / self.loop.seconds
+        return min(1.0, max(0.0, share))
 
     def per_step(self, seconds: float) -> float:
+        """Return `seconds` divided among the judged steps."""
         return seconds / max(1, self.judged.steps)
 
     @property
-    def samples(self) -> list[LineSample]:
-        return [sample for sample in self.record.samples if sample.stage in self.stages]
+    def batch_size(self) -> int | None:
+        """The mean samples in a training step, or in an evaluation step if nothing is trained."""
+        totals = self.training if self.training.steps else self.evaluation
+        if not totals.samples:
+            return None
+        return round(totals.samples / totals.steps)
 
-    def calls(self, phase: str) -> list[Call]:
+    # The host
+
+    @cached_property
+    def samples(self) -> tuple[LineSample, ...]:
+        """The stack samples of the judged steps."""
+        stages = ("training", "evaluation") if self.judges_evaluation else ("training",)
+        return tuple(sample for sample in self.record.samples if sample.stage in stages)
+
+    def samples_in(self, phase: str) -> list[LineSample]:
+        """Return the stack samples of one phase of the judged steps."""
+        return [sample for sample in self.samples if sample.phase == phase]
+
+    def calls(self, phase: Literal["transfer", "sync"]) -> list[Call]:
+        """Return the copies or the synchronizing calls of the whole loop. A `Call` does not tell its stage."""
         return [call for call in self.record.calls if call.phase == phase]
 
-    @property
-    def loader(self) -> Loader | None:
-        """The one that the loop waited for most."""
-        loaders = [one for one in self.record.loaders if one.training or "evaluation" in self.stages]
-        return max(loaders, key=lambda one: one.wait_s - one.startup_s, default=None)
+    def calls_per_step(self, phase: Literal["transfer", "sync"]) -> float:
+        """Return how many of those calls a step of the loop makes."""
+        count = sum(call.count for call in self.calls(phase))
+        return count / max(1, self.loop.steps)
 
     @property
-    def batch_size(self) -> int | None:
-        totals = self.training if self.training.steps else self.evaluation
-        return round(totals.samples / totals.steps) if totals.samples else None
+    def slowest_loader(self) -> Loader | None:
+        """The loader that the judged steps waited for most. Unlike `main_loader`, it may be one for evaluation."""
+        loaders = self.record.loaders
+        if self.judges_evaluation:
+            return most_waited_for(loaders)
+        return most_waited_for(loader for loader in loaders if loader.training)
+
+    @property
+    def queued_share(self) -> float:
+        """The share of the cell's time in which the training thread queued for a core."""
+        if not self.record.wall_s:
+            return 0.0
+        queued_s = self.record.machine.queued_s or 0.0
+        return queued_s / self.record.wall_s
+
+    # The GPU
 
     @cached_property
     def card(self) -> Gpu | None:
-        cards = self.record.cards
-        return next((card for card in cards if self.record.model.device == f"cuda:{card.index}"), None)
+        """The GPU that the model is on."""
+        for gpu in self.record.cards:
+            if self.record.model.device == f"cuda:{gpu.index}":
+                return gpu
+        return None
 
     @cached_property
-    def readings(self) -> list[Reading]:
-        """The model's card, while the steady loop ran."""
-        spans = [span for span in self.record.spans if span.stage == main_stage(self.record)]
+    def readings(self) -> tuple[Reading, ...]:
+        """The readings of the model's GPU, while the steady loop ran."""
+        stage = main_stage(self.record)
+        spans = [span for span in self.record.spans if span.stage == stage]
         if not self.card or not spans:
-            return []
-        start, end = spans[0].start_s + NVML_DELAY_S, spans[-1].start_s + spans[-1].seconds
-        return [one for one in self.record.readings if one.card == self.card.index and start <= one.time_s <= end]
+            return ()
+        start_s = spans[0].start_s + NVML_DELAY_S
+        end_s = spans[-1].start_s + spans[-1].seconds
+        of_model_gpu = (reading for reading in self.record.readings if reading.card == self.card.index)
+        return tuple(reading for reading in of_model_gpu if start_s <= reading.time_s <= end_s)
 
-    def mean_reading(self, name: str) -> float | None:
-        known = [one for one in self.readings if getattr(one, name) is not None]
-        total_s = sum(one.seconds for one in known)
-        return fmean(getattr(one, name) * one.seconds * len(known) / total_s for one in known) if total_s else None
+    def mean_reading(self, field: Literal["utilization", "throttled", "clock_mhz", "temperature_c"]) -> float | None:
+        """Return the time-weighted mean of one field of `readings`, or None if no reading has it."""
+        known = [reading for reading in self.readings if getattr(reading, field) is not None]
+        known_s = sum(reading.seconds for reading in known)
+        if not known_s:
+            return None
+        integral: float = sum(getattr(reading, field) * reading.seconds for reading in known)
+        return integral / known_s
 
     @cached_property
     def busy(self) -> float:
-        """Share of the loop with the GPU at work. The events miss kernels too short to queue up, and NVML does not."""
-        measured = None if self.record.utilization_estimated else self.mean_reading("utilization")
-        return max(self.share(sum(self.loop.busy.values())), measured or 0.0)
+        """The share of the loop's time in which the GPU was at work.
 
-    def idle_s(self, *phases: str) -> float:
-        """Seconds of these phases in which the GPU had nothing to do. With no GPU, that is all of them."""
-        idle_s = self.judged.idle_s(*phases)
+        CUDA events miss kernels that are too short to queue up and NVML does not, so the larger figure counts.
+        """
+        by_events = self.share(self._queued_work_s)
+        if self.record.utilization_estimated:
+            return by_events
+        by_nvml = self.mean_reading("utilization") or 0.0
+        return max(by_events, by_nvml)
+
+    def idle_s(self, phase: Literal["data", "transfer", "sync", "other"]) -> float:
+        """Return the seconds of a phase of the judged steps in which the GPU had nothing to do.
+
+        With no GPU, that is all of the phase. For the phases that launch kernels, see `compute_idle_s`.
+        """
         if not self.record.on_gpu:
-            return sum(self.judged.phases[phase] for phase in phases)
-        # Work that only NVML saw was launched in the computing phases, and otherwise somewhere else.
-        unseen_s = self.busy * self.loop.seconds - sum(self.loop.busy.values())
-        computing_s = self.loop.idle_s(*COMPUTE_PHASES)
-        if phases == COMPUTE_PHASES:
-            return idle_s * max(0.0, 1 - unseen_s / computing_s) if computing_s else 0.0
-        return min(idle_s, (1 - self.busy) * self.loop.seconds) if unseen_s > computing_s else idle_s
+            return self.judged.phases[phase]
+        idle_s = self.judged.idle_s(phase)
+        if self._unqueued_work_s <= self.loop.idle_s(*COMPUTE_PHASES):
+            return idle_s
+        # More work than fits into the compute phases ran in some other phase, and it is unknown in which.
+        all_idle_s = (1 - self.busy) * self.loop.seconds
+        return min(idle_s, all_idle_s)
 
     @property
-    def waiter(self) -> str:
-        return "The GPU" if self.record.on_gpu else "The loop"
+    def compute_idle_s(self) -> float:
+        """The seconds of the judged forward, backward and optimizer phases in which the GPU had nothing to do."""
+        if not self.record.on_gpu:
+            return self.judged.seconds_in(*COMPUTE_PHASES)
+        loop_idle_s = self.loop.idle_s(*COMPUTE_PHASES)
+        if not loop_idle_s:
+            return 0.0
+        # The work that only NVML saw is taken to have run in these phases, as far as it fits.
+        truly_idle = max(0.0, 1 - self._unqueued_work_s / loop_idle_s)
+        return self.judged.idle_s(*COMPUTE_PHASES) * truly_idle
 
+    @property
+    def blocked_s(self) -> float:
+        """The seconds in which synchronizing calls made Python wait for the GPU, where it could have run ahead."""
+        return sum(call.blocked_s for call in self.calls("sync"))
 
-def by_line(samples: Iterable[LineSample]) -> list[tuple[Location | None, float]]:
-    """Lines and their seconds, most first."""
-    lines: dict[Location | None, float] = defaultdict(float)
-    for sample in samples:
-        lines[sample.location] += sample.seconds
-    return sorted(lines.items(), key=lambda item: -item[1])
+    @property
+    def _queued_work_s(self) -> float:
+        """The loop's GPU work that CUDA events saw."""
+        return sum(self.loop.busy.values())
 
-
-def top_line(samples: Iterable[LineSample]) -> Location | None:
-    return next((location for location, _ in by_line(samples) if location), None)
-
-
-def seconds_of(samples: Iterable[LineSample]) -> float:
-    return sum(sample.seconds for sample in samples)
+    @property
+    def _unqueued_work_s(self) -> float:
+        """The loop's GPU work that only NVML saw."""
+        return self.busy * self.loop.seconds - self._queued_work_s

@@ -1,119 +1,152 @@
-"""Running the rules, and putting what they find in order."""
+"""Applying the rules to a record, and putting their findings in order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from nbgpudiag.diagnose import kernels
-from nbgpudiag.diagnose.context import CROWDED, Context, top_line
-from nbgpudiag.diagnose.rules import device, host, loading, mistakes, straggler, trends
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.preconditions import check_preconditions
+from nbgpudiag.diagnose.rule import Tier
+from nbgpudiag.diagnose.rules import RULES
+from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
+from nbgpudiag.errors import describe_error
+from nbgpudiag.record import ranks
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
-from nbgpudiag.record.totals import whole
-from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.units import percent
 from nbgpudiag.record.vocabulary import FindingKind
 
-Rule = Callable[[Context], Finding | None]
+MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
+MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
+# A GPU that works less than this is not called the limit while even a minor cause is left. A higher value would
+# report minor causes in more loops that are near their best.
+MIN_HEALTHY_BUSY_SHARE = 0.6
 
-MAJOR = 0.2  # of the time: a fix gains 1.25 times or more, which a person notices
-MINOR = 0.1  # shown only beside a major cause
-BUSY = 0.6  # a GPU that works less than this is not called the limit while any cause is left
-MIN_STEPS, FEW_STEPS, MIN_SECONDS = 3, 12, 0.25  # a dozen steps, or three that take a while
-
-_MISTAKES: tuple[Rule, ...] = (mistakes.gpu_unused, mistakes.unused_batch, mistakes.debug_mode)
-_TRENDS: tuple[Rule, ...] = (trends.slowdown, trends.memory_growth)
-_CAUSES: tuple[Rule, ...] = (
-    loading.cpu_limit,
-    loading.waiting_for_data,
-    loading.worker_restarts,
-    device.slow_transfer,
-    device.sync_stall,
-    device.launch_bound,
-    device.shared_gpu,
-    device.throttled,
-    host.host_code,
-    kernels.unplaced_host_code,
-    straggler.communication,
-)
-# Where two findings claim the same time, the deeper cause leads: too few cores over whatever runs slowly on
-# them, and slow host work over the .item() that fails to hide it.
-_WEIGHTS = {"cpu-limit": 1.6, "sync-stall": 0.8}
+# Where two findings claim the same time, the deeper cause should lead, so a cause is ranked by its share times its
+# weight. The sizes are a judgement: further from 1, they would also reorder causes that have nothing in common.
+_RANKING_WEIGHTS = {
+    FindingKind.CPU_LIMIT: 1.6,  # too few cores lead over whatever runs slowly on them
+    FindingKind.SYNC_STALL: 0.8,  # slow host work leads over the `.item()` that fails to hide it
+}
+# Under these two the GPU looks busy, so a small share must not let the loop pass as healthy.
+_ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED)
+_ALWAYS_LISTED = (FindingKind.SHARED_GPU,)
+_LISTING_ORDER = list(FindingKind)
 
 
 def diagnose(record: Record) -> list[Finding]:
-    """Most important first, and never empty. A rule that fails abstains, and the first finding says so."""
-    case, remarks = Context(record), list[str]()
+    """Return the findings of a record, most important first. There is always at least one.
 
-    def apply(*rules: Rule) -> list[Finding]:
-        found = []
-        for rule in rules:
-            try:
-                found.append(rule(case))
-            except Exception as error:
-                remarks.append(
-                    f" The check {getattr(rule, 'func', rule).__name__} failed ({type(error).__name__}: {error})."
-                )
-        return [finding for finding in found if finding]
-
-    found = apply(*_MISTAKES)
-    if excuse := _too_little(case):
-        found.append(excuse)
+    A rule that raises an exception is skipped, and the first finding's evidence says so.
+    """
+    context = Context(record, slowest_rank_findings=_diagnose_slowest_rank(record))
+    runner = _RuleRunner()
+    findings = runner.apply(Tier.MISTAKE, context)
+    only_verdict = check_preconditions(context)
+    if only_verdict:
+        findings.append(only_verdict)
     else:
-        found += apply(partial(straggler.straggler, diagnose=diagnose), *_TRENDS)
-        causes = [finding for finding in apply(host.evaluation) if (finding.share or 0.0) >= MAJOR]
-        if causes:
-            case.leave_out_evaluation()
-        found += _rank(case, causes + apply(*_CAUSES), bool(found))
-        if not found and not remarks:
-            found = apply(device.healthy)
-        found = sorted(found + apply(host.outside_loop), key=lambda f: f.id in ("gpu-bound", "cpu-bound"))
-    queued = (record.machine.queued_s or 0.0) / record.wall_s if record.wall_s else 0.0
-    if queued > CROWDED and all(finding.id != "cpu-limit" for finding in found):
-        remarks.append(f" The loop also queued for a core {percent(queued)} of the time: the machine is crowded.")
-    found = found or [
-        Finding(FindingKind.TOO_SHORT, "This run could not be judged", "", "Please report this as a bug.")
-    ]
-    return [replace(found[0], evidence=found[0].evidence + "".join(remarks)), *found[1:]]
+        findings += _judge_loop(context, runner, has_mistakes=bool(findings))
+    if not findings:
+        findings = [_rules_failed()]
+
+    remarks = sorted(runner.failures)
+    if _is_crowded_unexplained(context, findings):
+        queued = percent(context.queued_share)
+        remarks.append(f"The loop also queued for a core {queued} of the time: the machine is crowded.")
+    first, *others = findings
+    evidence = " ".join([first.evidence, *remarks])
+    return [replace(first, evidence=evidence), *others]
 
 
-def _rank(case: Context, causes: list[Finding], troubled: bool) -> list[Finding]:
-    causes = [cause for cause in causes if (cause.share or 0.0) >= MINOR or cause.id == "shared-gpu"]
-    causes.sort(key=lambda cause: -(cause.share or 0.0) * _WEIGHTS.get(cause.id, 1.0))
-    major = any((cause.share or 0.0) >= MAJOR or cause.id in ("shared-gpu", "throttled") for cause in causes)
-    return causes if major or troubled or (case.record.on_gpu and case.busy < BUSY) else []
+class _RuleRunner:
+    """Applies rules, and keeps a sentence about each one that raised an exception."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+
+    def apply(self, tier: Tier, context: Context) -> list[Finding]:
+        """Return the findings of one tier's rules, in the order of `FindingKind`."""
+        findings = []
+        for rule in RULES:
+            if rule.tier is not tier:
+                continue
+            try:
+                finding = rule.check(context)
+            except Exception as error:  # a bug in one rule must not cost the user the whole report
+                self.failures.append(f"The check {rule.check.__name__} failed ({describe_error(error)}).")
+                continue
+            if finding:
+                findings.append(finding)
+        return sorted(findings, key=lambda finding: _LISTING_ORDER.index(finding.id))
 
 
-def _too_little(case: Context) -> Finding | None:
-    record, loop = case.record, case.loop
-    steps, line = whole(record).steps, top_line(sample for sample in record.samples if not sample.worker)
-    if not steps and record.outcome == "running":
-        return Finding(FindingKind.NO_TRAINING, "Waiting for the first step", "No step has ended yet.", "", None, line)
-    if not steps:
-        return Finding(
-            FindingKind.NO_TRAINING,
-            "No training loop was seen",
-            f"In {duration(record.wall_s)} no model was run and no backward pass was made.",
-            "Profile the cell that runs the loop. The lines show where this one's time went.",
-            None,
-            line,
-        )
-    if record.from_trace:
-        return kernels.beyond_trace(case)
-    if (kind := (record.model.device or "cpu").partition(":")[0]) not in ("cpu", "cuda"):
-        evidence = f"The model is on {kind}, whose work cannot be timed: the phases show only where Python waited."
-        return Finding(
-            FindingKind.TOO_SHORT, "Too little was measured to judge", evidence, "See the time by line.", None, line
-        )
-    if loop.steps < MIN_STEPS or (loop.steps < FEW_STEPS and loop.seconds < MIN_SECONDS):
-        running = record.outcome == "running"
-        return Finding(
-            FindingKind.TOO_SHORT,
-            "Measuring the first steps" if running else "The run is too short to judge",
-            f"{counted(steps, 'step')} in {duration(record.wall_s)}, of which the first are warm-up.",
-            "" if running else "Let it run for at least 20 steps, or a few seconds.",
-            None,
-            line,
-        )
-    return None
+def _diagnose_slowest_rank(record: Record) -> tuple[Finding, ...]:
+    """Return the findings of the slowest rank's own record, from which the straggler rule takes its cause."""
+    slowest = ranks.slowest(record.ranks)
+    if slowest is None or slowest.record is None:
+        return ()
+    return tuple(diagnose(slowest.record))
+
+
+def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) -> list[Finding]:
+    """Return the findings of every tier but the mistakes, in order."""
+    findings = runner.apply(Tier.WARNING, context)
+    causes = _find_causes(context, runner)
+    has_other_problems = has_mistakes or bool(findings)
+    if has_other_problems or _are_worth_reporting(causes, context):
+        findings += causes
+
+    # A rule that failed might have found something, so then the loop is not called healthy.
+    is_healthy = not (has_mistakes or findings or runner.failures)
+    findings += runner.apply(Tier.OUTSIDE_LOOP, context)
+    if is_healthy:
+        findings += runner.apply(Tier.HEALTHY, context)
+    return findings
+
+
+def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
+    """Return the causes that are at least minor, most important first."""
+    causes = [finding for finding in runner.apply(Tier.EVALUATION, context) if _is_major(finding)]
+    if causes:  # otherwise the evaluation's time would be reported a second time, under another cause
+        context = context.without_evaluation()
+    causes += runner.apply(Tier.CAUSE, context)
+    return sorted(filter(_is_listed, causes), key=_importance, reverse=True)
+
+
+def _are_worth_reporting(causes: list[Finding], context: Context) -> bool:
+    """Return whether these causes keep a loop with no other problem from being called healthy."""
+    if any(_is_major(cause) for cause in causes):
+        return True
+    return context.record.on_gpu and context.busy < MIN_HEALTHY_BUSY_SHARE
+
+
+def _is_major(cause: Finding) -> bool:
+    return cause.id in _ALWAYS_MAJOR or (cause.share or 0.0) >= MAJOR_SHARE
+
+
+def _is_listed(cause: Finding) -> bool:
+    return cause.id in _ALWAYS_LISTED or (cause.share or 0.0) >= MINOR_SHARE
+
+
+def _importance(cause: Finding) -> float:
+    return (cause.share or 0.0) * _RANKING_WEIGHTS.get(cause.id, 1.0)
+
+
+def _is_crowded_unexplained(context: Context, findings: list[Finding]) -> bool:
+    """Return whether the loop queued for a core, and no finding says why."""
+    is_explained = any(finding.id == FindingKind.CPU_LIMIT for finding in findings)
+    return context.queued_share > CROWDED_SHARE and not is_explained
+
+
+def _rules_failed() -> Finding:
+    """Return the verdict for a run in which a rule raised an exception and no other rule found anything.
+
+    It has the id of every run that cannot be judged; `preconditions` gives the other cases.
+    """
+    return Finding(
+        FindingKind.TOO_SHORT,
+        title="This run could not be judged",
+        evidence="",
+        advice="Please report this as a bug.",
+    )

@@ -1,4 +1,4 @@
-"""The record's dataclasses to and from JSON values, driven by their type hints.
+"""Converting the record's dataclasses to and from JSON values, driven by their type hints.
 
 A field that a file lacks takes its default and an unknown one is skipped, so a new field needs no new format version.
 """
@@ -12,34 +12,44 @@ import sys
 import zlib
 from array import array
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from nbgpudiag.record.vocabulary import FindingKind, PlainStrEnum
+from nbgpudiag.errors import Error
+from nbgpudiag.record.vocabulary import PlainStrEnum
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
 
 MAX_ROWS = 20_000_000  # in one column: 80 MB unpacked
-_TYPECODES = {int: "bBhHiIqQ", float: "fd"}
+_MAX_WHOLE_NUMBER = 2**63  # NumPy and pandas hold integers in 64 bits
+_MAX_FLOAT_BITS = 1000  # `float()` overflows on an integer of more than 1,024 bits
+_ZLIB_LEVEL = 1  # the fastest, since a running job saves its report again and again
+_TYPECODES = {int: tuple("bBhHiIqQ"), float: tuple("fd")}  # the `array` types that a column may have
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no such numbers, so they are written as strings
+_EXPECTED_WORDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+_FOUND_WORDS = {dict: "an object", list: "a list", NoneType: "missing"}
 
 
-class Mismatch(ValueError):
-    """A JSON value is not what its field holds. `path` leads to it."""
+class Mismatch(Error, ValueError):
+    """A JSON value does not fit its field's type. `path` lists the keys that lead to the value."""
 
     def __init__(self, expected: str, value: object) -> None:
-        found = {dict: "an object", list: "a list", NoneType: "missing"}.get(type(value)) or f"{value!r:.40}"
+        found = _FOUND_WORDS.get(type(value)) or f"{value!r:.40}"
         super().__init__(f"should be {expected}, but is {found}")
         self.path: list[str] = []
 
     def __str__(self) -> str:
-        return f"{'.'.join(self.path) or 'it'} {self.args[0]}"
+        subject = ".".join(self.path) or "it"
+        return f"{subject} {super().__str__()}"
 
 
 def encode(value: Any) -> Any:
-    """What JSON cannot hold, such as an object given to `what_if(variables=...)`, becomes its `repr`."""
+    """Return `value` as JSON values. Fields that are None are left out.
+
+    What JSON cannot hold, such as an object given to `what_if(variables=...)`, becomes its shortened `repr`.
+    """
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, PlainStrEnum):
@@ -51,78 +61,113 @@ def encode(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, array):
-        return _pack(value)
+        return _encode_column(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {name: encode(item) for name in _names(type(value)) if (item := getattr(value, name)) is not None}
+        return _encode_dataclass(value)
     if getattr(value, "shape", None) == ():  # a NumPy scalar
         return encode(value.item())
     return f"{value!r:.200}"
 
 
 def decode(kind: type[T], value: Any) -> T:
-    """Raises `Mismatch` unless `value` fits `kind` throughout."""
-    return cast(T, _decoder(cast(Any, kind))(value))
+    """Build a `kind` from JSON values. Raises `Mismatch` unless `value` fits it throughout."""
+    decoder = _make_decoder(cast(Any, kind))
+    return cast(T, decoder(value))
 
 
-class _Column(Generic[T]):
-    """Stands for `array` in type hints, which takes no subscript before Python 3.12."""
+def _encode_dataclass(instance: Any) -> dict[str, Any]:
+    encoded = {}
+    for name in _field_names(type(instance)):
+        item = getattr(instance, name)
+        if item is not None:
+            encoded[name] = encode(item)
+    return encoded
+
+
+def _encode_column(column: array[Any]) -> dict[str, Any]:
+    """Pack a column little-endian, deflated and in base 64: a million steps take a few megabytes and no parsing."""
+    if sys.byteorder == "big":
+        column = column[:]
+        column.byteswap()
+    deflated = zlib.compress(column.tobytes(), _ZLIB_LEVEL)
+    return {
+        "type": column.typecode,
+        "rows": len(column),
+        "zlib": base64.b64encode(deflated).decode(),
+    }
 
 
 @cache
-def _names(kind: type) -> tuple[str, ...]:
+def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind))
 
 
+class _Column(Generic[T]):
+    """Stands for `array` in type hints, since `array` takes no subscript before Python 3.12."""
+
+
+class _FieldDecoder(NamedTuple):
+    name: str
+    decoder: Decoder
+    has_default: bool
+
+
 @cache
-def _fields(kind: type) -> list[tuple[str, Decoder, bool]]:
-    """Each field's name and decoder, and whether it has a default."""
+def _field_decoders(kind: type) -> list[_FieldDecoder]:
     hints = get_type_hints(kind, localns={"array": _Column})
-    return [
-        (field.name, _decoder(hints[field.name]), field.default is not field.default_factory)
-        for field in dataclasses.fields(kind)
-    ]
+    decoders = []
+    for field in dataclasses.fields(kind):
+        is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        decoder = _make_decoder(hints[field.name])
+        decoders.append(_FieldDecoder(field.name, decoder, has_default=not is_required))
+    return decoders
 
 
 @cache
-def _decoder(hint: Any) -> Decoder:
-    origin, args = get_origin(hint), get_args(hint)
+def _make_decoder(hint: Any) -> Decoder:
+    """Return the function that checks a JSON value against a type hint and converts it."""
+    if get_origin(hint) is not None:
+        return _make_generic_decoder(hint)
     if hint is Any:
         return lambda value: value
     if hint is float:
-        return _number
+        return _decode_float
     if hint is int:
-        return _whole_number
+        return _decode_int
     if hint in (str, bool):
-        return lambda value: _expect(hint, value)
-    if hint is FindingKind:
-        known = {kind.value: kind for kind in FindingKind}
-        return lambda value: known.get(_expect(str, value), value)
-    if origin is Literal:
-        return lambda value: _choice(args, value)
-    if origin in (Union, UnionType):
-        options = [_decoder(arg) for arg in args if arg is not NoneType]
-        return lambda value: None if value is None and NoneType in args else _first_fit(options, value)
-    if origin is dict:
-        each = _decoder(args[1])
-        return lambda value: {key: _at(key, each, item) for key, item in _expect(dict, value).items()}
-    if origin is list or (origin is tuple and args[-1] is ...):
-        each = _decoder(args[0])
-        return lambda value: origin([_at(row, each, item) for row, item in enumerate(_expect(list, value))])
-    if origin is tuple:
-        return lambda value: _row([_decoder(arg) for arg in args], value)
-    if origin is _Column:
-        return lambda value: _unpack(_TYPECODES[args[0]], value)
+        return partial(_expect, hint)
+    if isinstance(hint, type) and issubclass(hint, PlainStrEnum):
+        return partial(_decode_enum, hint)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return lambda value: _build(hint, _expect(dict, value))
+        # Its fields' decoders are made on first use, since a `Record` holds a `Rank` that holds a `Record`.
+        return partial(_decode_dataclass, hint)
     raise TypeError(f"A field of type {hint} cannot be saved.")
 
 
-def _build(kind: type, value: dict[str, Any]) -> Any:
-    wanted = [(name, decoder) for name, decoder, optional in _fields(kind) if name in value or not optional]
-    return kind(**{name: _at(name, decoder, value.get(name)) for name, decoder in wanted})
+def _make_generic_decoder(hint: Any) -> Decoder:
+    """Return the decoder for a hint with parameters, such as `dict[str, float]` or `int | None`."""
+    origin = get_origin(hint)
+    args = get_args(hint)
+    if origin is Literal:
+        return partial(_decode_choice, args)
+    if origin in (Union, UnionType):
+        options = [_make_decoder(arg) for arg in args if arg is not NoneType]
+        return partial(_decode_union, options, NoneType in args)
+    if origin is dict:
+        _, item_hint = args
+        return partial(_decode_dict, _make_decoder(item_hint))
+    if origin is tuple and args[-1] is not Ellipsis:
+        return partial(_decode_fixed_tuple, [_make_decoder(arg) for arg in args])
+    item_hint, *_ = args
+    if origin in (list, tuple):
+        return partial(_decode_sequence, origin, _make_decoder(item_hint))
+    if origin is _Column:
+        return partial(_decode_column, _TYPECODES[item_hint])
+    raise TypeError(f"A field of type {hint} cannot be saved.")
 
 
-def _at(key: object, decoder: Decoder, value: Any) -> Any:
+def _decode_item(key: object, decoder: Decoder, value: Any) -> Any:
+    """Decode one item of a container, and add its key to the path of any `Mismatch`."""
     try:
         return decoder(value)
     except Mismatch as mismatch:
@@ -131,32 +176,49 @@ def _at(key: object, decoder: Decoder, value: Any) -> Any:
 
 
 def _expect(kind: type, value: Any) -> Any:
+    """Return `value` if its type is exactly `kind`."""
     if type(value) is not kind:
-        raise Mismatch({dict: "an object", list: "a list", str: "text", bool: "true or false"}[kind], value)
+        raise Mismatch(_EXPECTED_WORDS[kind], value)
     return value
 
 
-def _number(value: Any) -> float:
+def _decode_float(value: Any) -> float:
     if type(value) is float:
         return value
-    if value in _NOT_FINITE or (type(value) is int and value.bit_length() < 1000):
+    if value in _NOT_FINITE:
+        return float(value)
+    if type(value) is int and value.bit_length() < _MAX_FLOAT_BITS:
         return float(value)
     raise Mismatch("a number", value)
 
 
-def _whole_number(value: Any) -> int:
-    if type(value) in (int, float) and abs(value) < 2**63 and value == int(value):
+def _decode_int(value: Any) -> int:
+    is_in_range = type(value) in (int, float) and abs(value) < _MAX_WHOLE_NUMBER
+    if is_in_range and value == int(value):
         return int(value)
     raise Mismatch("a whole number", value)
 
 
-def _choice(choices: tuple[Any, ...], value: Any) -> Any:
+def _decode_choice(choices: tuple[Any, ...], value: Any) -> Any:
     if value not in choices:
-        raise Mismatch(f"one of {', '.join(map(str, choices))}", value)
+        listed = ", ".join(map(str, choices))
+        raise Mismatch(f"one of {listed}", value)
     return value
 
 
-def _first_fit(options: list[Decoder], value: Any) -> Any:
+def _decode_enum(kind: type[PlainStrEnum], value: Any) -> str:
+    """Return the member, or the plain string if there is none: a later version may have added it."""
+    text: str = _expect(str, value)
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def _decode_union(options: list[Decoder], allows_none: bool, value: Any) -> Any:
+    """Decode with the first option that fits. If none does, the last one's `Mismatch` is raised."""
+    if value is None and allows_none:
+        return None
     for option in options[:-1]:
         try:
             return option(value)
@@ -165,34 +227,59 @@ def _first_fit(options: list[Decoder], value: Any) -> Any:
     return options[-1](value)
 
 
-def _row(decoders: list[Decoder], value: Any) -> tuple[Any, ...]:
-    if len(_expect(list, value)) != len(decoders):
+def _decode_dict(decoder: Decoder, value: Any) -> dict[str, Any]:
+    _expect(dict, value)
+    return {key: _decode_item(key, decoder, item) for key, item in value.items()}
+
+
+def _decode_sequence(kind: type, decoder: Decoder, value: Any) -> Any:
+    _expect(list, value)
+    items = [_decode_item(index, decoder, item) for index, item in enumerate(value)]
+    return kind(items)
+
+
+def _decode_fixed_tuple(decoders: list[Decoder], value: Any) -> tuple[Any, ...]:
+    _expect(list, value)
+    if len(value) != len(decoders):
         raise Mismatch(f"a list of {len(decoders)}", value)
-    return tuple(_at(place, decoder, item) for place, (decoder, item) in enumerate(zip(decoders, value)))
+    items = [_decode_item(index, decoder, value[index]) for index, decoder in enumerate(decoders)]
+    return tuple(items)
 
 
-def _pack(column: array[Any]) -> dict[str, Any]:
-    """Little-endian, deflated, in base 64: a million steps take a few megabytes and no parsing."""
-    if sys.byteorder == "big":
-        column = column[:]
-        column.byteswap()
-    packed = base64.b64encode(zlib.compress(column.tobytes(), 1)).decode()
-    return {"type": column.typecode, "rows": len(column), "zlib": packed}
+def _decode_dataclass(kind: type, value: Any) -> Any:
+    _expect(dict, value)
+    arguments = {}
+    for name, decoder, has_default in _field_decoders(kind):
+        # A required field that is absent is decoded as None, since `encode` leaves None out.
+        if name in value or not has_default:
+            arguments[name] = _decode_item(name, decoder, value.get(name))
+    return kind(**arguments)
 
 
-def _unpack(typecodes: str, value: Any) -> array[Any]:
-    column = array(_at("type", lambda code: _choice(tuple(typecodes), code), _expect(dict, value).get("type")))
-    rows = _at("rows", _whole_number, value.get("rows"))
+def _decode_column(typecodes: tuple[str, ...], value: Any) -> array[Any]:
+    _expect(dict, value)
+    typecode = _decode_item("type", partial(_decode_choice, typecodes), value.get("type"))
+    rows = _decode_item("rows", _decode_int, value.get("rows"))
     if not 0 <= rows <= MAX_ROWS:
         raise Mismatch(f"a column of at most {MAX_ROWS:,} rows", rows)
-    inflater, length = zlib.decompressobj(), rows * column.itemsize
-    try:
-        raw = inflater.decompress(base64.b64decode(value.get("zlib")), length + 1)
-    except (TypeError, ValueError, zlib.error):
-        raw = b""
-    if len(raw) != length or not inflater.eof:
+    column = array(typecode)
+    content = _inflate(value.get("zlib"), rows * column.itemsize)
+    if content is None:
         raise Mismatch(f"a packed column of {rows:,} rows", value.get("zlib"))
-    column.frombytes(raw)
+    column.frombytes(content)
     if sys.byteorder == "big":
         column.byteswap()
     return column
+
+
+def _inflate(packed: Any, expected_bytes: int) -> bytes | None:
+    """Return the content of a packed column, or None unless it is valid and has exactly the expected length."""
+    inflater = zlib.decompressobj()
+    try:
+        # One byte more shows that the content is too long, without unpacking all of it.
+        content = inflater.decompress(base64.b64decode(packed), expected_bytes + 1)
+    except (TypeError, ValueError, zlib.error):
+        return None
+    if len(content) != expected_bytes or not inflater.eof:
+        return None
+    return content

@@ -1,86 +1,145 @@
-"""A record as DataFrames."""
+"""A record as pandas DataFrames, one function for each of `Run`'s tables."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbgpudiag.record.kernels import Kernel
-from nbgpudiag.record.model import PHASES, Reading, Record
+from nbgpudiag.record.model import PHASES, LineSample, Location, Rank, Reading, Record
 from nbgpudiag.record.ranks import own_s
 from nbgpudiag.record.totals import whole
 
+_LINE_KEYS = ["file", "line", "source"]
+_LINE_TIMES = ["seconds", "cpu_s", "worker_s"]
+_RANK_LABELS = ["rank", "host", "outcome", "error"]
+_RANK_FIGURES = ["steps", "step_s", "throughput", "gpu_utilization"]
+
 
 def phase_names(record: Record) -> list[str]:
-    """`communication` appears only with several ranks."""
+    """Return the phases to show. `communication` appears only with several ranks."""
+    names = list(PHASES)
     communicates = any("communication" in span.sampled for span in record.spans)
-    return [name for name in PHASES if name != "communication" or communicates]
+    if not communicates:
+        names.remove("communication")
+    return names
 
 
 def phases(record: Record) -> pd.DataFrame:
-    totals, names = whole(record), phase_names(record)
-    columns = {"seconds": [totals.phases[name] for name in names], "share": [totals.share(name) for name in names]}
+    """Return one row for each phase, with its seconds and its share of the whole cell."""
+    totals = whole(record)
+    names = phase_names(record)
+    columns = {
+        "seconds": [totals.phases[name] for name in names],
+        "share": [totals.share(name) for name in names],
+    }
     return pd.DataFrame(columns, index=pd.Index(names, name="phase"))
 
 
 def steps(record: Record) -> pd.DataFrame:
+    """Return one row for each step. The phases are NaN in steps that were not timed, as are unknown sample counts."""
     source = record.steps
-    rows, samples = np.asarray(source.timed, int), np.asarray(source.samples, np.int64)
-    timed = np.zeros(len(samples), bool)
-    timed[rows] = True
-    table = {
+    count = len(source.samples)
+    timed_rows = np.asarray(source.timed, int)
+    is_timed = np.zeros(count, bool)
+    is_timed[timed_rows] = True
+
+    samples: np.ndarray[Any, Any] = np.asarray(source.samples, np.int64)
+    is_unknown = samples < 0
+    if is_unknown.any():  # otherwise the column keeps its integer type
+        samples = np.where(is_unknown, np.nan, samples)
+
+    columns = {
         "training": np.asarray(source.training, bool),
-        "timed": timed,
-        "samples": np.where(samples < 0, np.nan, samples) if (samples < 0).any() else samples,
+        "timed": is_timed,
+        "samples": samples,
         "seconds": np.asarray(source.seconds, float),
     }
     for name in phase_names(record):
-        table[name] = np.full(len(samples), np.nan)
-        table[name][rows] = source.phases.get(name, 0.0)
-    return pd.DataFrame(table).rename_axis("step")
+        column = np.full(count, np.nan)
+        column[timed_rows] = source.phases.get(name, 0.0)
+        columns[name] = column
+    return pd.DataFrame(columns).rename_axis("step")
 
 
 def gpu(record: Record) -> pd.DataFrame:
-    names = [column.name for column in fields(Reading)]
-    table = pd.DataFrame([asdict(reading) for reading in record.readings], columns=names)
+    """Return one row for each `Reading`."""
+    rows = [asdict(reading) for reading in record.readings]
+    table = pd.DataFrame(rows, columns=_field_names(Reading))
     return table.astype(float).astype({"card": "Int64"})
 
 
 def lines(record: Record) -> pd.DataFrame:
-    """Time by source line, most first. Workers run beside the cell, so their time has a column of its own."""
-    columns = ["file", "line", "source", "phase", "seconds", "cpu_s", "worker_s"]
-    rows = [
-        (at.file, at.line, at.source, s.phase, *((0.0, None, s.seconds) if s.worker else (s.seconds, s.cpu_s, 0.0)))
-        for s in sorted(record.samples, key=lambda sample: -sample.seconds)
-        if (at := s.location)
-    ]
-    by_line = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns[4:], float)).groupby(columns[:3])
-    table = by_line[columns[4:]].sum(min_count=1).assign(phase=by_line["phase"].first()).reset_index()
+    """Return one row for each source line, with the most time first.
+
+    DataLoader workers run in parallel with the cell, so their time has a column of its own.
+    """
+    # Longest first, so that a line's first row has its main phase.
+    samples = sorted(record.samples, key=lambda sample: -sample.seconds)
+    rows = [_line_row(sample, sample.location) for sample in samples if sample.location]
+    by_sample = pd.DataFrame(rows, columns=[*_LINE_KEYS, "phase", *_LINE_TIMES])
+    by_sample = by_sample.astype(dict.fromkeys(_LINE_TIMES, float))
+
+    by_line = by_sample.groupby(_LINE_KEYS)
+    table = by_line[_LINE_TIMES].sum(min_count=1)
+    table["phase"] = by_line["phase"].first()
+    table = table.reset_index()
     table["share"] = table["seconds"] / record.wall_s
     return table.sort_values(["seconds", "worker_s"], ascending=False, ignore_index=True)
 
 
 def kernels(record: Record) -> pd.DataFrame:
-    """`share` is of all kernels' time."""
-    traced = record.kernels
-    rows = [asdict(kernel) for kernel in traced.by_name] if traced else []
-    table = pd.DataFrame(rows, columns=[column.name for column in fields(Kernel)])
+    """Return one row for each traced `Kernel`, with its share of all kernels' time.
+
+    `attrs["note"]` says why there are no rows, if there are none.
+    """
+    if record.kernels:
+        rows = [asdict(kernel) for kernel in record.kernels.by_name]
+        note = record.kernels.missing
+    else:
+        rows = []
+        note = "Nothing has been traced: call run.trace()."
+    table = pd.DataFrame(rows, columns=_field_names(Kernel))
     table = table.astype({"count": int, "seconds": float, "median_s": float})
     table["share"] = table["seconds"] / table["seconds"].sum()
-    table.attrs["note"] = traced.missing if traced else "Nothing has been traced: call run.trace()."
+    table.attrs["note"] = note
     return table
 
 
 def ranks(record: Record) -> pd.DataFrame:
-    """`own_s` and the phases are seconds a step."""
-    labels, figures = ["host", "outcome", "error"], ["steps", "step_s", "throughput", "gpu_utilization"]
-    rows = [
-        {name: getattr(rank, name) for name in ("rank", *labels, *figures)}
-        | ({"own_s": own_s(rank), **rank.phases} if rank.steps else {})
-        for rank in record.ranks
-    ]
-    figures += ["own_s", *PHASES]
-    table = pd.DataFrame(rows, columns=["rank", *labels, *figures]).astype(dict.fromkeys(figures, float))
-    return table.astype({"rank": int, "steps": "Int64"}).set_index("rank")
+    """Return one row for each rank. `own_s` and the phases are in seconds a step."""
+    figures = [*_RANK_FIGURES, "own_s", *PHASES]
+    rows = [_rank_row(rank) for rank in record.ranks]
+    table = pd.DataFrame(rows, columns=[*_RANK_LABELS, *figures])
+    table = table.astype(dict.fromkeys(figures, float))
+    table = table.astype({"rank": int, "steps": "Int64"})
+    return table.set_index("rank")
+
+
+def _field_names(row_type: type) -> list[str]:
+    return [field.name for field in fields(row_type)]
+
+
+def _line_row(sample: LineSample, location: Location) -> dict[str, object]:
+    row: dict[str, object] = {
+        "file": location.file,
+        "line": location.line,
+        "source": location.source,
+        "phase": sample.phase,
+    }
+    if sample.worker:
+        row.update(seconds=0.0, cpu_s=None, worker_s=sample.seconds)
+    else:
+        row.update(seconds=sample.seconds, cpu_s=sample.cpu_s, worker_s=0.0)
+    return row
+
+
+def _rank_row(rank: Rank) -> dict[str, object]:
+    row = {name: getattr(rank, name) for name in _RANK_LABELS + _RANK_FIGURES}
+    if rank.steps:
+        row["own_s"] = own_s(rank)
+        row.update(rank.phases)
+    return row

@@ -1,4 +1,4 @@
-"""What a `torch.profiler` trace says about the GPU's own work."""
+"""The summary of a `torch.profiler` trace: the GPU's kernels, copies and idle gaps."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Copies:
-    """All copies of one kind between the host and the card."""
+    """All copies of one kind between the host and the GPU."""
 
     to_card: bool
     pinned: bool
@@ -38,7 +38,7 @@ class Copies:
 
 @dataclass(frozen=True)
 class Gap:
-    """A stretch in which the card ran no kernel, and what the host mostly did in it."""
+    """An interval in which the GPU ran no kernel, and what the host mostly did in it."""
 
     start_s: float
     seconds: float
@@ -53,20 +53,23 @@ class Kernels:
     window_s: float
     steps: int
     missing: str | None = None
-    busy_s: float | None = None  # a kernel ran; overlapping streams count once, and cards are averaged
-    count: int | None = None
-    median_s: float | None = None
+    busy_s: float | None = None  # a kernel ran; overlapping streams count once, and GPUs are averaged
+    count: int | None = None  # of kernel launches
+    median_s: float | None = None  # a kernel's length
     by_name: tuple[Kernel, ...] = ()  # most time first
     operators: tuple[Operator, ...] = ()  # most time first
     copies: tuple[Copies, ...] = ()
     gaps: tuple[Gap, ...] = ()  # longest first
     single_s: float = 0.0  # matrix products and convolutions in single precision, TF32 included
     half_s: float = 0.0  # the same in half precision
-    tensor_cores: bool | None = None  # the card has them
+    tensor_cores: bool | None = None  # the GPU has them
 
     @property
     def utilization(self) -> float | None:
-        return None if self.busy_s is None or not self.window_s else self.busy_s / self.window_s
+        """The share of the traced window in which a kernel ran, or None if that is unknown."""
+        if self.busy_s is None or not self.window_s:
+            return None
+        return self.busy_s / self.window_s
 
     @property
     def kernel_s(self) -> float:

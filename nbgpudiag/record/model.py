@@ -1,4 +1,8 @@
-"""What one run measured. Times are seconds from the cell's start; `None` means unknown, never zero."""
+"""The record of one run: every measurement, as frozen dataclasses.
+
+Times are seconds from the cell's start, shares run from 0 to 1, and `None` means unknown, never zero.
+Field names are part of the saved format, so they never change. In them, "card" means a GPU.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,10 @@ class Location:
 
 @dataclass(frozen=True)
 class Steps:
-    """Every step, by column. `timed` lists the timed steps' rows, and each of `phases` runs parallel to it."""
+    """Every step of the run, as columns with one row a step.
+
+    Only some steps are timed by phase. `timed` lists their rows, and each column in `phases` runs parallel to it.
+    """
 
     training: array[int] = field(default_factory=lambda: array("b"))
     samples: array[int] = field(default_factory=lambda: array("i"))  # -1 where unknown
@@ -41,11 +48,10 @@ class Steps:
 
 @dataclass(frozen=True)
 class Span:
-    """Neighbouring steps of one stage, added up. A record holds a bounded number, however long the run.
+    """Consecutive steps of one stage, added up. A record holds a bounded number of spans, however long the run.
 
-    `seconds`, `steps` and `samples` are exact. The three dicts hold seconds by phase, and `Totals` turns
-    them into a breakdown: `sampled` is the timed steps scaled up to all of the steps, `stalls` is rare long
-    pauses (each seen, timed or not), and `busy` is the part of `sampled` in which the GPU had work queued.
+    `seconds`, `steps` and `samples` are exact. The three dicts hold seconds by phase, from which `Totals` estimates
+    a breakdown of `seconds`.
     """
 
     stage: Stage
@@ -53,20 +59,18 @@ class Span:
     seconds: float
     steps: int = 0
     samples: int = 0
-    sampled: dict[str, float] = field(default_factory=dict)
-    stalls: dict[str, float] = field(default_factory=dict)
-    busy: dict[str, float] = field(default_factory=dict)
+    sampled: dict[str, float] = field(default_factory=dict)  # the timed steps, scaled up to all of the steps
+    stalls: dict[str, float] = field(default_factory=dict)  # rare long pauses, whether their step was timed or not
+    busy: dict[str, float] = field(default_factory=dict)  # the part of `sampled` in which the GPU had work queued
     gpu_bytes: int | None = None  # held by tensors, at a step's start
     host_bytes: int | None = None
 
 
 @dataclass(frozen=True)
 class LineSample:
-    """The stack samples that found one line doing one thing.
+    """The sum of the stack samples that found one line in one phase and activity.
 
-    `activity` says what ran below the line. In loading it is one of `read`, `decode`, `collate`, `pin`,
-    `index`, `sampler`, `network`, `start workers`, `wait for workers`, `transform NAME` or a package's
-    name; elsewhere a package's name or `import`; and "" for the line's own work.
+    `activity` says what ran below the line: a `vocabulary.Activity`, a transform's name or a package's name.
     """
 
     location: Location | None
@@ -82,7 +86,7 @@ class LineSample:
 
 @dataclass(frozen=True)
 class Call:
-    """One line's copies to the card (`transfer`) or synchronizing calls (`sync`), scaled up from the timed steps."""
+    """One line's copies to the GPU (`transfer`) or synchronizing calls (`sync`), scaled up from the timed steps."""
 
     location: Location | None
     phase: str
@@ -105,12 +109,14 @@ class ThreadTime:
 
     @property
     def waiting_s(self) -> float:
-        return max(0.0, self.seconds - self.cpu_s - (self.queued_s or 0.0))
+        """The seconds neither on a core nor queued for one: blocked on I/O or a lock, or asleep."""
+        queued_s = self.queued_s or 0.0
+        return max(0.0, self.seconds - self.cpu_s - queued_s)
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Where the files that loading waited for lie."""
+    """The folder and file system of the files that loading waited for."""
 
     folder: str
     mount: str | None
@@ -141,7 +147,7 @@ class Loader:
     wait_s: float = 0.0  # the loop waited for it, by the host's clock
     startup_s: float = 0.0  # of that, for workers to start the first time
     restart_s: float = 0.0  # and for them to stop and start again
-    effort: ThreadTime | None = None
+    effort: ThreadTime | None = None  # of the workers, or of the main thread if there are none
     workers_seen: bool = True  # false for workers that started before the cell
     worker_busy: float | None = None  # share of the workers' lives spent making batches
     pin_s: float | None = None  # CPU time of the pinning thread
@@ -168,7 +174,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Reading:
-    """One card, and this job's CPU use, averaged over the `seconds` up to `time_s`. With no card, `card` is None."""
+    """One GPU, and this job's CPU use, averaged over the `seconds` up to `time_s`. With no GPU, `card` is None."""
 
     time_s: float
     seconds: float
@@ -197,13 +203,13 @@ class Machine:
     local_folder: str | None = None  # node-local scratch
     local_variable: str | None = None  # the environment variable that names it
     job_ends_at: float | None = None  # Slurm's limit, in Unix time
-    no_cuda_reason: str | None = None  # why PyTorch cannot use a card that is there
+    no_cuda_reason: str | None = None  # why PyTorch cannot use a GPU that is there
     versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Model:
-    """What was trained."""
+    """The model that the cell trained or evaluated."""
 
     device: str | None = None  # "cpu", "cuda:0", "mps:0"
     parameters: int | None = None
@@ -247,7 +253,7 @@ class Rank:
     evaluation_s: float = 0.0  # its own evaluation work, spread over these steps
     noise_s: float | None = None  # standard error of its own work a step
     gpu_utilization: float | None = None
-    cards: tuple[int, ...] = ()  # those that it uses
+    cards: tuple[int, ...] = ()  # the indices of the GPUs that it uses
     record: Record | None = None  # kept, without its steps, for the slowest rank only
 
 
@@ -303,7 +309,9 @@ class Record:
 
     @property
     def on_gpu(self) -> bool:
-        return (self.model.device or "").startswith("cuda")
+        """Whether the model is on a CUDA device."""
+        device = self.model.device or ""
+        return device.startswith("cuda")
 
 
 # The names under which these types were released.

@@ -1,4 +1,4 @@
-"""What was concluded from a record, and what reruns showed."""
+"""The conclusions about a run: its findings, and the results of what-if reruns."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ Verdict = Literal["faster", "slower", "no-difference", "undecided", "failed", "r
 
 @dataclass(frozen=True)
 class Finding:
-    """A cause, in plain sentences. `share` is the part of the time at stake, or None if that is unknown."""
+    """One cause of lost time, or the verdict that there is none, in plain sentences."""
 
     id: FindingKind  # a plain string if a later version saved an id that this one does not know
     title: str
     evidence: str
     advice: str
-    share: float | None = None
-    location: Location | None = None
+    share: float | None = None  # the part of the time at stake, if that is known
+    location: Location | None = None  # the user's line to look at
     command: str | None = None  # code or a shell command that carries out the advice
 
 
 @dataclass(frozen=True)
 class Arm:
-    """One side of a comparison, at steady state."""
+    """One side of an experiment, the baseline or the changed cell, at steady state."""
 
     throughput: float  # samples per second
     phases: dict[str, float] = field(default_factory=dict)  # seconds per sample
@@ -36,14 +36,14 @@ class Arm:
 
 @dataclass(frozen=True)
 class Experiment:
-    """A rerun with `changes`, held against baseline reruns. `low` and `high` bound `speedup`."""
+    """Reruns with `changes`, compared with baseline reruns. `low` and `high` bound the interval of `speedup`."""
 
     changes: dict[str, Any]
     verdict: Verdict
     speedup: float | None = None
     low: float | None = None
     high: float | None = None
-    predicted: float | None = None
+    predicted: float | None = None  # the speedup that was expected beforehand
     reason: str | None = None  # why it failed or was refused, or what to know about the result
     code: str | None = None  # the user's own line with the change made
     label: str = ""  # "workers 0 → 6"
@@ -53,10 +53,12 @@ class Experiment:
     seconds: float | None = None  # the time that it was allowed
 
     def __repr__(self) -> str:
-        gain = (
-            f", {self.speedup:.2f}× ({self.low:.2f}–{self.high:.2f})" if self.speedup and self.low and self.high else ""
-        )
-        return f"<{self.label}: {self.verdict}{gain}{f'. {self.reason}' if self.reason else ''}>"
+        text = f"{self.label}: {self.verdict}"
+        if self.speedup and self.low and self.high:
+            text += f", {self.speedup:.2f}× ({self.low:.2f}–{self.high:.2f})"
+        if self.reason:
+            text += f". {self.reason}"
+        return f"<{text}>"
 
 
 @dataclass(frozen=True)

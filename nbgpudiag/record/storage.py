@@ -1,4 +1,4 @@
-"""A report as a versioned JSON file. docs/saving.md describes the format."""
+"""Saving and reading a report as a versioned JSON file. docs/saving.md describes the format."""
 
 from __future__ import annotations
 
@@ -9,37 +9,68 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nbgpudiag.record import codec, files
 from nbgpudiag.record.files import BadFile
-from nbgpudiag.record.model import PHASES, Record
+from nbgpudiag.record.model import PHASES, Record, Steps
 from nbgpudiag.record.results import Report
 
-FORMAT, VERSION = "nbgpudiag", 1
-MAX_BYTES = 256 * 2**20
-_HEAD_CHARS = 1 << 20  # a saved run names its format well within this, even with its keys sorted
+FORMAT = "nbgpudiag"
+VERSION = 1
+MAX_BYTES = 256 * 2**20  # a file is parsed whole, so this bounds the memory that opening one takes
+_HEAD_CHARS = 2**20  # a saved run names its format well within this, even with its keys sorted
+_FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
+_SAVED_PREFIX = f'{{"format":"{FORMAT}"'  # how every file that `save` writes begins
 
 
 def save(report: Report, path: str | os.PathLike[str], *, durable: bool = True) -> Path:
+    """Write `report` to `path` and return the file written. See `files.write` for `durable` and the errors."""
     document = {"format": FORMAT, "version": VERSION, **codec.encode(report)}
-    return files.write(path, json.dumps(document, separators=(",", ":")).encode() + b"\n", durable=durable)
+    text = json.dumps(document, separators=(",", ":")) + "\n"
+    return files.write(path, text.encode(), durable=durable)
+
+
+def read(path: Path, *, steps: bool = True) -> Report:
+    """Return the report saved at `path`, or raise `BadFile`.
+
+    With `steps=False`, the per-step columns are left out without being unpacked.
+    """
+    with files.reading(path, MAX_BYTES) as text:
+        document = json.loads(text.read())
+        _check_format(path, document)
+        if not steps and isinstance(document.get("record"), dict):
+            document["record"].pop("steps", None)
+        try:
+            report = codec.decode(Report, document)
+        except codec.Mismatch as mismatch:
+            raise BadFile(f"{path} is damaged: {mismatch}.") from None
+    fault = _find_contradiction(report.record)
+    if fault:
+        raise BadFile(f"{path} is damaged: {fault}.")
+    return report
 
 
 def is_report(head: str) -> bool:
-    return re.search(rf'"format"\s*:\s*"{FORMAT}"', head) is not None
+    """Return whether the beginning of a file names the format of a saved run."""
+    return _FORMAT_FIELD.search(head) is not None
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> Path:
-    """As `files.check_target`, and raises FileExistsError for a file that is neither empty nor a saved run."""
+    """Check as `files.check_target` does, and also raise FileExistsError unless the file is empty or a saved run."""
     target = files.check_target(path)
-    if target.exists() and target.stat().st_size and not _is_saved_run(target):
+    has_content = target.exists() and target.stat().st_size > 0
+    if has_content and not _is_saved_run(target):
         message = "This file is not a saved run, so a report will not replace it; choose another name"
         raise FileExistsError(errno.EEXIST, message, str(path))
     return target
 
 
 def _is_saved_run(path: Path) -> bool:
-    """Of any version, and also if it is cut short. A file that only quotes a run, or lists several, is not one."""
+    """Return whether a file is a saved run of any version, even a truncated one.
+
+    A file that only quotes a run, or that lists several, is not one.
+    """
     with suppress(BadFile), files.reading(path) as text:
         head = text.read(_HEAD_CHARS)
         if not is_report(head):
@@ -47,46 +78,48 @@ def _is_saved_run(path: Path) -> bool:
         try:
             document = json.loads(head + text.read(MAX_BYTES))
         except json.JSONDecodeError as error:
-            return error.msg != "Extra data" and head.startswith(f'{{"format":"{FORMAT}"')
-        return isinstance(document, dict) and document.get("format") == FORMAT
+            has_several_documents = error.msg == "Extra data"
+            return head.startswith(_SAVED_PREFIX) and not has_several_documents
+        return _names_our_format(document)
     return False
 
 
-def read(path: Path, *, steps: bool = True) -> Report:
-    """Raises `BadFile`. Without `steps`, the per-step columns stay packed and are left out."""
-    with files.reading(path, MAX_BYTES) as text:
-        document = json.loads(text.read())
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise BadFile(f"{path} is not a saved run.")
-        version = document.get("version")
-        if not (isinstance(version, int | float) and version >= 1):
-            raise BadFile(f"{path} is damaged: it has no valid format version.")
-        if version > VERSION:
-            raise BadFile(
-                f"{path} was saved by a newer nbgpudiag, in format version {version}; this one reads up to "
-                f"version {VERSION}. Upgrade nbgpudiag to open it."
-            )
-        if not steps and isinstance(document.get("record"), dict):
-            document["record"].pop("steps", None)
-        try:
-            report = codec.decode(Report, document)
-        except codec.Mismatch as mismatch:
-            raise BadFile(f"{path} is damaged: {mismatch}.") from None
-    if fault := _contradiction(report.record):
-        raise BadFile(f"{path} is damaged: {fault}.")
-    return report
+def _names_our_format(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
 
 
-def _contradiction(record: Record) -> str | None:
-    """What the types cannot rule out, and the tables and charts rely on."""
-    steps = record.steps
-    times = [record.wall_s, *(span.seconds for span in record.spans), *(sample.seconds for sample in record.samples)]
-    if not all(0 <= seconds < math.inf for seconds in times):
+def _check_format(path: Path, document: Any) -> None:
+    """Raise `BadFile` unless `document` is a saved run in a format version that can be read."""
+    if not _names_our_format(document):
+        raise BadFile(f"{path} is not a saved run.")
+    version = document.get("version")
+    is_valid = isinstance(version, int | float) and version >= 1
+    if not is_valid:
+        raise BadFile(f"{path} is damaged: it has no valid format version.")
+    if version > VERSION:
+        raise BadFile(
+            f"{path} was saved by a newer nbgpudiag, in format version {version}; this one reads up to "
+            f"version {VERSION}. Upgrade nbgpudiag to open it."
+        )
+
+
+def _find_contradiction(record: Record) -> str | None:
+    """Describe a broken invariant that the types cannot rule out, and that the tables and charts rely on."""
+    durations_s = [record.wall_s]
+    durations_s.extend(span.seconds for span in record.spans)
+    durations_s.extend(sample.seconds for sample in record.samples)
+    if not all(0 <= seconds < math.inf for seconds in durations_s):
         return "a length of time is negative or not a number"
-    if not len(steps.training) == len(steps.samples) == len(steps.seconds):
+    return _find_step_contradiction(record.steps)
+
+
+def _find_step_contradiction(steps: Steps) -> str | None:
+    count = len(steps.seconds)
+    if len(steps.training) != count or len(steps.samples) != count:
         return "its step columns differ in length"
-    if any(name not in PHASES or len(column) != len(steps.timed) for name, column in steps.phases.items()):
-        return "its phase columns do not match its timed steps"
-    if steps.timed and not 0 <= min(steps.timed) <= max(steps.timed) < len(steps.seconds):
+    for name, column in steps.phases.items():
+        if name not in PHASES or len(column) != len(steps.timed):
+            return "its phase columns do not match its timed steps"
+    if steps.timed and (min(steps.timed) < 0 or max(steps.timed) >= count):
         return "it times a step that it does not have"
     return None

@@ -1,37 +1,70 @@
-"""Figures as people read them. Unknown is "n/a"."""
+"""Formatting figures for people to read. An unknown figure, `None`, is shown as "n/a"."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
 
 UNKNOWN = "n/a"
 
 
+class _TimeUnit(NamedTuple):
+    symbol: str
+    seconds: float
+    used_from_s: float
+
+
+# Largest first. Hours and minutes start at two, since "90 min" is easier to read than "1.5 h".
+_TIME_UNITS = (
+    _TimeUnit("h", seconds=3600, used_from_s=7200),
+    _TimeUnit("min", seconds=60, used_from_s=120),
+    _TimeUnit("s", seconds=1, used_from_s=0.9995),  # from here, milliseconds would round to "1,000 ms"
+    _TimeUnit("ms", seconds=1e-3, used_from_s=1e-4),
+)
+_SHORTEST_SHOWN_S = 1e-7  # anything shorter is rounding error
+_BYTES_IN_UNIT = {"GB": 2**30, "MB": 2**20, "KB": 2**10}  # largest first
+_ROUNDS_TO_TEN = 9.95
+
+
 def percent(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{100 * share:.0f} %"
+    """Format a share from 0 to 1 as a whole percentage, such as "42 %"."""
+    if share is None:
+        return UNKNOWN
+    return f"{100 * share:.0f} %"
 
 
 def number(value: float | None) -> str:
-    """Two significant digits below 10, and whole numbers from there."""
+    """Format a value with two significant digits below 10, and as a whole number from there."""
     if value is None:
         return UNKNOWN
-    return f"{value:,.0f}" if abs(value) >= 9.95 else f"{value:.2g}"
+    if abs(value) >= _ROUNDS_TO_TEN:
+        return f"{value:,.0f}"
+    return f"{value:.2g}"
 
 
 def duration(seconds: float | None) -> str:
+    """Format a length of time in the unit that suits it, from µs to hours."""
     if seconds is None:
         return UNKNOWN
-    for least, unit_s, unit in ((7200, 3600, "h"), (120, 60, "min"), (0.9995, 1, "s"), (1e-4, 1e-3, "ms")):
-        if seconds >= least:
-            return f"{number(seconds / unit_s)} {unit}"
-    return f"{number(seconds * 1e6)} µs" if seconds >= 1e-7 else "0 s"
+    for unit in _TIME_UNITS:
+        if seconds >= unit.used_from_s:
+            return f"{number(seconds / unit.seconds)} {unit.symbol}"
+    if seconds >= _SHORTEST_SHOWN_S:
+        return f"{number(seconds * 1e6)} µs"
+    return "0 s"
 
 
 def size(count: float | None) -> str:
+    """Format a count of bytes in the unit that suits it. A KB is 1,024 bytes."""
     if count is None:
         return UNKNOWN
-    for power, unit in ((30, "GB"), (20, "MB"), (10, "KB")):
-        if count >= 2**power:
-            return f"{number(count / 2**power)} {unit}"
+    for symbol, unit_bytes in _BYTES_IN_UNIT.items():
+        if count >= unit_bytes:
+            return f"{number(count / unit_bytes)} {symbol}"
     return f"{count:.0f} bytes"
 
 
 def counted(count: float, noun: str) -> str:
-    """ "1 core", "2 cores"."""
-    return f"{number(count)} {noun}{'' if count == 1 else 's'}"
+    """Format a count with its noun, such as "1 core" or "2 cores"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{number(count)} {noun}s"

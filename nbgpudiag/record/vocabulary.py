@@ -26,32 +26,32 @@ class PlainStrEnum(str, Enum):
 
 
 class FindingKind(PlainStrEnum):
-    """The id of a finding. docs/findings.md explains each one."""
+    """The id of a finding. docs/findings.md explains each one.
+
+    Findings that are equally important are listed in the order of these members.
+    """
 
     # Mistakes
     GPU_UNUSED = "gpu-unused"
     UNUSED_BATCH = "unused-batch"
     DEBUG_MODE = "debug-mode"
-    # Trends
+    # One slow rank, and trends
+    STRAGGLER = "straggler"
     SLOWDOWN = "slowdown"
     MEMORY_GROWTH = "memory-growth"
-    # Waiting for data
-    SLOW_STORAGE = "slow-storage"
-    SLOW_LOADING = "slow-loading"
-    LOADER_OVERHEAD = "loader-overhead"
-    WORKER_RESTARTS = "worker-restarts"
+    # Causes that cost a share of the loop's time
+    EVALUATION = "evaluation"
     CPU_LIMIT = "cpu-limit"
-    # The GPU
+    SLOW_STORAGE = "slow-storage"
+    LOADER_OVERHEAD = "loader-overhead"
+    SLOW_LOADING = "slow-loading"
+    WORKER_RESTARTS = "worker-restarts"
     SLOW_TRANSFER = "slow-transfer"
     SYNC_STALL = "sync-stall"
     LAUNCH_BOUND = "launch-bound"
     SHARED_GPU = "shared-gpu"
     THROTTLED = "throttled"
-    # Work other than training
     HOST_CODE = "host-code"
-    EVALUATION = "evaluation"
-    # Distributed training
-    STRAGGLER = "straggler"
     COMMUNICATION = "communication"
     # A healthy loop
     GPU_BOUND = "gpu-bound"

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.rules.loading import supply
+from nbgpudiag.diagnose.supply import supply
 from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import COMPUTE_PHASES, Loader, Record
 from nbgpudiag.record.totals import Totals, steady

@@ -20,6 +20,7 @@ from nbgpudiag.record import codec, storage
 from nbgpudiag.record.files import BadFile
 from nbgpudiag.record.model import Location, Record, Steps
 from nbgpudiag.record.results import Arm, Experiment, Finding, Report
+from nbgpudiag.record.vocabulary import FindingKind
 
 HERE = Path(__file__).parent
 AWKWARD = '<b>"traceEvents": é\u2028\udcff\r\n</script>'
@@ -55,6 +56,8 @@ def filled(hint, depth=0):
         return hint(**{name: filled(inner, depth + 1) for name, inner in hints.items()})
     if origin is codec._Column:
         return array("i" if args[0] is int else "f", [1, 2])
+    if hint is FindingKind:
+        return FindingKind.SLOWDOWN
     if origin is typing.Literal:
         return args[-1]
     if origin is dict:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.kernels import HALF_PRECISION_SPEEDUP
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
@@ -18,8 +19,7 @@ from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
-# Round figures for a model's kernels as a whole, on a GPU with tensor cores.
-HALF_GAIN = 2.5
+# A round figure for a model's kernels as a whole, on a GPU with tensor cores.
 TF32_GAIN = 1.8
 CAST_LAUNCHES = 1.15  # autocast's casts are kernels too, and the host must launch them
 
@@ -47,7 +47,7 @@ class MixedPrecision(Switch):
     def predict(self, value: bool | str, step: StepModel, record: Record) -> StepModel:
         if not value or step.autocast:
             return step
-        kernels_s = step.kernels_s / HALF_GAIN
+        kernels_s = step.kernels_s / HALF_PRECISION_SPEEDUP
         return replace(step, autocast=True, kernels_s=kernels_s, launching_s=step.launching_s * CAST_LAUNCHES)
 
     def offer(self, report: Report) -> Button | None:

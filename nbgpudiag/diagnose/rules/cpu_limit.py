@@ -1,0 +1,126 @@
+"""`cpu-limit`: the job has too few cores for its workers or threads."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose import limits
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.samples import top_line
+from nbgpudiag.diagnose.supply import supply
+from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import counted, percent
+from nbgpudiag.record.vocabulary import FindingKind
+
+# The share of the time lost to queueing or to the quota, from which it is reported. It lies between the shares of a
+# minor and a major cause: a little of either is normal on a shared machine.
+MIN_LOST_SHARE = 0.15
+SPARE_WORKERS = 0.5  # the count of busy workers is an estimate, so it must exceed the cores by this much
+
+
+def cpu_limit(context: Context) -> Finding | None:
+    """Report too many workers, or else too many threads, or else a CPU quota that pauses the job."""
+    cores = context.record.machine.cores
+    if cores is None:
+        return None
+    return _too_many_workers(context, cores) or _too_many_threads(context, cores) or _quota_pauses(context, cores)
+
+
+def _too_many_workers(context: Context, cores: float) -> Finding | None:
+    machine = context.record.machine
+    loader = context.slowest_loader
+    if not loader or not loader.effort or not loader.effort.seconds:
+        return None
+    source = supply(context)
+    busy_workers = loader.num_workers * (1 - (source.waiting or 0.0))  # a worker needs no core while it waits for I/O
+    if busy_workers <= cores + SPARE_WORKERS:
+        return None
+    workers_queued_share = (loader.effort.queued_s or 0.0) / loader.effort.seconds
+    if workers_queued_share < CROWDED_SHARE and not _is_often_paused(context):
+        return None
+
+    evidence = (
+        f"The workers spend {percent(workers_queued_share)} of their working time queueing for a core, "
+        f"and the loop waits {percent(source.share)} of the time for them."
+    )
+    count = _whole_cores(cores)
+    queued_while_idle = min(context.queued_share, _gpu_idle_share(context))
+    workers = counted(loader.num_workers, "busy worker")
+    return Finding(
+        FindingKind.CPU_LIMIT,
+        title=f"{workers} share {limits.cores_in_words(machine)}, and cannot keep up",
+        evidence=_add_pauses(context, evidence),
+        advice=(
+            f"More workers will not help. Use {counted(count, 'worker')}, "
+            f"and make loading cheaper or {limits.advise_more_cores(machine)}."
+        ),
+        share=max(source.share, queued_while_idle),
+        location=source.line,
+        command=f"DataLoader(..., num_workers={count})",
+    )
+
+
+def _too_many_threads(context: Context, cores: float) -> Finding | None:
+    machine = context.record.machine
+    threads = machine.torch_threads or 1
+    lost_share = max(context.queued_share, _paused_share(context))
+    if threads <= cores or lost_share < MIN_LOST_SHARE:
+        return None
+    queued = percent(context.queued_share)
+    evidence = f"The threads hold each other up: the loop queues for a core {queued} of the time."
+    count = _whole_cores(cores)
+    return Finding(
+        FindingKind.CPU_LIMIT,
+        title=f"PyTorch runs {threads} threads on {limits.cores_in_words(machine)}",
+        evidence=_add_pauses(context, evidence),
+        advice=f"Use {counted(count, 'thread')}, or {limits.advise_more_cores(machine)}.",
+        share=min(_gpu_idle_share(context), lost_share),
+        location=top_line(sample for sample in context.samples if not sample.worker),
+        command=f"torch.set_num_threads({count})",
+    )
+
+
+def _quota_pauses(context: Context, cores: float) -> Finding | None:
+    machine = context.record.machine
+    if machine.cores_limited_by != "quota" or not _is_often_paused(context):
+        return None
+    idle_share = _gpu_idle_share(context)
+    if idle_share <= MIN_LOST_SHARE:
+        return None
+    return Finding(
+        FindingKind.CPU_LIMIT,
+        title=f"The job's CPU quota of {counted(cores, 'core')} keeps pausing it",
+        evidence=_describe_pauses(context),
+        advice=f"Use fewer workers or threads, or {limits.advise_more_cores(machine)}.",
+        share=min(_paused_share(context), idle_share),
+    )
+
+
+def _whole_cores(cores: float) -> int:
+    return max(1, int(cores))
+
+
+def _gpu_idle_share(context: Context) -> float:
+    """This bounds the time at stake, since waiting for a core costs nothing while the GPU has work."""
+    return 1 - context.busy
+
+
+def _paused_share(context: Context) -> float:
+    """Return the share of the cell's time in which the CPU quota paused the job."""
+    record = context.record
+    if not record.machine.throttled_s:
+        return 0.0
+    return min(1.0, record.machine.throttled_s / record.wall_s)
+
+
+def _is_often_paused(context: Context) -> bool:
+    return _paused_share(context) >= MIN_LOST_SHARE
+
+
+def _describe_pauses(context: Context) -> str:
+    return f"The quota paused the job for {percent(_paused_share(context))} of the time."
+
+
+def _add_pauses(context: Context, evidence: str) -> str:
+    if _is_often_paused(context):
+        return f"{evidence} {_describe_pauses(context)}"
+    return evidence

@@ -1,0 +1,64 @@
+"""`gpu-bound` and `cpu-bound`: the verdict for a loop in which no other rule found a problem."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.record.model import (
+    COMPUTE_PHASES,
+)
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
+
+MIN_FEEDING_SHARE = 0.05  # in loading and copying; a smaller gain would be lost in the noise between two runs
+
+
+def healthy(context: Context) -> Finding:
+    """Name the GPU, or the CPU where there is no GPU, as the limit, and say what could still help."""
+    loop = context.loop
+    compute_share = loop.share(*COMPUTE_PHASES)
+    evidence = (
+        f"Of each {duration(loop.step_s)} step, {percent(compute_share)} is the model's own computation "
+        f"and {percent(loop.share('data'))} is waiting for data."
+    )
+    if context.record.on_gpu:
+        return _gpu_bound(context, evidence)
+    return Finding(
+        FindingKind.CPU_BOUND,
+        title="The loop is healthy: with no GPU, the CPU's computation is the limit",
+        evidence=evidence,
+        advice="No GPU is available here. A GPU, more cores or a smaller model would make it faster.",
+        share=compute_share,
+        location=context.record.model.called_at,
+    )
+
+
+def _gpu_bound(context: Context, evidence: str) -> Finding:
+    loop = context.loop
+    model = context.record.model
+    location = model.called_at
+    command = None
+    if loop.share("other") > loop.share(*COMPUTE_PHASES):
+        advice = "Most of the card's work is outside the model, such as augmentation or metrics: trace the kernels."
+        location = None  # the host only queues that work, so its samples do not say where it comes from
+    elif model.autocast:
+        advice = "Try torch.compile, or a faster card."
+    else:
+        advice = "Mixed precision often helps, though it changes the numerics; so may torch.compile."
+        command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
+    return Finding(
+        FindingKind.GPU_BOUND,
+        title=f"The loop is healthy: the GPU is the limit, busy {percent(context.busy)} of the time",
+        evidence=evidence,
+        advice=f"{_advise_on_feeding(context)} {advice}",
+        share=context.busy,
+        location=location,
+        command=command,
+    )
+
+
+def _advise_on_feeding(context: Context) -> str:
+    feeding_share = context.loop.share("data", "transfer")
+    if feeding_share >= MIN_FEEDING_SHARE:
+        return f"More workers or pinned memory could gain {percent(feeding_share)} at most."
+    return "More workers or pinned memory will not help."

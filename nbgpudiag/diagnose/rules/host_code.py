@@ -1,0 +1,41 @@
+"""`host-code`: a few lines of the user's own in the loop work on the CPU while the GPU waits."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose import host_work
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.line_advice import advise_on_top_line
+from nbgpudiag.diagnose.samples import sum_by_line
+from nbgpudiag.diagnose.thresholds import NOTABLE_LINE_SHARE
+from nbgpudiag.diagnose.wording import waits_for
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import duration
+from nbgpudiag.record.vocabulary import FindingKind
+
+MAX_FURTHER_LINES = 2  # named beside the longest, so that the evidence stays one sentence
+
+
+def host_code(context: Context) -> Finding | None:
+    """Report the notable lines between the phases, and those inside `forward` that launch no GPU work."""
+    # Lines that read data belong to the findings on loading.
+    samples = [sample for sample in host_work.idle_between_phases(context) if not sample.loading]
+    samples += host_work.idle_in_forward(context)
+    lines = [line for line in sum_by_line(samples) if context.share(line.seconds) >= NOTABLE_LINE_SHARE]
+    if not lines:
+        return None
+
+    longest, *others = lines
+    line_s = context.per_step(longest.seconds)
+    evidence = f"This line takes {duration(line_s)} of each {duration(context.judged.step_s)} step, on average"
+    for line in others[:MAX_FURTHER_LINES]:
+        evidence += f"; {line.location} takes {duration(context.per_step(line.seconds))}"
+    cause = f"{len(lines)} lines of yours" if others else "one line of yours"
+    share = context.share(sum(line.seconds for line in lines))
+    return Finding(
+        FindingKind.HOST_CODE,
+        title=waits_for(context, share, cause),
+        evidence=f"{evidence}. That is time on the CPU in which nothing is trained.",
+        advice=advise_on_top_line(samples),
+        share=share,
+        location=longest.location,
+    )

@@ -1,0 +1,68 @@
+"""`launch-bound`: the GPU finishes each operation before Python has launched the next."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose import host_work
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.samples import sum_by_line, top_line
+from nbgpudiag.record.model import (
+    COMPUTE_PHASES,
+    Location,
+)
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import counted, duration, number, percent
+from nbgpudiag.record.vocabulary import FindingKind
+
+MIN_IDLE_SHARE = 0.35  # of the compute phases; a larger batch can win back at least this much
+TINY_MODEL_PARAMETERS = 1_000_000  # roughly where a CPU's arithmetic takes as long as launching kernels does
+STANDOUT_LINE_SHARE = 0.2  # of the judged time; a smaller line of `forward` is no more to blame than the others
+
+
+def launch_bound(context: Context) -> Finding | None:
+    """Report a GPU that is idle within the compute phases, beyond what `host-code` and `sync-stall` explain."""
+    compute_s = context.judged.seconds_in(*COMPUTE_PHASES)
+    if not context.record.on_gpu or not compute_s:
+        return None
+    idle_s = context.compute_idle_s - host_work.idle_in_forward_s(context) - context.blocked_s
+    if idle_s < MIN_IDLE_SHARE * compute_s:
+        return None
+    # A framework's bookkeeping, and the loop's many small lines, are also a fixed cost of each step.
+    bookkeeping_s = context.idle_s("other") - host_work.notable_lines_s(context)
+    idle_s += max(0.0, bookkeeping_s)
+    share = context.share(idle_s)
+    return Finding(
+        FindingKind.LAUNCH_BOUND,
+        title=f"Each step is too little work for the GPU, which waits {percent(share)} of the time for Python",
+        evidence=_describe_step(context),
+        advice=_advise(context.record.model.parameters),
+        share=share,
+        location=_standout_line(context) or context.record.model.called_at,
+    )
+
+
+def _describe_step(context: Context) -> str:
+    evidence = f"A step takes {duration(context.judged.step_s)}"
+    if context.batch_size:
+        evidence += f" for {counted(context.batch_size, 'sample')}"
+    evidence += ", and the GPU finishes each operation before Python has sent the next."
+    if not context.record.utilization_estimated:
+        evidence += f" It is busy {percent(context.busy)} of the time."
+    return evidence
+
+
+def _advise(parameters: int | None) -> str:
+    advice = (
+        "Use a larger batch, which changes the optimization, "
+        "and replace Python loops in the model by operations on whole tensors."
+    )
+    if parameters and parameters < TINY_MODEL_PARAMETERS:
+        advice += f" With only {number(parameters)} parameters, this model may be as fast on the CPU."
+    return advice
+
+
+def _standout_line(context: Context) -> Location | None:
+    samples = context.samples_in("forward")
+    longest_s = max((line.seconds for line in sum_by_line(samples)), default=0.0)
+    if longest_s > STANDOUT_LINE_SHARE * context.judged.seconds:
+        return top_line(samples)
+    return None

@@ -1,0 +1,136 @@
+"""`slowdown`: the steps keep getting slower as the run goes on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import pairwise
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.quarters import QUARTERS, split_into_quarters, training_spans
+from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
+from nbgpudiag.record.model import (
+    PHASES,
+    Location,
+    Span,
+)
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.totals import Totals
+from nbgpudiag.record.units import duration, number
+from nbgpudiag.record.vocabulary import FindingKind
+
+MIN_STEPS = 24  # six a quarter; with fewer, a few slow steps would move a quarter's median
+MIN_SLOWDOWN = 1.5  # the last quarter against the first; a busy neighbour or a warming GPU gives less
+MIN_RISE = 1.1  # from one quarter to the next; a smaller change either way is taken as noise
+MIN_RISES = 2  # a single change of pace is no trend
+CROWDED_FACTOR = 2  # on a crowded machine the phases also slow unevenly by chance, so the evidence must be stronger
+# The earliest spans are the shortest, and may lack what comes round only now and then, such as an epoch's end.
+# So the first quarter must hold this share of the steps. A larger share would drop more of the fast beginning.
+MIN_FIRST_QUARTER_SHARE = 0.1
+# A line counts as late from this share of the run before its middle. Then a large line whose time is spread evenly
+# outweighs a tiny one that happened to be sampled late.
+LATENESS_MARGIN_SHARE = 0.1
+
+
+def slowdown(context: Context) -> Finding | None:
+    """Report a time per sample that rises through the run, in one phase much more than in the rest."""
+    training = context.training
+    spans = training_spans(context.record)
+    if len(spans) < QUARTERS or training.steps < MIN_STEPS:
+        return None
+    spans = _drop_short_beginning(spans, training.steps)
+    quarters = split_into_quarters(spans)
+    median_sample_s = [_median_sample_s(quarter) for quarter in quarters]
+    if not _rises_steadily(median_sample_s):
+        return None
+
+    first = Totals.of(quarters[0])
+    last = Totals.of(quarters[-1])
+    times_slower = _mean_sample_s(last) / _mean_sample_s(first)
+    if times_slower < MIN_SLOWDOWN:
+        return None
+    phase = max(PHASES, key=lambda name: _phase_step_s(last, name) - _phase_step_s(first, name))
+    if not _outgrows_other_phases(context, phase, first, last):
+        return None
+
+    at_first_pace_s = median_sample_s[0] * (training.samples or training.steps)
+    return Finding(
+        FindingKind.SLOWDOWN,
+        title=f"Steps keep getting slower: {number(times_slower)} times as slow by the end",
+        evidence=(
+            f"A step took {duration(first.step_s)} at first and {duration(last.step_s)} at the end. "
+            f"The extra time is in the {phase} phase."
+        ),
+        advice=(
+            "Look for something that grows with every step: a list that is summed, joined or plotted whole, "
+            "or a tensor carried from step to step without .detach()."
+        ),
+        share=max(0.0, 1 - at_first_pace_s / training.seconds),
+        location=_latest_line(context, spans, phase),
+    )
+
+
+def _drop_short_beginning(spans: list[Span], all_steps: int) -> list[Span]:
+    """Drop the earliest spans until the first quarter holds enough steps."""
+    while len(spans) > QUARTERS:
+        first_quarter, *_ = split_into_quarters(spans)
+        steps = sum(span.steps for span in first_quarter)
+        if steps / all_steps >= MIN_FIRST_QUARTER_SHARE:
+            break
+        spans = spans[1:]
+    return spans
+
+
+def _mean_sample_s(part: Span | Totals) -> float:
+    """Return the seconds for each sample, or for each step if the samples were not counted."""
+    return part.seconds / (part.samples or part.steps)
+
+
+def _median_sample_s(spans: list[Span]) -> float:
+    """Return the seconds for each sample in the median step."""
+    all_steps = sum(span.steps for span in spans)
+    steps_so_far = 0
+    for span in sorted(spans, key=_mean_sample_s):
+        steps_so_far += span.steps
+        if steps_so_far >= all_steps / 2:
+            break
+    return _mean_sample_s(span)
+
+
+def _rises_steadily(values: list[float]) -> bool:
+    """Return whether the values end much higher, by several rises and with no fall."""
+    ratios = [later / earlier for earlier, later in pairwise(values)]
+    rises = [ratio for ratio in ratios if ratio >= MIN_RISE]
+    falls = [ratio for ratio in ratios if ratio * MIN_RISE < 1]
+    ends_higher = values[-1] >= MIN_SLOWDOWN * values[0]
+    return ends_higher and len(rises) >= MIN_RISES and not falls
+
+
+def _phase_step_s(totals: Totals, phase: str) -> float:
+    return totals.phases[phase] / totals.steps
+
+
+def _rest_of_step_s(totals: Totals, phase: str) -> float:
+    return (totals.seconds - totals.phases[phase]) / totals.steps
+
+
+def _outgrows_other_phases(context: Context, phase: str, first: Totals, last: Totals) -> bool:
+    """Other processes on the machine slow every phase alike, and a fault in the loop does not."""
+    min_ratio = MIN_SLOWDOWN
+    if context.queued_share > CROWDED_SHARE:
+        min_ratio *= CROWDED_FACTOR
+    # The two growth factors are compared cross-multiplied, since either part of the step may start at zero.
+    phase_growth = _phase_step_s(last, phase) * _rest_of_step_s(first, phase)
+    rest_growth = _rest_of_step_s(last, phase) * _phase_step_s(first, phase)
+    return phase_growth >= min_ratio * rest_growth
+
+
+def _latest_line(context: Context, spans: list[Span], phase: str) -> Location | None:
+    """Return the line of `phase` whose time comes latest in the run, which is the line that grows."""
+    end_s = spans[-1].start_s + spans[-1].seconds
+    middle_s = (spans[0].start_s + end_s) / 2
+    late_from_s = middle_s - LATENESS_MARGIN_SHARE * context.training.seconds
+    lateness: dict[Location, float] = defaultdict(float)
+    for sample in context.samples_in(phase):
+        if sample.stage == "training" and sample.location and not sample.worker:
+            lateness[sample.location] += sample.seconds * (sample.mean_time_s - late_from_s)
+    return max(lateness, key=lambda location: lateness[location], default=None)

@@ -1,0 +1,80 @@
+"""`sync-stall`: reading results back from the GPU keeps Python from queueing work ahead of it."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.samples import total_s
+from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
+from nbgpudiag.record.model import (
+    Call,
+)
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.units import counted, duration, percent
+from nbgpudiag.record.vocabulary import FindingKind
+
+_CALL_WORDS = {
+    "__bool__": "testing a tensor",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__repr__": "printing a tensor",
+    "synchronize": "synchronize()",
+}
+
+
+def sync_stall(context: Context) -> Finding | None:
+    """Report the GPU's idle time that is due to synchronizing calls such as `.item()`."""
+    calls = context.calls("sync")
+    if not context.record.on_gpu or not calls:
+        return None
+    idle_s = _idle_due_to_calls_s(context, calls)
+    share = context.share(idle_s)
+    longest = max(calls, key=lambda call: call.host_s)
+    call_words = _CALL_WORDS.get(longest.name, f".{longest.name}()")
+    step_calls = round(context.calls_per_step("sync"), 1)
+    how_often = "once" if step_calls == 1 else counted(step_calls, "time")
+    return Finding(
+        FindingKind.SYNC_STALL,
+        title=f"Reading results back from the GPU leaves it idle {percent(share)} of the time",
+        evidence=(
+            f"Python stops to wait for the GPU {how_often} a step, mostly in {call_words}. "
+            f"Each time the GPU runs out of work: {duration(context.per_step(idle_s))} a step in all."
+        ),
+        advice=(
+            "Keep running sums and counts as tensors on the GPU, work on whole batches, "
+            "and call .item(), .cpu() or print only once in many steps."
+        ),
+        share=share,
+        location=longest.location,
+        command="total += loss.detach()  # and total.item() after the loop",
+    )
+
+
+def _idle_due_to_calls_s(context: Context, calls: list[Call]) -> float:
+    """Return the calls' own cost, plus the idle time that running ahead of the GPU would have hidden.
+
+    Waiting for real GPU work costs nothing in itself. The cost is that the GPU is idle afterwards, while Python does
+    the work that it could have done during the wait.
+    """
+    calls_s = context.idle_s("sync")
+    between_phases_s = context.idle_s("other")
+    if context.calls_per_step("sync") >= MANY_CALLS_A_STEP:
+        # Removing that many calls also removes the indexing and adding around them.
+        on_lines_s = _share_on_calling_lines(context, calls) * between_phases_s
+        calls_s += on_lines_s
+        between_phases_s -= on_lines_s
+
+    loader = context.slowest_loader
+    has_workers = bool(loader and loader.num_workers)
+    loading_s = 0.0 if has_workers else context.idle_s("data")  # workers run ahead anyway
+    python_work_s = between_phases_s + loading_s + context.compute_idle_s
+    return calls_s + min(context.blocked_s, python_work_s)
+
+
+def _share_on_calling_lines(context: Context, calls: list[Call]) -> float:
+    """Return the share of the `other` phase that is spent on the lines that make these calls."""
+    samples = context.samples_in("other")
+    sampled_s = total_s(samples)
+    if not sampled_s:
+        return 0.0
+    lines = {call.location for call in calls}
+    return total_s(sample for sample in samples if sample.location in lines) / sampled_s

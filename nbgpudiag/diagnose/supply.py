@@ -1,0 +1,115 @@
+"""Where the loop's batches come from, and how long it waits for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.samples import top_line, total_s
+from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
+from nbgpudiag.record.model import LineSample, Loader, Location
+
+# A thread is taken to be off the run queue for at least this share of the time, so that on a very crowded machine
+# the correction for queueing cannot multiply an error in its CPU time by more than ten.
+MIN_UNQUEUED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Supply:
+    """The source of batches that holds the loop up most: a DataLoader, or the loop's own generator or reads."""
+
+    share: float  # of the loop's time, in which the GPU is idle for want of a batch
+    loader: Loader | None  # None if the loop reads its data itself
+    samples: list[LineSample]  # of whichever processes make the batches
+    waiting: float | None = None  # the share of making a batch that is I/O wait; queueing for a core is left out
+    batch_s: float | None = None  # the time to make one batch
+
+    @property
+    def mostly_waits(self) -> bool:
+        """Whether making a batch is known to be mostly waiting for I/O."""
+        return self.waiting is not None and self.waiting >= MOSTLY_WAITING_SHARE
+
+    @property
+    def line(self) -> Location | None:
+        """The user's line at which batches are made."""
+        sampled = top_line(self.samples)
+        if sampled or self.loader is None:
+            return sampled
+        return self.loader.reads_at or self.loader.used_at
+
+
+def supply(context: Context) -> Supply:
+    """Return the source of batches that the judged steps wait for most. Restarting workers does not count."""
+    loading = [sample for sample in context.samples if sample.loading]
+    # The loop's own reads stay in the `other` phase, since only a DataLoader's time is `data`.
+    own_reads = [sample for sample in loading if sample.phase != "data"]
+    own_reads_idle_s = _own_reads_idle_s(context, own_reads)
+    loader_idle_s = context.idle_s("data") - restart_idle_s(context)
+    if own_reads_idle_s > loader_idle_s:
+        return _own_reads_supply(context, own_reads, own_reads_idle_s)
+    return _loader_supply(context, loading, loader_idle_s)
+
+
+def restart_idle_s(context: Context) -> float:
+    """Return the seconds in which the GPU was idle while DataLoader workers stopped and started again."""
+    restart_s = sum(loader.restart_s for loader in context.record.loaders)
+    return min(context.idle_s("data"), restart_s)
+
+
+def wait_per_step_s(context: Context, source: Supply) -> float:
+    """Return the seconds in each judged step in which the GPU is idle for want of a batch."""
+    return context.per_step(source.share * context.loop.seconds)
+
+
+def loader_waiting_share(loader: Loader) -> float | None:
+    """Return the share of making a loader's batch that is I/O wait, or None if that was not measured."""
+    effort = loader.effort
+    if not effort or not effort.seconds or not effort.batches:
+        return None
+    unqueued_s = effort.waiting_s + effort.cpu_s
+    if not unqueued_s:
+        return 0.0
+    return effort.waiting_s / unqueued_s
+
+
+def _own_reads_idle_s(context: Context, own_reads: list[LineSample]) -> float:
+    """Return the part of the `other` phase's idle time that falls to the loop's own reads."""
+    other_s = total_s(context.samples_in("other"))
+    if not other_s:
+        return 0.0
+    reads_share = min(1.0, total_s(own_reads) / other_s)
+    return context.idle_s("other") * reads_share
+
+
+def _own_reads_supply(context: Context, own_reads: list[LineSample], idle_s: float) -> Supply:
+    reading_s = total_s(own_reads)
+    waiting = None
+    if all(sample.cpu_s is not None for sample in own_reads):
+        cpu_s = sum(sample.cpu_s or 0.0 for sample in own_reads)
+        unqueued_share = max(MIN_UNQUEUED_SHARE, 1 - context.queued_share)
+        computing_share = cpu_s / reading_s / unqueued_share
+        waiting = max(0.0, 1 - computing_share)
+    return Supply(
+        share=context.share(idle_s),
+        loader=None,
+        samples=own_reads,
+        waiting=waiting,
+        batch_s=context.per_step(reading_s),
+    )
+
+
+def _loader_supply(context: Context, loading: list[LineSample], idle_s: float) -> Supply:
+    loader = context.slowest_loader
+    has_workers = bool(loader and loader.num_workers)
+    samples = [sample for sample in loading if sample.phase == "data" and sample.worker == has_workers]
+    waiting = loader_waiting_share(loader) if loader else None
+    batch_s = None
+    if loader and loader.effort and waiting is not None:
+        batch_s = loader.effort.seconds / loader.effort.batches
+    return Supply(
+        share=context.share(idle_s),
+        loader=loader,
+        samples=samples,
+        waiting=waiting,
+        batch_s=batch_s,
+    )
