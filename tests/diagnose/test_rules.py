@@ -9,6 +9,7 @@ import pytest
 import nbgpudiag
 from nbgpudiag.diagnose import engine
 from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.diagnose.rule import Rule, Tier
 from nbgpudiag.record.model import Machine
 from nbgpudiag.whatif.changes import predict
 
@@ -94,7 +95,7 @@ def test_a_failing_rule_is_named_and_nothing_is_called_healthy(monkeypatch):
     def broken(_):
         raise ZeroDivisionError("oops")
 
-    monkeypatch.setattr(engine, "_CAUSES", (broken,))
+    monkeypatch.setattr(engine, "RULES", (*engine.RULES, Rule(broken, Tier.CAUSE)))
     (only,) = diagnose(recorded("healthy"))
     assert only.id not in HEALTHY
     assert "broken failed" in only.evidence

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line
-from nbgpudiag.record.model import (
-    Loader,
-    Location,
-    Record,
-)
+from nbgpudiag.record.model import Loader, Location, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import number, percent
 from nbgpudiag.record.vocabulary import FindingKind

@@ -5,10 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose import host_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, top_line
-from nbgpudiag.record.model import (
-    COMPUTE_PHASES,
-    Location,
-)
+from nbgpudiag.record.model import COMPUTE_PHASES, Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, number, percent
 from nbgpudiag.record.vocabulary import FindingKind

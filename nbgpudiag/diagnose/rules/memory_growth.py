@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.quarters import QUARTERS, split_into_quarters, training_spans
-from nbgpudiag.record.model import (
-    Location,
-    Observation,
-    Record,
-)
+from nbgpudiag.record.model import Location, Observation, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, size
 from nbgpudiag.record.vocabulary import FindingKind

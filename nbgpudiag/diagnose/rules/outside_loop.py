@@ -5,9 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.host_work import is_framework_or_import
 from nbgpudiag.diagnose.samples import sum_by_line, total_s
-from nbgpudiag.record.model import (
-    LineSample,
-)
+from nbgpudiag.record.model import LineSample
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import stage_totals
 from nbgpudiag.record.units import duration, percent

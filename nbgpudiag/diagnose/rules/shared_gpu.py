@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.record.model import (
-    COMPUTE_PHASES,
-)
+from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import percent
 from nbgpudiag.record.vocabulary import FindingKind

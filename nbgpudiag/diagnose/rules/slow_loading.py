@@ -11,11 +11,7 @@ from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.supply import Supply, supply, wait_per_step_s
 from nbgpudiag.diagnose.wording import waits_for
 from nbgpudiag.diagnose.worker_advice import advise_on_workers
-from nbgpudiag.record.model import (
-    LineSample,
-    Loader,
-    Record,
-)
+from nbgpudiag.record.model import LineSample, Loader, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
 from nbgpudiag.record.vocabulary import Activity, FindingKind, describe_activity

@@ -10,9 +10,7 @@ from nbgpudiag.diagnose.loading_cause import is_storage_bound
 from nbgpudiag.diagnose.supply import Supply, supply
 from nbgpudiag.diagnose.wording import waits_for
 from nbgpudiag.diagnose.worker_advice import advise_on_workers
-from nbgpudiag.record.model import (
-    Storage,
-)
+from nbgpudiag.record.model import Storage
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
 from nbgpudiag.record.vocabulary import FindingKind

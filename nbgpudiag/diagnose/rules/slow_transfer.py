@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
-from nbgpudiag.record.model import (
-    Call,
-    Location,
-)
+from nbgpudiag.record.model import Call, Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent, size
 from nbgpudiag.record.vocabulary import FindingKind

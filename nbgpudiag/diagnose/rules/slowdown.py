@@ -8,11 +8,7 @@ from itertools import pairwise
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.quarters import QUARTERS, split_into_quarters, training_spans
 from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
-from nbgpudiag.record.model import (
-    PHASES,
-    Location,
-    Span,
-)
+from nbgpudiag.record.model import PHASES, Location, Span
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals
 from nbgpudiag.record.units import duration, number

@@ -8,13 +8,7 @@ from typing import NamedTuple
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.rank_lag import RankLag, find_lag
 from nbgpudiag.diagnose.samples import sum_by_line
-from nbgpudiag.record.model import (
-    COMPUTE_PHASES,
-    PHASES,
-    Location,
-    Rank,
-    Record,
-)
+from nbgpudiag.record.model import COMPUTE_PHASES, PHASES, Location, Rank, Record
 from nbgpudiag.record.ranks import by_speed, name_ranks, own_s
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import main_stage

@@ -5,9 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
-from nbgpudiag.record.model import (
-    Call,
-)
+from nbgpudiag.record.model import Call
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
 from nbgpudiag.record.vocabulary import FindingKind

@@ -5,9 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.supply import restart_idle_s
 from nbgpudiag.diagnose.wording import waits_for
-from nbgpudiag.record.model import (
-    Loader,
-)
+from nbgpudiag.record.model import Loader
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
