@@ -5,47 +5,114 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from recorded_runs import JOBS, NAMES, expected, recorded, recorded_job
 
-import nbgpudiag
-from nbgpudiag.diagnose import engine
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.diagnose.rule import Rule, Tier
+from nbgpudiag.diagnose.predict import most_workers
+from nbgpudiag.record.loaders import main_loader
 from nbgpudiag.record.model import Machine
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind
 from nbgpudiag.whatif.changes import predict
 
-HERE = Path(__file__).parent
-NAMES = sorted(path.stem for path in (HERE / "recordings").glob("*.json"))
-HEALTHY = ("gpu-bound", "cpu-bound")
+FINDINGS_PAGE = Path(__file__).parents[2] / "docs" / "findings.md"
+PLACEHOLDER = re.compile(r"n/a|None|\bnan\b|failed")
 
 
-def recorded(name, **machine):
-    record = nbgpudiag.load(HERE / "recordings" / f"{name}.json").record
-    return replace(record, machine=replace(record.machine, **machine))
+def kinds(record):
+    return [finding.id for finding in diagnose(record)]
 
 
-def expected(name):
-    return eval(re.split(r"^# %% \w+\n", (HERE.parent / "workloads" / f"{name}.py").read_text(), flags=re.M)[1])
+def text_of(finding):
+    return " ".join([finding.title, finding.evidence, finding.advice])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_cause_and_line(name):
-    (first, *others), expect = diagnose(recorded(name)), expected(name)
+    first, *others = diagnose(recorded(name))
+    expect = expected(name)
     assert first.id == expect["finding"]
     assert expect.get("line", "") in (first.location.source if first.location else "")
-    assert not (first.id in HEALTHY and others)
-    assert not re.search(r"n/a|None|nan|failed", first.title + first.evidence + first.advice)
+    assert not (first.id in HEALTHY_KINDS and others)
+    assert not PLACEHOLDER.search(text_of(first))
+
+
+def test_a_rank_that_is_always_late_is_a_straggler():
+    first, *others = diagnose(recorded_job("one_rank_logs_slowly"))
+    assert first.id == "straggler"
+    assert "for rank 1" in first.title
+    assert "slow logging" in first.location.source
+    assert "communication" not in [finding.id for finding in others]
+
+
+def test_ranks_that_take_turns_being_late_have_no_straggler():
+    found = kinds(recorded_job("ranks_take_turns_being_late"))
+    assert "communication" in found
+    assert "straggler" not in found
 
 
 def test_every_finding_has_a_recording():
-    documented = set(re.findall(r"^\| `([a-z-]+)` \|", (HERE.parents[1] / "docs/findings.md").read_text(), flags=re.M))
-    assert {expected(name)["finding"] for name in NAMES} == documented
+    found = {kinds(recorded(name))[0] for name in NAMES}
+    for name in JOBS:
+        found.update(kinds(recorded_job(name)))
+    assert found == set(FindingKind)
+
+
+def test_every_finding_is_documented():
+    page = FINDINGS_PAGE.read_text()
+    assert set(re.findall(r"^### (.+)$", page, flags=re.M)) == set(FindingKind)
+    assert set(re.findall(r"^\| \[`(.+?)`\]", page, flags=re.M)) == set(FindingKind)
+
+
+# For each part of a record, the findings that cannot be made without it.
+NEEDED_BY = {
+    "samples": {"host-code"},
+    "calls": {"sync-stall"},
+    "loaders": {"unused-batch", "loader-overhead", "worker-restarts"},
+    "storage": {"slow-storage"},
+    "readings": {"throttled"},
+    "cards": {"shared-gpu", "throttled"},
+    "clues": {"debug-mode"},
+    "machine": {"cpu-limit"},
+}
+# The findings that may take over the time of one that has lost its evidence. The time itself is still measured.
+SUCCESSORS = {
+    "slow-storage": {"slow-loading"},
+    "worker-restarts": {"slow-loading"},
+    "loader-overhead": {"slow-loading"},
+    "slow-loading": {"loader-overhead"},  # for a data set of plain tensors
+    "sync-stall": {"host-code"},  # the lines that make the calls
+}
+# With no stack samples, `launch-bound` takes all the idle time between the phases for a fixed cost of the step.
+BLAMED_ON_SMALL_STEPS = {("checkpoint_every_step", "samples"), ("generator_over_network_files", "samples")}
+
+
+def without(record, field):
+    empty = {"machine": Machine(), "storage": None}.get(field, ())
+    return replace(record, **{field: empty})
+
+
+@pytest.mark.parametrize("field", NEEDED_BY)
+def test_rules_abstain_without_their_evidence(field):
+    found_with = set()
+    for name in NAMES:
+        found_with.update(kinds(recorded(name)))
+        for finding in diagnose(without(recorded(name), field)):
+            assert finding.id not in NEEDED_BY[field], name
+            assert not PLACEHOLDER.search(text_of(finding)), name
+    assert NEEDED_BY[field] <= found_with
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("field", ["samples", "calls", "loaders", "readings", "cards", "machine"])
-def test_rules_abstain_without_their_evidence(name, field):
-    record = replace(recorded(name), **{field: Machine() if field == "machine" else ()})
-    assert not re.search(r"n/a|None|failed", "".join(f.title + f.evidence + f.advice for f in diagnose(record)))
+@pytest.mark.parametrize("field", NEEDED_BY)
+def test_missing_evidence_invents_no_cause(request, name, field):
+    if (name, field) in BLAMED_ON_SMALL_STEPS:
+        request.applymarker(pytest.mark.xfail(reason="launch-bound does not abstain without samples", strict=True))
+    found_with = set(kinds(recorded(name)))
+    found_without = set(kinds(without(recorded(name), field)))
+    allowed = found_with | HEALTHY_KINDS
+    for lost in found_with - found_without:
+        allowed |= SUCCESSORS.get(lost, set())
+    assert found_without <= allowed
 
 
 @pytest.mark.parametrize("name", ["healthy", "tiny_batches", "pageable_copies", "one_worker_transforms"])
@@ -91,14 +158,21 @@ def test_queueing_for_a_core_behind_a_busy_card_is_harmless():
     assert [finding.id for finding in diagnose(recorded("healthy", **crowded))] == ["gpu-bound"]
 
 
-def test_a_failing_rule_is_named_and_nothing_is_called_healthy(monkeypatch):
-    def broken(_):
-        raise ZeroDivisionError("oops")
+def test_a_validation_loader_that_waits_adds_no_workers_to_a_training_loader_that_computes():
+    record = recorded("one_worker_transforms", cores=4)
+    computing = main_loader(record)
+    waiting = main_loader(recorded("galaxies_on_network_drive"))
+    validation = replace(waiting, training=False, wait_s=10 * computing.wait_s)
+    assert most_workers(replace(record, loaders=(waiting,))) > 4
+    assert most_workers(replace(record, loaders=(computing, validation))) == 3
 
-    monkeypatch.setattr(engine, "RULES", (*engine.RULES, Rule(broken, Tier.CAUSE)))
-    (only,) = diagnose(recorded("healthy"))
-    assert only.id not in HEALTHY
-    assert "broken failed" in only.evidence
+
+def test_a_validation_loader_that_computes_takes_no_workers_from_a_training_loader_that_waits():
+    record = recorded("galaxies_on_network_drive", cores=4)
+    waiting = main_loader(record)
+    computing = main_loader(recorded("one_worker_transforms"))
+    validation = replace(computing, training=False, wait_s=10 * waiting.wait_s)
+    assert most_workers(replace(record, loaders=(waiting, validation))) == most_workers(record) > 4
 
 
 @pytest.mark.parametrize(

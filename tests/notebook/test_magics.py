@@ -174,7 +174,7 @@ log.error('after')
         ("present.widgets.View.__init__", "panel could not be shown"),
         ("present.widgets.View.enable", "panel failed"),
         ("whatif.start.Start.__enter__", "What-ifs are off"),
-        ("diagnose.findings.diagnose", "report could not be written"),
+        ("diagnose.engine.diagnose", "report could not be written"),
     ],
 )
 def test_a_fault_of_ours_hides_nothing_and_is_named(kernel, broken, lost, ending):
