@@ -21,7 +21,7 @@ TRACED_STEPS = 5  # enough to average over; a trace grows with each step
 _EXPLAINED_BY_KERNELS = (FindingKind.GPU_BOUND, FindingKind.LAUNCH_BOUND)
 
 
-def choices(run: Run) -> list[Choice]:
+def build_choices(run: Run) -> list[Choice]:
     """The run's buttons, in the order shown; none if it has no cell to rerun."""
     start = run.start
     if start is None:

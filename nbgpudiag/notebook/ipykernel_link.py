@@ -121,7 +121,7 @@ class ClickListener:
 _queued_actions: dict[int, Callable[[], None]] = {}
 
 
-def in_turn(action: Callable[[], None], on_dropped: Callable[[], None]) -> None:
+def run_like_cell(action: Callable[[], None], on_dropped: Callable[[], None]) -> None:
     """Run `action` as a cell runs: on the main thread, after the cells that are waiting, and interruptible.
 
     A widget's callback may be on a subshell's thread, which is none of these. So the kernel sends itself a silent
@@ -153,7 +153,7 @@ def in_turn(action: Callable[[], None], on_dropped: Callable[[], None]) -> None:
 
 
 def run_queued(key: int) -> None:
-    """Run an action that `in_turn` queued. The execute request calls this."""
+    """Run an action that `run_like_cell` queued. The execute request calls this."""
     action = _queued_actions.pop(key)
     action()
 

@@ -11,8 +11,8 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 
 from nbgpudiag.notebook import options
 from nbgpudiag.notebook.cell import MAGIC_CALL, Cell
+from nbgpudiag.notebook.magic_line import split
 from nbgpudiag.notebook.tracebacks import show_as_plain
-from nbgpudiag.notebook.words import split
 from nbgpudiag.run import Run, last_run
 
 
@@ -36,7 +36,7 @@ class GpuDiagMagics(Magics):
             return self._run_async(chosen, cell)
         try:
             body = Cell(self.shell, cell)
-            with profiling.Profiled(self.shell, chosen, body):
+            with profiling.ProfiledCell(self.shell, chosen, body):
                 return body.run()
         except BaseException as error:
             show_as_plain(self.shell, error)
@@ -50,7 +50,7 @@ class GpuDiagMagics(Magics):
 
         try:
             body = Cell(self.shell, cell)
-            with profiling.Profiled(self.shell, chosen, body):
+            with profiling.ProfiledCell(self.shell, chosen, body):
                 return await body.run_async()
         except BaseException as error:
             show_as_plain(self.shell, error)

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbgpudiag.notebook.words import split
+from nbgpudiag.notebook.magic_line import split
 from nbgpudiag.record.storage import check_replaceable
 
 AWAITED = "--awaited"  # added by our input transformer, together with the `await` before the magic's call

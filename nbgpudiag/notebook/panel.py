@@ -103,7 +103,7 @@ class Panel:
         self._recorder = recorder
         with self._outputs.surviving_clear_output():
             try:
-                self._stop_button.arm(running=True)
+                self._stop_button.arm("cell")
                 updates.start()
                 yield
             finally:

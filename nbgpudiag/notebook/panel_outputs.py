@@ -32,9 +32,9 @@ class PanelOutputs:
         self._is_cleared = False  # the cell has cleared its output since the panel was displayed
         kernel = ipykernel_link.find_kernel(shell)
         self._update_static_view = ipykernel_link.make_display_updater(kernel, self._panel_id)
-        self.view: widgets.View | None = None
+        self.view: widgets.PanelWidgets | None = None
         if ipykernel_link.is_attended(kernel):
-            self.view = widgets.View(self._panel_id)
+            self.view = widgets.PanelWidgets(self._panel_id)
 
     def display(self) -> None:
         """Add both outputs to the running cell."""
@@ -45,6 +45,7 @@ class PanelOutputs:
         self._is_cleared = False
 
     def display_if_cleared(self) -> None:
+        """Display the panel again if the cell's last `clear_output` removed it."""
         if self._is_cleared:
             self.display()
 
@@ -70,6 +71,7 @@ class PanelOutputs:
             self.view.show_message(text, share_done)
 
     def enable_buttons(self, enabled: bool) -> None:
+        """Enable or disable the what-if buttons."""
         if self.view:
             self.view.enable(enabled)
 

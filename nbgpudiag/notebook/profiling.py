@@ -36,7 +36,7 @@ class Stopped(Error):
         return [str(self)]
 
 
-class Profiled:
+class ProfiledCell:
     """A context manager that measures the enclosed run of the cell, and then reports, however the cell ended.
 
     The cell's error must pass through no `contextlib.contextmanager`. That assigns to the error's `__traceback__`,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbgpudiag.errors import describe_error
 from nbgpudiag.notebook import ipykernel_link
-from nbgpudiag.notebook.choices import choices
+from nbgpudiag.notebook.choices import build_choices
 from nbgpudiag.notebook.panel_outputs import PanelOutputs
 from nbgpudiag.notebook.rerun_watcher import RerunWatcher
 from nbgpudiag.notebook.stop_button import StopButton
@@ -84,7 +84,7 @@ class RerunControls:
         if not run or not view:
             return
         try:
-            buttons = choices(run)
+            buttons = build_choices(run)
             introduction = invitation(run.record, run.start) if run.start else ""
             view.offer(buttons, introduction, self._click)
             self._has_warned_of_kernel = run.start is not None and bool(kernel_reason(run.record, run.start))
@@ -118,7 +118,7 @@ class RerunControls:
         self._outputs.show_message(f"{choice.name}: waiting for the cells that are running…")
         dropped = f"{choice.name} did not run, because a cell ahead of it failed."
         try:
-            ipykernel_link.in_turn(partial(self._rerun, choice), on_dropped=partial(self.release, dropped))
+            ipykernel_link.run_like_cell(partial(self._rerun, choice), on_dropped=partial(self.release, dropped))
         except Exception as error:
             self.release(f"Buttons do not work with this kernel ({error}). Use nbgpudiag.last_run().what_if(…).")
 

@@ -51,13 +51,16 @@ class RerunWatcher:
                 self._outputs.show_message(text, share)
 
     def should_stop(self) -> bool:
+        """Whether Stop has been pressed during this rerun."""
         self._stop_button.poll()
         return self._stop_button.pressed and self._stop_button.is_armed
 
     def allows_kernel(self) -> bool:
+        """Whether the rerun may take place inside the kernel."""
         return self._allows_kernel()
 
     def done(self) -> None:
+        """End the progress display, and show the rerun's result."""
         with unsilenced():
             self.end_rerun()
             self._on_result()
@@ -66,7 +69,7 @@ class RerunWatcher:
         self._stop_button.pressed = False
         self._shown_at = 0.0
         self._events.register("post_execute", self.end_rerun)  # in case an interrupt skips `done`
-        self._stop_button.arm(rerunning=True)
+        self._stop_button.arm("rerun")
         self._outputs.enable_buttons(False)
 
     def end_rerun(self) -> None:

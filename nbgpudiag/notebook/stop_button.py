@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from nbgpudiag.notebook import ipykernel_link
 from nbgpudiag.notebook.panel_outputs import PanelOutputs
@@ -26,14 +26,14 @@ class StopButton:
     def is_armed(self) -> bool:
         return self._listener is not None
 
-    def arm(self, *, running: bool = False, rerunning: bool = False) -> None:
+    def arm(self, stops: Literal["cell", "rerun"]) -> None:
         """Show the button, for the cell or for a rerun, and listen for a click. Does nothing without widgets."""
         view = self._outputs.view
         if not view:
             return
         self._listener = ipykernel_link.ClickListener(self._kernel, view.stop_id, self._press)
         if self._listener.works:
-            view.place_stop(running=running, rerunning=rerunning)
+            view.show_stop(stops)
         else:
             view.show_message("To stop, interrupt the kernel.")
 
@@ -43,7 +43,7 @@ class StopButton:
             self._listener.close()
         self._listener = None
         if view := self._outputs.view:
-            view.place_stop()
+            view.hide_stop()
 
     def poll(self) -> None:
         """Look for a click, on a kernel that does not read its messages while it is busy."""

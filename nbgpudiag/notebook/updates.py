@@ -52,6 +52,7 @@ class UpdateThread(threading.Thread):
         self._ended.set()
 
     def end_and_wait(self) -> None:
+        """End the thread, and wait up to `JOIN_TIMEOUT_S` for an update that is under way."""
         if self.is_alive() and self is not threading.current_thread():
             self.request_end()
             self.join(JOIN_TIMEOUT_S)
@@ -71,7 +72,8 @@ class UpdateThread(threading.Thread):
         while self._pause(pause_s):
             cost_before_s = thread_time()
             is_eager = monotonic() - began < EAGER_S
-            self._update(full=count % FULL_EVERY == 1, is_eager=is_eager)
+            is_full = count % FULL_EVERY == 1
+            self._update(full=is_full, is_eager=is_eager)
             count += 1
 
             self.cost_s = thread_time()

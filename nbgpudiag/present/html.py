@@ -111,7 +111,7 @@ def _shorten_stepwise(report: Report, sections: Sequence[Section]) -> Iterator[t
     yield replace(report, record=record, findings=report.findings[:1]), sections
 
 
-def feed(record: Record) -> str:
+def render_chart_data(record: Record) -> str:
     """The charts' data as JSON, in the hidden element that assets/panel.js reads.
 
     Each update holds all of the data, so that a view which opens late shows the same as an early one.

@@ -56,6 +56,7 @@ def describe_early_end(record: Record) -> str | None:
 
 
 def gpus_in_use(record: Record) -> list[Gpu]:
+    """The GPUs that the run used, among those that it could see."""
     return [gpu for gpu in record.cards if gpu.in_use]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import ipywidgets
 
@@ -50,13 +50,13 @@ def close_script() -> None:
 
 def _build_styles(panel_id: str) -> str:
     """The panel's style sheets, with a rule that hides its static view for as long as the widgets are shown."""
-    static_view = f".nbg-twin-{panel_id}"
+    static_view = f".nbg-static-{panel_id}"
     selectors = f"{static_view}, .jp-OutputArea-child:has({static_view})"
     hiding_rule = f"<style>{selectors} {{ display: none !important; }}</style>"
     return f"{html.load_style('report.css')}{html.load_style('panel.css')}{hiding_rule}"
 
 
-class View:
+class PanelWidgets:
     """One panel's widgets. Setting a part to what it already shows sends nothing to the browser."""
 
     def __init__(self, panel_id: str) -> None:
@@ -144,7 +144,7 @@ class View:
             pictures = macros.chart_pictures(record)  # a fallback, hidden once Bokeh has drawn
         self._verdict.value = str(macros.verdict(report))
         self._figures.value = str(macros.headline_figures(record))
-        self._phases.value = f"{html.feed(record)}{pictures}{macros.phase_breakdown(record)}"
+        self._phases.value = f"{html.render_chart_data(record)}{pictures}{macros.phase_breakdown(record)}"
 
     def draw_details(self, report: Report, sections: Sequence[Section]) -> None:
         """Update the experiments' results, the sections and the notes."""
@@ -200,13 +200,18 @@ class View:
         """The id by which the browser's messages name the Stop button."""
         return str(self._stop.model_id)
 
-    def place_stop(self, *, running: bool = False, rerunning: bool = False) -> None:
-        """Put Stop beside the verdict during the cell, or beside the progress bar during a rerun, or else hide it."""
+    def show_stop(self, stops: Literal["cell", "rerun"]) -> None:
+        """Put Stop beside the verdict during the cell, or beside the progress bar during a rerun."""
         self._stop.description = "Stop"
         self._stop.disabled = False
         self._stop.tooltip = "Stop at the end of this step"
-        self._verdict_row.children = [self._verdict, self._stop] if running else [self._verdict]
-        self._progress_row.children = [self._progress, self._stop] if rerunning else [self._progress]
+        self._verdict_row.children = [self._verdict, self._stop] if stops == "cell" else [self._verdict]
+        self._progress_row.children = [self._progress, self._stop] if stops == "rerun" else [self._progress]
+
+    def hide_stop(self) -> None:
+        """Take Stop out of the panel."""
+        self._verdict_row.children = [self._verdict]
+        self._progress_row.children = [self._progress]
 
     def show_stopping(self) -> None:
         """Show that Stop has been pressed."""
@@ -217,7 +222,7 @@ class View:
 
 def _label_button(button: Any, choice: Choice) -> None:
     lines = [line for line in (choice.name, *choice.lines) if line]
-    css_classes = ["nbg-best"] if choice.recommended else []
+    css_classes = ["nbg-recommended"] if choice.recommended else []
     with button.hold_sync():
         button.description = "\n".join(lines).replace("`", "")  # a button shows only plain text
         ipywidgets_link.set_css_classes(button, css_classes)

@@ -57,7 +57,7 @@ class Tab:
         self.page = self.context.new_page()
         self.page.on("console", lambda message: message.type == "error" and self._error(message.text))
         self.page.on("pageerror", lambda error: self._error(f"{error.message} {error.stack}"))
-        self.panel, self.twin = self.page.locator(".nbg-live").last, self.page.locator(".nbg-twin").last
+        self.panel, self.twin = self.page.locator(".nbg-live").last, self.page.locator(".nbg-static").last
 
     def _refuse(self, route):
         self.faults.append(f"a request for {route.request.url}")

@@ -199,7 +199,7 @@ def test_odd_gpus(browser, lab):
         if not tab.button("Trace kernels").count():
             tab.panel.get_by_text("More what-ifs").click()
         tab.button("Trace kernels").click()
-        expect(tab.panel.locator(".nbg-folds details[open]")).to_contain_text("Kernels")
+        expect(tab.panel.locator(".nbg-sections details[open]")).to_contain_text("Kernels")
         tab.shoot("traced")
 
 

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 
 import nbgpudiag
 from nbgpudiag.notebook import options
-from nbgpudiag.notebook.words import split
+from nbgpudiag.notebook.magic_line import split
 
 LOOP = "for x in loader: step(x)"
 

@@ -37,7 +37,7 @@ RERUN_IN_KERNEL = "mock.patch('nbgpudiag.sandbox.plan.kernel_reason', lambda *_:
 
 @pytest.fixture(scope="session", params=["new", "old"])
 def kernel(request, tmp_path_factory):
-    """ipykernel 7 with IPython 9, and ipykernel 6 with IPython 8. The tests share them. The old one reruns in itself."""
+    """ipykernel 7 with IPython 9, and ipykernel 6 with IPython 8. Tests share them. The old one reruns in itself."""
     old = request.param == "old"
     with front_end.started(tmp_path_factory.mktemp("kernel"), *[old_packages()] if old else []) as started:
         started.check(SETUP + front_end.UNHURRIED)

@@ -171,8 +171,8 @@ log.error('after')
     ("broken", "lost"),
     [
         ("run.Run.save", "not saved"),
-        ("present.widgets.View.__init__", "panel could not be shown"),
-        ("present.widgets.View.enable", "panel failed"),
+        ("present.widgets.PanelWidgets.__init__", "panel could not be shown"),
+        ("present.widgets.PanelWidgets.enable", "panel failed"),
         ("whatif.start.Start.__enter__", "What-ifs are off"),
         ("diagnose.engine.diagnose", "report could not be written"),
     ],

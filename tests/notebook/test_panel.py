@@ -66,8 +66,8 @@ def test_a_click_waits_for_the_running_cell(kernel, tmp_path):
 
 def test_a_request_that_the_kernel_drops_is_reported(kernel):
     deadline = time.monotonic() + front_end.PATIENCE_S
-    failing = "from nbgpudiag.notebook.ipykernel_link import in_turn\nfate = []\n"
-    failing += "in_turn(lambda: fate.append('ran'), lambda: fate.append('dropped'))\ntime.sleep(0.5)\n1 / 0"
+    failing = "from nbgpudiag.notebook.ipykernel_link import run_like_cell\nfate = []\n"
+    failing += "run_like_cell(lambda: fate.append('ran'), lambda: fate.append('dropped'))\ntime.sleep(0.5)\n1 / 0"
 
     def fate():
         """A request that is still on its way when the cell fails is run, and says nothing about dropped ones."""
@@ -85,7 +85,7 @@ def test_the_panel_outlives_clear_output(kernel):
 
 
 def test_a_failing_update_is_noted_and_training_goes_on(kernel):
-    body = "with mock.patch('nbgpudiag.present.html.feed', side_effect=OSError('gone')) as feed:\n"
+    body = "with mock.patch('nbgpudiag.present.html.render_chart_data', side_effect=OSError('gone')) as feed:\n"
     body += "    while not feed.called:\n        step(torch.ones(1, 4))\n"
     body += "    [thread.join() for thread in threading.enumerate() if thread.name == 'nbgpudiag-panel']\n42"
     reply = kernel.check(f"%%gpudiag\n{body}")
@@ -105,13 +105,13 @@ sorted(flushers)"""
     assert kernel.value(f"%%gpudiag\n{body}") == []
 
 
-@pytest.mark.parametrize("place", ["View.place_stop", "View.draw", "View.draw_details", "View.offer"])
+@pytest.mark.parametrize("place", ["show_stop", "hide_stop", "draw", "draw_details", "offer"])
 def test_an_interrupt_in_our_own_code_leaves_nothing_behind(kernel, place):
     kernel.check(f"""import nbgpudiag.present.widgets
 def once(*args, **kwargs):
     fault.stop()
     raise KeyboardInterrupt
-fault = mock.patch('nbgpudiag.present.widgets.{place}', once)
+fault = mock.patch('nbgpudiag.present.widgets.PanelWidgets.{place}', once)
 fault.start()""")
     assert kernel.run("%%gpudiag\npass").error == "KeyboardInterrupt"
     left = "[t.name for t in threading.enumerate() if 'nbgpudiag' in t.name and 'turn' not in t.name]"

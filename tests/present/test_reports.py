@@ -176,7 +176,7 @@ def test_steps_that_were_not_timed_take_their_neighbours_phases():
 
 
 def test_the_feed_cannot_be_closed_by_its_data():
-    data = re.fullmatch("<nbg-feed hidden>([^<&]*)</nbg-feed>", html.feed(with_markup().record))[1]
+    data = re.fullmatch("<nbg-feed hidden>([^<&]*)</nbg-feed>", html.render_chart_data(with_markup().record))[1]
     assert [chart["title"] for chart in json.loads(data)] == ["GPU", "Time per step"]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from fingerprints import traceless
 
-from nbgpudiag.notebook.choices import choices
+from nbgpudiag.notebook.choices import build_choices
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.sandbox.deadline import Deadline, Unwatched
 from nbgpudiag.sandbox.exceptions import OutOfTime, StoppedByUser
@@ -101,8 +101,8 @@ def test_a_bad_limit_is_an_error(notebook, seconds):
 
 def test_an_undecided_result_gets_a_button_that_measures_longer(notebook):
     run = notebook.loop()
-    assert "Measure longer" not in [choice.name for choice in choices(run)]
+    assert "Measure longer" not in [choice.name for choice in build_choices(run)]
     run.experiments.append(Experiment({"batch_size": 8}, "undecided", 1.59, 0.67, 3.73, label="batch", seconds=25))
-    button = choices(run)[-1]
+    button = build_choices(run)[-1]
     assert (button.name, button.action.keywords) == ("Measure longer", {"seconds": 75, "batch_size": 8})
     assert "undecided, 1.6× (0.7–3.7)" in run.to_markdown()

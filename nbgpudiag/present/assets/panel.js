@@ -276,5 +276,5 @@ class CopyElement extends HTMLElement {
 
 customElements.define("nbg-charts", ChartsElement);
 customElements.define("nbg-feed", FeedElement);
-customElements.define("nbg-folds", SectionsElement);
+customElements.define("nbg-sections", SectionsElement);
 customElements.define("nbg-copy", CopyElement);

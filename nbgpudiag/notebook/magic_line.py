@@ -1,4 +1,4 @@
-"""Splitting a magic's line into words."""
+"""Splitting a magic's line into words, before `options` parses them."""
 
 from __future__ import annotations
 
