@@ -10,13 +10,14 @@ __all__ = ["Error", "Run", "__version__", "last_run", "load", "profile"]
 
 
 def load_ipython_extension(shell: object) -> None:
-    """Called by `%load_ext nbgpudiag`."""
+    """Register the magics. IPython calls this for `%load_ext nbgpudiag`."""
     from nbgpudiag.notebook import magics
 
     magics.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
+    """Remove the magics. IPython calls this for `%unload_ext nbgpudiag`."""
     from nbgpudiag.notebook import magics
 
     magics.unload(shell)

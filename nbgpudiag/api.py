@@ -8,11 +8,12 @@ from nbgpudiag.run import Run, remember
 
 
 class Session:
-    """Measures the block that it encloses; afterwards `run` holds the result, also if the block failed."""
+    """A context manager that measures its block. Afterwards `run` holds the result, also if the block failed."""
 
     run: Run
 
     def __init__(self, steps: int | None, seconds: float | None, sampler: str | None) -> None:
+        # Imported here, so that `import nbgpudiag` does not import PyTorch.
         from nbgpudiag.distributed.recorder import DistributedRecorder
 
         self._recorder = DistributedRecorder(steps=steps, seconds=seconds, sampler=sampler)
@@ -27,9 +28,14 @@ class Session:
         try:
             return self._recorder.__exit__(kind, error, traceback)
         finally:
-            self.run = remember(Run(self._recorder.record))
+            self.run = Run(self._recorder.record)
+            remember(self.run)
 
 
 def profile(*, steps: int | None = None, seconds: float | None = None, sampler: str | None = None) -> Session:
-    """Measure a `with` block. `steps` and `seconds` end it early; `sampler` is "timer" or "thread"."""
+    """Return a context manager that measures its block.
+
+    `steps` and `seconds` end the block early, at whichever comes first. `sampler` says how lines are sampled:
+    "timer" or "thread".
+    """
     return Session(steps, seconds, sampler)

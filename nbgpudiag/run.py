@@ -1,7 +1,11 @@
-"""`Run`: the public face of one measurement. Heavy parts are imported when first used."""
+"""`Run`, the public interface to one measurement, and the latest run of this process.
+
+Each method imports what it needs, so that `import nbgpudiag` loads neither PyTorch, pandas nor Bokeh.
+"""
 
 from __future__ import annotations
 
+import gzip
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -22,14 +26,14 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """One profiled cell, block or script."""
+    """One profiled cell, block or script: its figures, its findings, and the what-ifs that rerun it."""
 
     def __init__(self, record: Record, start: Start | None = None) -> None:
         self.record = record
-        self.start = start  # None where there is no cell to rerun
-        self.watcher: Watcher | None = None
+        self.start = start  # the cell and its initial state; None where there is no cell to rerun
+        self.watcher: Watcher | None = None  # is told of a rerun's progress, and can stop it
         self.experiments: list[Experiment] = []
-        self._trace: bytes | None = None  # gzipped
+        self._gzipped_trace: bytes | None = None
 
     @property
     def wall_s(self) -> float:
@@ -48,74 +52,43 @@ class Run:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """Most important first, never empty."""
+        """The diagnosis, most important finding first. Never empty."""
         from nbgpudiag.diagnose.engine import diagnose
 
         return diagnose(self.record)
 
     @property
     def report(self) -> Report:
+        """The record, findings and experiments as one immutable value, which is what is shown and saved."""
         return Report(self.record, tuple(self.findings), tuple(self.experiments))
 
     @property
     def phases(self) -> pd.DataFrame:
-        """`seconds` and `share` by phase; sums to `wall_s`."""
+        """A row for each phase, with its `seconds` and `share`. The seconds add up to `wall_s`."""
         from nbgpudiag.record import dataframes
 
         return dataframes.phases(self.record)
 
     @property
     def steps(self) -> pd.DataFrame:
-        """A row a step; the phase columns are NaN unless `timed`."""
+        """A row for each step. The phase columns are NaN unless `timed`."""
         from nbgpudiag.record import dataframes
 
         return dataframes.steps(self.record)
 
     @property
     def gpu(self) -> pd.DataFrame:
-        """Readings over time, a row for each card and moment."""
+        """Readings over time, with a row for each GPU and moment."""
         from nbgpudiag.record import dataframes
 
         return dataframes.gpu(self.record)
 
     @property
     def lines(self) -> pd.DataFrame:
-        """Time by source line."""
+        """A row for each line of the user's code, with its time."""
         from nbgpudiag.record import dataframes
 
         return dataframes.lines(self.record)
-
-    def offers(self) -> list[Offer]:
-        """The what-ifs that suit this run, sized to the machine, with their predicted gains."""
-        from nbgpudiag.whatif.offers import offers
-
-        return offers(self.report, self.start)
-
-    def what_if(self, *, seconds: float | None = None, **changes: Any) -> Experiment:
-        """Rerun a few steps on a copy, with and without `changes`, and compare samples per second.
-
-        `seconds` is a hard limit. Without it, the limit is 25 s, or more where the cell needs that.
-        """
-        from nbgpudiag.whatif.experiment import what_if
-
-        return self._keep(what_if(self.report, self.start, changes, seconds, self._watcher()))
-
-    def tune(self, seconds: float = 60, allow: str | Iterable[str] = ()) -> Experiment:
-        """Search for the fastest combination. `allow` adds "batch_size" or "precision", which change the results."""
-        from nbgpudiag.whatif.tuning import tune
-
-        return self._keep(tune(self.report, self.start, seconds, allow, self._watcher()))
-
-    def _watcher(self) -> Watcher:
-        from nbgpudiag.sandbox.deadline import Unwatched
-
-        return self.watcher or Unwatched()
-
-    def _keep(self, experiment: Experiment) -> Experiment:
-        self.experiments.append(experiment)
-        if self.watcher:
-            self.watcher.done()
-        return experiment
 
     @property
     def kernels(self) -> pd.DataFrame:
@@ -131,40 +104,63 @@ class Run:
 
         return dataframes.ranks(self.record)
 
+    def offers(self) -> list[Offer]:
+        """Return the what-ifs that suit this run, sized to the machine, with their predicted gains."""
+        from nbgpudiag.whatif.offers import offers
+
+        return offers(self.report, self.start)
+
+    def what_if(self, *, seconds: float | None = None, **changes: Any) -> Experiment:
+        """Rerun a few steps on a copy, with and without `changes`, and compare samples per second.
+
+        `seconds` is a hard limit. Without it, the limit is 25 s, or more where the cell needs that.
+        """
+        from nbgpudiag.whatif.experiment import what_if
+
+        experiment = what_if(self.report, self.start, changes, seconds, self._watcher())
+        self._add_experiment(experiment)
+        return experiment
+
+    def tune(self, seconds: float = 60, allow: str | Iterable[str] = ()) -> Experiment:
+        """Search for the fastest combination. `allow` adds "batch_size" or "precision", which change the results."""
+        from nbgpudiag.whatif.tuning import tune
+
+        experiment = tune(self.report, self.start, seconds, allow, self._watcher())
+        self._add_experiment(experiment)
+        return experiment
+
     def trace(self, steps: int = 5) -> pd.DataFrame:
         """Rerun a few steps under `torch.profiler`, isolated like a what-if, and return the filled `kernels`."""
         from nbgpudiag.whatif import tracing
 
         watcher = self._watcher()
-        kernels, self._trace = tracing.trace(self.record, self.start, watcher, steps)
+        kernels, self._gzipped_trace = tracing.trace(self.record, self.start, watcher, steps)
         self.record = replace(self.record, kernels=kernels)
         watcher.done()
         return self.kernels
 
     def save_trace(self, path: str | PathLike[str]) -> Path:
-        """Write the last `trace()` for Perfetto. A name ending in .gz is gzipped."""
-        import gzip
-
+        """Write the last `trace()` for Perfetto, and return its path. A name ending in .gz is gzipped."""
         from nbgpudiag.record import files
 
-        if self._trace is None:
+        if self._gzipped_trace is None:
             raise LookupError("There is no trace to save: call run.trace() first.")
-        return files.write(path, gzip.decompress(self._trace))
+        return files.write(path, gzip.decompress(self._gzipped_trace))
 
     def save(self, path: str | PathLike[str]) -> Path:
-        """Write the run, with its findings and experiments, as JSON for `nbgpudiag.load`. All or nothing."""
+        """Write the run, with its findings and experiments, as JSON for `nbgpudiag.load`. The write is atomic."""
         from nbgpudiag.record import storage
 
         return storage.save(self.report, path)
 
     def to_html(self) -> str:
-        """The report as one self-contained page."""
+        """Return the report as one self-contained page."""
         from nbgpudiag.present import html
 
         return html.page(self.report)
 
     def to_markdown(self) -> str:
-        """A short summary to paste into a forum post or a ticket."""
+        """Return a short summary to paste into a forum post or a ticket."""
         from nbgpudiag.present import text
 
         return text.markdown(self.report)
@@ -172,18 +168,29 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run of {self.wall_s:.1f} s: {self.findings[0].title}>"
 
+    def _watcher(self) -> Watcher:
+        from nbgpudiag.sandbox.deadline import Unwatched
 
-_last: Run | None = None
+        return self.watcher or Unwatched()
+
+    def _add_experiment(self, experiment: Experiment) -> None:
+        self.experiments.append(experiment)
+        if self.watcher:
+            self.watcher.done()
+
+
+_last_run: Run | None = None
 
 
 def remember(run: Run) -> Run:
-    global _last
-    _last = run
+    """Make `run` the one that `last_run` returns, and return it."""
+    global _last_run
+    _last_run = run
     return run
 
 
 def last_run() -> Run:
-    """The most recent run in this process."""
-    if _last is None:
+    """Return the most recent run in this process. Raises LookupError if there is none."""
+    if _last_run is None:
         raise LookupError("Nothing has been profiled yet: put %%gpudiag above a training cell and run it.")
-    return _last
+    return _last_run

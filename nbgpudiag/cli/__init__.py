@@ -1,1 +1,6 @@
-"""The command line: `python -m nbgpudiag`."""
+"""The command line, `python -m nbgpudiag`. `command` parses it and starts one of two things:
+
+- A batch job. `script` runs the user's script, and `batch` measures it and delivers the report to the place that
+  `destination` chooses. `launcher` reads what torchrun or srun says about the process.
+- The self-test. `selftest` measures the loops of `known_loops`, and `selftest_report` judges and words the results.
+"""

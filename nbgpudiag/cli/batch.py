@@ -1,151 +1,149 @@
-"""A batch job's report: where each process saves it, and which one prints it."""
+"""Measuring one process of a batch job, and saving and printing its report."""
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
-import socket
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbgpudiag.cli import launcher
+from nbgpudiag.cli.destination import RankFolder, prepare_destination
 from nbgpudiag.errors import describe_error
 from nbgpudiag.reading import merge_folder
 from nbgpudiag.record import storage
-from nbgpudiag.record.model import RankId, Record
+from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.run import Run
+from nbgpudiag.version import __version__
 
 if TYPE_CHECKING:
     from nbgpudiag.distributed.autosave import Autosave
 
-SAVE_EVERY_S = 30.0  # so that SIGKILL, as when memory runs out, also leaves something
-# How long the printing rank waits for the others' last records. After an error they may be waiting for it.
-WAIT_S, WAIT_AFTER_ERROR_S = 10.0, 3.0
+_SAVE_EVERY_S = 30.0  # so that SIGKILL, as when memory runs out, also leaves something
+# How long the printing rank waits for the others' last records. Slurm and torchrun send SIGKILL 30 s after SIGTERM.
+_WAIT_FOR_RANKS_S = 10.0
+_WAIT_AFTER_ERROR_S = 3.0  # shorter, since the others may be waiting for this rank in a collective
+_POLL_S = 0.1  # each poll reads a file for every rank that is still running
+_STDOUT_DESCRIPTOR = 1
+_STDERR_DESCRIPTOR = 2
 
 
-def launched_as() -> RankId | None:
-    """This process's place, if torchrun started it, or srun started several."""
-    environment = os.environ
-    names = [environment.get(variable) for variable in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")]
-    job = "/".join(name for name in names if name and name != "none") or None
-    for rank, count in ("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
-        with suppress(KeyError, ValueError):
-            if int(environment[count]) > 1 or (rank == "RANK" and "TORCHELASTIC_RUN_ID" in environment):
-                return RankId(int(environment[rank]), int(environment[count]), socket.gethostname(), job)
-    return None
-
-
-class Job:
-    """Raises OSError at once if the report could not be saved at `save`."""
+class BatchJob:
+    """The measurement of this process. Raises OSError at once if the report could not be saved at `save`."""
 
     def __init__(self, save: str | None) -> None:
-        self._member, self._pid, self._began = launched_as(), os.getpid(), time.time()
-        self._unattended: Autosave | None = None
-        self._notes: list[str] = []
-        self._folder: Path | None = None
-        self._temporary = not save
-        self._path = Path(save).expanduser().absolute() if save else None
-        self._prints = not self._member or self._member.rank == 0
-        self._awaited = range(self._member.world_size if self._member else 0)
-        if member := self._member:
-            self._folder = self._path or self._folder_of_node(member)
-            self._prints = self._prints or not self._folder
-        if member and self._folder:
-            if self._folder.is_file():
-                raise NotADirectoryError(errno.ENOTDIR, "With several ranks, --save takes a folder", save)
-            self._folder.mkdir(0o777 if save else 0o700, parents=True, exist_ok=True)
-            self._path = self._folder / f"rank-{member.rank}.json"
-        if self._path:
-            storage.check_replaceable(self._path)
-        if self._folder:
-            self._deliver(Record(0.0, "running"))  # or an earlier job's file could pass for this rank's
-
-    def _folder_of_node(self, member: RankId) -> Path | None:
-        """With nothing to save, the ranks of one torchrun still pool their records, and the first prints them."""
-        with suppress(KeyError, ValueError, OSError, AttributeError):
-            first = member.rank - int(os.environ["LOCAL_RANK"])
-            awaited = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
-            folder = Path(tempfile.gettempdir(), f"nbgpudiag-{os.getuid()}-{os.getppid()}")
-            folder.mkdir(0o700, exist_ok=True)
-            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
-                self._prints, self._awaited = member.rank == first, awaited
-                return folder
-        return None
+        self._rank = launcher.launched_as()
+        self._pid = os.getpid()
+        self._started_at = time.time()
+        self._destination = prepare_destination(save, self._rank)
+        self._autosave: Autosave | None = None
+        self._reason_unmeasured = "The script did not import PyTorch, so nothing was measured."
+        if self._destination.folder:
+            # Otherwise an earlier job's file could pass for this rank's.
+            self._deliver(Record(wall_s=0.0, outcome="running", package_version=__version__))
 
     def start(self) -> None:
-        """Once PyTorch has been imported, unless that is by a forked child."""
-        if os.getpid() != self._pid:
+        """Begin measuring. Call it once PyTorch has been imported. It does nothing in a forked child."""
+        if self._in_forked_child():
             return
         try:
             from nbgpudiag.distributed.autosave import Autosave
             from nbgpudiag.distributed.recorder import DistributedRecorder
 
-            self._unattended = Autosave(DistributedRecorder(), self._deliver, SAVE_EVERY_S)
-            self._unattended.start()
+            self._autosave = Autosave(DistributedRecorder(), self._deliver, _SAVE_EVERY_S)
+            self._autosave.start()
         except Exception as error:
-            self._notes.append(f"Measuring could not start ({type(error).__name__}: {error}).")
+            self._reason_unmeasured = f"Measuring could not start ({describe_error(error)})."
 
     def finish(self, error: BaseException | None) -> None:
-        if self._unattended:
-            self._unattended.finish(error)
-        elif os.getpid() == self._pid:
-            failed = error is not None and (not isinstance(error, SystemExit) or bool(error.code))
-            notes = self._notes or ["The script did not import PyTorch, so nothing was measured."]
-            cause = describe_error(error) if error is not None and failed else None
-            self._deliver(Record(time.time() - self._began, "failed" if failed else "finished", cause, notes=(*notes,)))
+        """Deliver the last record. `error` is what ended the script, if anything did."""
+        if self._autosave:
+            self._autosave.finish(error)
+        elif not self._in_forked_child():
+            self._deliver(self._unmeasured_record(error))
+
+    def _in_forked_child(self) -> bool:
+        return os.getpid() != self._pid
+
+    def _unmeasured_record(self, error: BaseException | None) -> Record:
+        record = Record(
+            wall_s=time.time() - self._started_at,
+            outcome="finished",
+            notes=(self._reason_unmeasured,),
+            package_version=__version__,
+        )
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        if error is None or is_clean_exit:
+            return record
+        return replace(record, outcome="failed", error=describe_error(error))
 
     def _deliver(self, record: Record) -> None:
-        """Nothing that fails here may change the job's exit status, or replace a file that the script wrote."""
-        if self._member and not record.ranks:
-            record = replace(record, member=self._member)
-        if record.outcome == "running":
-            if self._path:
-                storage.save(Report(record, ()), storage.check_replaceable(self._path), durable=False)
+        """Save an interim record, or save and print the last one. No file that the script wrote is replaced."""
+        if self._rank and not record.ranks:
+            record = replace(record, member=self._rank)
+        file = self._destination.file
+        if record.outcome != "running":
+            self._deliver_last(Run(record))
+        elif file:
+            storage.save(Report(record, ()), storage.check_replaceable(file), durable=False)
+
+    def _deliver_last(self, run: Run) -> None:
+        """Save and print the run. Failures are only printed, since they must not change the job's exit status."""
+        destination = self._destination
+        try:
+            if destination.file:
+                run.save(storage.check_replaceable(destination.file))
+        except Exception as error:
+            _write_line(f"nbgpudiag: the report was not saved: {error}", _STDERR_DESCRIPTOR)
+            # The printing rank cannot read this run, so this process prints it alone.
+            destination = replace(destination, folder=None, prints=True)
+        if not destination.prints:
             return
-        run = Run(record)
         try:
-            if self._path:
-                run.save(storage.check_replaceable(self._path))
+            from nbgpudiag.present import text
+
+            if destination.folder:
+                run = self._collect_ranks(destination.folder, run.record)
+            _write_line(f"\n{text.render(run.report)}", _STDOUT_DESCRIPTOR)
         except Exception as error:
-            _say(f"nbgpudiag: the report was not saved: {error}", 2)
-            self._prints, self._folder = True, None
+            _write_line(f"nbgpudiag: the report could not be written ({describe_error(error)}).", _STDERR_DESCRIPTOR)
+
+    def _collect_ranks(self, folder: RankFolder, own_record: Record) -> Run:
+        """Wait a little for the other ranks to end, and return the run of all of them."""
+        wait_s = _WAIT_FOR_RANKS_S if own_record.outcome == "finished" else _WAIT_AFTER_ERROR_S
+        self._wait_for_ranks(folder, wait_s)
+        run = Run(merge_folder(folder.path, ended=False))
+        if folder.is_temporary:
+            shutil.rmtree(folder.path, ignore_errors=True)
+        return run
+
+    def _wait_for_ranks(self, folder: RankFolder, wait_s: float) -> None:
+        deadline = time.monotonic() + wait_s
+        pending = [folder.file_of(rank) for rank in folder.ranks]
+        while True:
+            pending = [file for file in pending if not self._holds_last_record(file)]
+            if not pending or time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_S)
+
+    def _holds_last_record(self, file: Path) -> bool:
+        """Return whether a rank's file is from this job, and was saved at the rank's end."""
         try:
-            if self._prints:
-                self._print(run)
-        except Exception as error:
-            _say(f"nbgpudiag: the report could not be written ({type(error).__name__}: {error}).", 2)
-
-    def _print(self, run: Run) -> None:
-        from nbgpudiag.present import text
-
-        if self._folder:
-            self._await_ranks(self._folder, WAIT_S if run.record.outcome == "finished" else WAIT_AFTER_ERROR_S)
-            run = Run(merge_folder(self._folder, ended=False))
-            if self._temporary:
-                shutil.rmtree(self._folder, ignore_errors=True)
-        _say(f"\n{text.render(run.report)}", 1)
-
-    def _await_ranks(self, folder: Path, wait_s: float) -> None:
-        def has_ended(rank: int) -> bool:
-            with suppress(OSError, ValueError):
-                record = storage.read(folder / f"rank-{rank}.json", steps=False).record
-                return record.outcome != "running" and (record.started_at or self._began) + record.wall_s > self._began
+            record = storage.read(file, steps=False).record
+        except (OSError, ValueError):
             return False
-
-        deadline, waiting = time.monotonic() + wait_s, list(self._awaited)
-        while (waiting := [rank for rank in waiting if not has_ended(rank)]) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        ended_at = (record.started_at or self._started_at) + record.wall_s
+        return record.outcome != "running" and ended_at > self._started_at
 
 
-def _say(text: str, descriptor: int) -> None:
-    """Straight to the descriptor: the script may have replaced or closed `sys.stdout`, or be in a write to it."""
-    for stream in sys.stdout, sys.__stdout__, sys.stderr:
+def _write_line(text: str, descriptor: int) -> None:
+    """Write straight to a descriptor: the script may have replaced or closed `sys.stdout`, or be in a write to it."""
+    for stream in (sys.stdout, sys.__stdout__, sys.stderr):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
     with suppress(OSError), open(descriptor, "w", errors="replace", closefd=False) as output:

@@ -1,214 +1,153 @@
-"""`python -m nbgpudiag --self-test`: measure loops whose timing is known, on this machine's own GPU."""
+"""`python -m nbgpudiag --self-test`: measuring loops whose timing is known, on this machine's own GPU."""
 
 from __future__ import annotations
 
-import platform
-import statistics
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from nbgpudiag.api import profile
+from nbgpudiag.cli import selftest_report
+from nbgpudiag.cli.known_loops import LOOP_TIMINGS, UTILIZATION, KnownLoop, LoopTiming
+from nbgpudiag.cli.selftest_report import LoopFigures, OverheadRounds, Shares
+from nbgpudiag.errors import describe_error
 from nbgpudiag.reading import load
-from nbgpudiag.record.units import UNKNOWN, counted, percent
+from nbgpudiag.record.model import Record
 from nbgpudiag.run import Run
 from nbgpudiag.traces.capture import Capture
 
-PHASE_TOLERANCE, UTILIZATION_TOLERANCE = 0.03, 0.05  # the accuracy that the manual claims
-UTILIZATION = "GPU utilization"
-TRACED_STEPS, OVERHEAD_ROUNDS = 20, 7
-
-Shares = dict[str, float | None]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One step's seconds of loading, and of kernels in each pass."""
-
-    name: str
-    load_s: float
-    forward_s: float
-    backward_s: float
-    item: bool  # the loop waits for each step's loss, so loading cannot hide behind kernels
+_WARM_UP_STEPS = 3  # unmeasured, to load the kernels
+_MIN_STEPS = 8  # so that even the shortest test has steps after the run's warm-up
+_TRACED_STEPS = 20  # the profiler sees every step, so a few are enough
+_OVERHEAD_ROUNDS = 7  # each quartile of seven values is one of them
+_OVERHEAD_ROUND_SHARE = 0.25  # of a known loop's time, so that all rounds take about as long as the known loops
 
 
-PLANS = (
-    Plan("Loading, then kernels", 0.008, 0.006, 0.012, item=True),
-    Plan("Loading beside kernels", 0.008, 0.006, 0.012, item=False),
-    Plan("Starved by loading", 0.040, 0.003, 0.006, item=True),
-)
+class SelfTestResults(NamedTuple):
+    """All that the self-test measured."""
+
+    loops: list[LoopFigures]
+    overhead: OverheadRounds
+    notes: list[str]
+    record: Record  # any loop's, for its description of the machine
 
 
-def _spin(seconds: float) -> float:
-    began = perf_counter()
-    while (spent_s := perf_counter() - began) < seconds:
-        pass
-    return spent_s
+class _MeasuredLoop(NamedTuple):
+    loop: KnownLoop
+    run: Run
 
 
-def _cycles_per_second() -> float:
-    """How fast `torch.cuda._sleep` counts. The first tries bring an idle card's clock up."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    rates, cycles = [], 50_000_000
-    for _ in range(8):
-        start.record()
-        torch.cuda._sleep(cycles)
-        end.record()
-        end.synchronize()
-        rates.append(cycles / (start.elapsed_time(end) / 1000))
-    return float(statistics.median(rates[3:]))
-
-
-class KnownLoop(torch.nn.Module, Dataset[torch.Tensor]):
-    """A data set and a model in one, which keeps count of the time that it really spends."""
-
-    def __init__(self, plan: Plan, device: str, steps: int) -> None:
-        super().__init__()
-        self.plan, self.device, self.steps = plan, device, steps
-        self.weight = torch.nn.Parameter(torch.ones(4, device=device))
-        self.weight.register_hook(lambda _: self._work("backward", plan.backward_s))
-        self.spent_s = dict.fromkeys(("data", "forward", "backward"), 0.0)
-        self._rate = _cycles_per_second() if device == "cuda" else None
-        self._row = torch.ones(1, 4, device=device)
-
-    def _work(self, phase: str, seconds: float) -> None:
-        if self._rate:
-            torch.cuda._sleep(int(seconds * self._rate))
-        self.spent_s[phase] += seconds if self._rate else _spin(seconds)
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        _spin(self.plan.load_s)
-        return self._row
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        product = x * self.weight
-        self._work("forward", self.plan.forward_s)
-        return product.sum()
-
-    def fit(self, between_steps: Callable[[], None] = lambda: None) -> None:
-        asked_at = perf_counter()
-        for x in DataLoader(self, batch_size=None):
-            self.spent_s["data"] += perf_counter() - asked_at
-            loss = self(x)
-            loss.backward()
-            if self.plan.item:
-                loss.item()
-            between_steps()
-            asked_at = perf_counter()
-
-    def truth(self, wall_s: float) -> Shares:
-        shares = {phase: seconds / wall_s for phase, seconds in self.spent_s.items()}
-        if not self._rate:
-            return {**shares}
-        busy = shares["forward"] + shares["backward"]
-        return {**shares, "data": shares["data"] if self.plan.item else 1 - busy, UTILIZATION: busy}
-
-
-def _shares(run: Run) -> Shares:
-    return {**{str(phase): share for phase, share in run.phases["share"].items()}, UTILIZATION: run.gpu_utilization}
-
-
-def _traced(plan: Plan, device: str, notes: dict[str, str]) -> Shares:
-    """The same loop as `torch.profiler` sees it, or nothing where that does not work."""
-    loop = KnownLoop(plan, device, TRACED_STEPS)
-    try:
-        with Capture(device == "cuda") as capture, tempfile.TemporaryDirectory() as folder:
-            loop.fit(capture.turn)
-            kernels, trace = capture.finish()
-            if device == "cuda" and kernels.missing:
-                notes.setdefault("profiler", kernels.missing)
-                return {}
-            path = Path(folder, "trace.json.gz")
-            path.write_bytes(trace)
-            return _shares(load(path))
-    except Exception as error:
-        notes.setdefault("profiler", f"torch.profiler failed ({type(error).__name__}: {error}).")
-        return {}
-
-
-def _overhead(device: str, seconds: float) -> str:
-    """On a step so small that nothing hides the cost: plain and measured rounds in turn."""
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)).to(device)
-    optimizer, loader = torch.optim.Adam(model.parameters()), DataLoader(TensorDataset(torch.ones(3200, 64)), 32)
-
-    def step_s() -> float:
-        began, steps = perf_counter(), 0
-        while perf_counter() - began < seconds:
-            for (x,) in loader:
-                optimizer.zero_grad()
-                model(x.to(device)).mean().backward()
-                optimizer.step()
-                steps += 1
-        return (perf_counter() - began) / steps
-
-    plain, extra = [step_s()], []
-    for _ in range(OVERHEAD_ROUNDS):
-        with profile():
-            measured = step_s()
-        plain.append(step_s())
-        extra.append(measured / statistics.mean(plain[-2:]) - 1)
-    low, middle, high = statistics.quantiles(extra)
-    on = f"Overhead on a step of {1000 * statistics.median(plain):.2f} ms"
-    return f"{on}: {100 * middle:.1f} % (quartiles {100 * low:.1f} to {100 * high:.1f}, {OVERHEAD_ROUNDS} rounds)."
-
-
-def _rows(loop: KnownLoop, run: Run, traced: Shares) -> Iterator[tuple[str, ...]]:
-    steps, measured = int(run.steps["training"].sum()), _shares(run)
-    yield "steps", str(loop.steps), str(steps), UNKNOWN, "ok" if steps == loop.steps else "WRONG"
-    for name, true in loop.truth(run.wall_s).items():
-        tolerance, got = UTILIZATION_TOLERANCE if name == UTILIZATION else PHASE_TOLERANCE, measured[name]
-        result = "unknown" if got is None or true is None else "ok" if abs(got - true) <= tolerance else "WRONG"
-        if name == UTILIZATION and run.record.utilization_estimated:
-            name += ", estimated"
-        yield name, percent(true), percent(got), percent(traced.get(name.partition(",")[0])), result
-
-
-def _about(run: Run) -> str:
-    record = run.record
-    cards = [f"{card.name}{' (MIG)' * card.mig}" for card in record.cards if card.in_use] or ["no GPU"]
-    software = {"nbgpudiag": version("nbgpudiag"), **record.machine.versions}
-    cores = counted(record.machine.cores, "usable core") if record.machine.cores else "cores unknown"
-    return ", ".join([*cards, cores, platform.platform(), *map(" ".join, software.items())])
+class _TracedShares(NamedTuple):
+    shares: Shares
+    reason_if_empty: str | None = None
 
 
 def main(seconds: float = 5.0) -> int:
     """Print a Markdown report. Each loop runs for about `seconds`. Returns 1 if a figure is out of tolerance."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(f"Testing on the {'GPU' if device == 'cuda' else 'CPU'}; this takes about a minute.\n", flush=True)
-    measured: list[tuple[KnownLoop, Run]] = []
-    for plan in PLANS:
-        KnownLoop(plan, device, 3).fit()  # loads the kernels
-        loop = KnownLoop(plan, device, max(8, int(seconds / (plan.load_s + plan.forward_s + plan.backward_s))))
-        with profile() as session:
-            loop.fit()
-        measured.append((loop, session.run))
-    overhead = _overhead(device, seconds / 4)
-    notes = {note: note for _, run in measured for note in run.record.notes}
-    # The profiler comes last, since it can slow the process for good.
-    rows = [
-        (loop.plan.name, *row) for loop, run in measured for row in _rows(loop, run, _traced(loop.plan, device, notes))
-    ]
+    processor = "GPU" if device == "cuda" else "CPU"
+    print(f"Testing on the {processor}; this takes about a minute.\n", flush=True)
+    results = measure_machine(device, seconds)
 
-    print(_about(measured[0][1]), end="\n\n")
-    table = [("Loop", "Figure", "True", "nbgpudiag", "torch.profiler", "Result"), *rows]
-    widths = [max(map(len, column)) for column in zip(*table)]
-    for row in (table[0], tuple("-" * width for width in widths), *rows):
-        print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths)), "|")
-    wrong = sum(row[-1] == "WRONG" for row in rows)
-    limits = f"{100 * PHASE_TOLERANCE:.0f} points for a phase, {100 * UTILIZATION_TOLERANCE:.0f} for utilization"
-    verdict = f"All known figures are within tolerance ({limits})."
-    if wrong:
-        verdict = (
-            f"{counted(wrong, 'figure')} out of tolerance ({limits}). If the machine was idle, please report this."
+    rows = []
+    for loop in results.loops:
+        rows += selftest_report.judge_loop(loop)
+    wrong_count = selftest_report.count_wrong(rows)
+    print(selftest_report.describe_machine(results.record), end="\n\n")
+    print(selftest_report.format_figures(rows), end="\n\n")
+    print(selftest_report.describe_overhead(results.overhead))
+    for note in results.notes:
+        print(note)
+    print(selftest_report.describe_verdict(wrong_count))
+    return 1 if wrong_count else 0
+
+
+def measure_machine(device: str, seconds: float) -> SelfTestResults:
+    """Measure each known loop for about `seconds`, then the overhead, and then trace each loop."""
+    measured = [_measure_loop(timing, device, seconds) for timing in LOOP_TIMINGS]
+    overhead = _time_overhead(device, seconds * _OVERHEAD_ROUND_SHARE)
+    # The profiler comes last, since it can slow the process for good.
+    traced = [_trace_loop(timing, device) for timing in LOOP_TIMINGS]
+
+    loops = []
+    notes: list[str] = []
+    for (loop, run), trace in zip(measured, traced):
+        figures = LoopFigures(
+            name=loop.timing.name,
+            true_steps=loop.steps,
+            measured_steps=int(run.steps["training"].sum()),
+            true=loop.true_shares(run.wall_s),
+            measured=_shares_of(run),
+            traced=trace.shares,
+            utilization_estimated=run.record.utilization_estimated,
         )
-    print("", overhead, *notes.values(), verdict, sep="\n")
-    return int(wrong > 0)
+        loops.append(figures)
+        notes += run.record.notes
+    trace_failures = [trace.reason_if_empty for trace in traced if trace.reason_if_empty]
+    if trace_failures:
+        notes.append(trace_failures[0])
+    distinct_notes = list(dict.fromkeys(notes))
+    return SelfTestResults(loops, overhead, distinct_notes, measured[0].run.record)
+
+
+def _measure_loop(timing: LoopTiming, device: str, seconds: float) -> _MeasuredLoop:
+    KnownLoop(timing, device, _WARM_UP_STEPS).fit()
+    steps = max(_MIN_STEPS, int(seconds / timing.step_s))
+    loop = KnownLoop(timing, device, steps)
+    with profile() as session:
+        loop.fit()
+    return _MeasuredLoop(loop, session.run)
+
+
+def _trace_loop(timing: LoopTiming, device: str) -> _TracedShares:
+    """Return a loop's shares as `torch.profiler` sees them, or the reason why it sees none."""
+    on_gpu = device == "cuda"
+    loop = KnownLoop(timing, device, _TRACED_STEPS)
+    try:
+        with Capture(on_gpu) as capture, tempfile.TemporaryDirectory() as folder:
+            loop.fit(after_step=capture.turn)
+            kernels, gzipped_trace = capture.finish()
+            if on_gpu and kernels.missing:
+                return _TracedShares({}, kernels.missing)
+            path = Path(folder, "trace.json.gz")
+            path.write_bytes(gzipped_trace)
+            return _TracedShares(_shares_of(load(path)))
+    except Exception as error:
+        return _TracedShares({}, f"torch.profiler failed ({describe_error(error)}).")
+
+
+def _shares_of(run: Run) -> Shares:
+    shares = {str(phase): share for phase, share in run.phases["share"].items()}
+    return {**shares, UTILIZATION: run.gpu_utilization}
+
+
+def _time_overhead(device: str, round_s: float) -> OverheadRounds:
+    """Time plain and measured rounds in turn, on a step so small that nothing hides the cost of measuring."""
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader(TensorDataset(torch.ones(3200, 64)), batch_size=32)
+
+    def time_a_step() -> float:
+        started_at = perf_counter()
+        steps = 0
+        while True:
+            for (batch,) in loader:
+                optimizer.zero_grad()
+                model(batch.to(device)).mean().backward()
+                optimizer.step()
+                steps += 1
+            elapsed_s = perf_counter() - started_at
+            if elapsed_s >= round_s:
+                return elapsed_s / steps
+
+    plain_s = [time_a_step()]
+    measured_s = []
+    for _ in range(_OVERHEAD_ROUNDS):
+        with profile():
+            measured_s.append(time_a_step())
+        plain_s.append(time_a_step())
+    return OverheadRounds(plain_s, measured_s)
