@@ -76,8 +76,9 @@ def decode(kind: type[T], value: Any) -> T:
 
 
 def _encode_dataclass(instance: Any) -> dict[str, Any]:
+    kind: type = type(instance)
     encoded = {}
-    for name in _field_names(type(instance)):
+    for name in _field_names(kind):
         item = getattr(instance, name)
         if item is not None:
             encoded[name] = encode(item)
