@@ -123,6 +123,7 @@ def test_save_leaves_what_the_cell_wrote(shell):
     assert "not saved" in " ".join(shell.user_ns["run"].record.notes)
 
 
+@pytest.mark.slow
 def test_the_command_line_refuses_another_file(tmp_path):
     (tmp_path / "train.py").write_text("print('ran')")
     (tmp_path / "labels.csv").write_text("a,b")

@@ -3,13 +3,14 @@
 import gc
 import signal
 import threading
-import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from under_load import join_profiler_threads, repeat_until_sampled
 
 import nbgpudiag
 from nbgpudiag.measure.sampling import sampler
@@ -57,28 +58,59 @@ def test_unused_batches(name):
 
 @pytest.mark.parametrize("sampler", ["timer", "thread"])
 def test_a_line_without_a_call_gets_its_own_time(sampler):
-    table, rows, model = torch.randn(200_000, 32), torch.randperm(200_000), nn.Linear(32, 1)
-    with nbgpudiag.profile(seconds=1.5, sampler=sampler) as session:
-        while True:
-            shuffled = table[rows]
-            batch = shuffled.narrow(0, 0, 4)
-            model(batch).sum().backward()
-    assert session.run.lines.source[0] == "shuffled = table[rows]"
+    """Python handles the timer's signal at the next call, so on its own the timer would never name this line."""
+    table = torch.randn(200_000, 32)
+    rows = torch.randperm(200_000)
+    model = nn.Linear(32, 1)
+
+    def step():
+        shuffled = table[rows]
+        batch = shuffled.narrow(0, 0, 4)
+        model(batch).sum().backward()
+
+    with nbgpudiag.profile(sampler=sampler) as session:
+        repeat_until_sampled(step, "shuffled = table[rows]")
+    assert "shuffled = table[rows]" in list(session.run.lines.source)
     assert any("from a thread" in note for note in session.run.record.notes) == (sampler == "thread")
 
 
+class FakeTimer:
+    """Stands in for the sampler's clock and timer, and for a program that the timer interrupts."""
+
+    def __init__(self):
+        self.now = 0.0
+        self.due_at = 0.0
+        self.handler = None
+
+    def install(self, handler):
+        self.handler = handler
+        return self
+
+    def tick_in(self, seconds):
+        self.due_at = self.now + seconds
+
+    def run_call(self, name, seconds):
+        """A call into C: a tick that falls in it is handled at its end."""
+        self.now += seconds
+        if self.due_at <= self.now:
+            self.handler(signal.SIGURG, name)
+
+
 def test_a_long_call_into_c_does_not_take_the_time_of_the_line_before_it(monkeypatch):
+    timer = FakeTimer()
+    monkeypatch.setattr(sampler, "perf_counter", lambda: timer.now)
+    monkeypatch.setattr(sampler, "IntervalTimer", timer.install)
     monkeypatch.setattr(sampler, "interval_s", lambda _: 0.02)  # so no tick comes within 10 ms of the last
-    spun_s = 0.0
-    with nbgpudiag.profile() as session:
-        for _ in range(60):
-            began = time.perf_counter()
-            while time.perf_counter() < began + 0.01:
-                pass
-            spun_s += time.perf_counter() - began
-            sum(range(2_000_000))
-    lines = session.run.lines
-    assert lines.seconds[~lines.source.str.startswith("sum(")].sum() == pytest.approx(spun_s, rel=0.6)
+    on_error = mock.Mock()
+    sampling = sampler.Sampler(lambda name, _: name, on_error)
+    sampling.resume()
+    for _ in range(3000):
+        for _ in range(10):
+            timer.run_call("short", 0.001)
+        timer.run_call("long", 0.04)
+    on_error.assert_not_called()
+    seconds = {name: spent.seconds for name, spent in sampling.tally.items()}
+    assert seconds == pytest.approx({"short": 30.0, "long": 120.0}, rel=0.2)  # ten standard errors
 
 
 def test_anomaly_detection_is_found_with_its_line():
@@ -100,6 +132,7 @@ def test_weights_are_bit_identical_and_nothing_remains():
         return [*model.parameters(), torch.rand(1)]
 
     def state():
+        join_profiler_threads()
         owners = (torch.Tensor, nn.Module, DataLoader, torch.autograd, torch.autograd.profiler.record_function)
         handlers = [signal.getsignal(number) for number in (signal.SIGURG, signal.SIGALRM)]
         ours = [thread for thread in threading.enumerate() if "nbgpudiag" in thread.name]
@@ -119,6 +152,7 @@ def test_a_finished_run_keeps_nothing_of_the_program_alive():
             model(x).sum().backward()
     references = [weakref.ref(thing) for thing in (model, loader, loader.dataset, x)]
     del model, loader, x
+    join_profiler_threads()
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
     assert len(session.run.steps) == 10

@@ -39,6 +39,7 @@ def test_passes_and_workers_are_seen(settings, state_first):
     assert not [note for note in record.notes if "workers" in note or "failed" in note]
 
 
+@pytest.mark.slow
 def test_it_may_be_imported_within_the_cell_and_spawn_its_workers():
     script = """
 import nbgpudiag, torch

@@ -1,11 +1,19 @@
 """Faults and neighbours that only a notebook has."""
 
 import os
+from pathlib import Path
 
 import front_end
 import pytest
 from trainee import STEPS
 
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
+SETUP = """%load_ext nbgpudiag
+import errno, os, unittest.mock
+from trainee import Job
+from under_load import repeat_until_sampled, wait_until
+"""
 STEPS_COUNTED = "int(run.steps['training'].sum())"
 
 
@@ -15,10 +23,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def kernel(folder, request):
-    with front_end.started(folder, request.path.parent) as started:
-        started.check("%load_ext nbgpudiag\nimport errno, os, pathlib, time, unittest.mock\nfrom trainee import Job")
+def kernel(folder):
+    with front_end.started(folder, HERE, HERE.parent) as started:
+        started.check(SETUP)
         yield started
+        started.client.stop_channels()  # a test may have replaced the client
 
 
 def same_as_plain(kernel):
@@ -48,23 +57,32 @@ class Waiter:
 
         {}
 
-def fit(job):
+def rest(result):
 
     {}
 """
 
 
+IN_METHOD = "[time.sleep(0.05) for _ in 'a']"
+IN_FUNCTION = "return time.sleep(0.05) or result"
+SAMPLE_BOTH = f"""%%gpudiag -o run
+job = Job().train(lambda: repeat_until_sampled(project.Waiter().wait, {IN_METHOD!r}))
+repeat_until_sampled(lambda: project.rest(None), {IN_FUNCTION!r})
+"""
+
+
 def test_autoreload_changes_a_module_between_runs(kernel, folder):
-    module, slow = folder / "project.py", ["[time.sleep(0.3) for _ in 'a']", "return time.sleep(0.3) or job"]
-    module.write_text(PROJECT.format("pass", "return time.sleep(0.1)"))
+    module = folder / "project.py"
+    module.write_text(PROJECT.format("pass", "return time.sleep(0.04)"))
     kernel.check("%load_ext autoreload\n%autoreload 2\nimport project")
-    kernel.check("%%gpudiag\nproject.fit(Job())")
-    module.write_text(PROJECT.format(slow[0], f"job.train(Waiter().wait)\n    {slow[1]}"))
-    os.utime(module, (later := module.stat().st_mtime + 5, later))
-    kernel.check("%%gpudiag -o run\njob = project.fit(Job())")
+    kernel.check("%%gpudiag\nrepeat_until_sampled(lambda: project.rest(None), 'return time.sleep(0.04)')")
+    later = module.stat().st_mtime + 5
+    module.write_text(PROJECT.format(IN_METHOD, f"Other().wait()\n    {IN_FUNCTION}"))
+    os.utime(module, (later, later))
+    kernel.check(SAMPLE_BOTH)
     kernel.check("%autoreload 0")
     assert same_as_plain(kernel)
-    assert set(slow) <= set(kernel.value("list(run.lines['source'])"))
+    assert {IN_METHOD, IN_FUNCTION} <= set(kernel.value("list(run.lines['source'])"))
 
 
 @pytest.mark.parametrize("magic", ["reload_ext", "unload_ext"])
@@ -76,18 +94,15 @@ def test_the_extension_is_unloaded_in_the_middle_of_a_run(kernel, magic):
 
 
 def test_the_browser_goes_away(kernel, folder):
-    wait = "lambda: print('waiting') or any(time.sleep(0.05) or os.path.exists('gone') for _ in range(2400))"
+    wait = "lambda: print('waiting', flush=True) or wait_until(lambda: os.path.exists('gone'))"
     reply = kernel.send(f"%%gpudiag -o run\njob = Job().train({wait})")
     kernel.until(lambda: "waiting" in reply.printed)
     kernel.client.stop_channels()
     (folder / "gone").touch()
 
-    client = kernel.manager.client()
-    client.start_channels()
-    try:
-        client.wait_for_ready(front_end.PATIENCE_S)
-        returned = front_end.FrontEnd(kernel.manager, client)
-        assert same_as_plain(returned)
-        assert returned.value("run.findings[0].title") in returned.check("%gpudiag run").twin["text/plain"]
-    finally:
-        client.stop_channels()
+    kernel.client = kernel.manager.client()  # the tests after this one use it too
+    kernel.client.start_channels()
+    kernel.client.wait_for_ready(front_end.PATIENCE_S)
+    assert same_as_plain(kernel)
+    report = kernel.check("%gpudiag run").twin["text/plain"]
+    assert kernel.value("run.findings[0].title") in " ".join(report.split())

@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,8 @@ import psutil
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from trainee import STEPS, Job, notes, profiled, training_steps
+from trainee import STEPS, Job, notes, profiled, sleep_until_sampled, training_steps
+from under_load import wait_until
 
 import nbgpudiag
 
@@ -129,12 +131,16 @@ def test_the_users_alarm_keeps_ringing(set_inside, plain_weights):
 
     def hear_it():
         rings.clear()
-        assert any(time.sleep(0.01) or len(rings) >= 3 for _ in range(3000))
+        wait_until(lambda: len(rings) >= 3)
+
+    def hear_it_and_be_sampled():
+        hear_it()
+        sleep_until_sampled()
 
     try:
         if not set_inside:
             set_alarm()
-        job, run = profiled(lambda: (set_inside and set_alarm()) or Job().train(hear_it))
+        job, run = profiled(lambda: (set_inside and set_alarm()) or Job().train(hear_it_and_be_sampled))
         hear_it()
         assert signal.getitimer(signal.ITIMER_REAL)[1] == pytest.approx(0.02)
     finally:
@@ -200,15 +206,18 @@ def test_nesting_is_a_clear_error_that_spares_the_outer_run(plain_weights):
 
 
 def test_runs_with_workers_leave_no_file_or_process():
-    def open_things():
+    earlier = {*multiprocessing.active_children(), *threading.enumerate()}
+
+    def train_and_wind_down():
         profiled(Job(num_workers=1, multiprocessing_context="fork").train)
-        deadline = time.monotonic() + 30
-        while multiprocessing.active_children() != others and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: {*multiprocessing.active_children(), *threading.enumerate()} <= earlier)
+
+    def count_open_files():
         gc.collect()
         return psutil.Process().num_fds()
 
-    others = multiprocessing.active_children()
-    first = open_things()
-    assert min([open_things() for _ in range(6)][3:]) <= first
-    assert multiprocessing.active_children() == others
+    train_and_wind_down()
+    first = count_open_files()
+    for _ in range(3):
+        train_and_wind_down()
+    wait_until(lambda: count_open_files() <= first)

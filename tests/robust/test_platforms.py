@@ -2,26 +2,21 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import pynvml
 import pytest
-from trainee import STEPS, Job, notes, profiled, training_steps
-
-
-def pause():
-    time.sleep(0.3)
+from trainee import STEPS, Job, notes, profiled, sleep_until_sampled, training_steps
 
 
 def test_without_an_interval_timer(monkeypatch, plain_weights):
     for name in ("setitimer", "siginterrupt", "SIGALRM", "SIGURG"):
         monkeypatch.delattr(signal, name)
-    job, run = profiled(lambda: Job().train(pause))
+    job, run = profiled(lambda: Job().train(sleep_until_sampled))
     assert job.weights == plain_weights
     assert training_steps(run) == STEPS
     assert "sampled from a thread" in notes(run)
-    assert "time.sleep(0.3)" in list(run.lines["source"])
+    assert "time.sleep(0.05)" in list(run.lines["source"])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -51,7 +46,7 @@ def test_without_nvml(monkeypatch):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_library)
-    run = profiled(lambda: Job("cuda").train(pause))[1]
+    run = profiled(Job("cuda").train)[1]
     assert training_steps(run) == STEPS
     assert run.gpu_utilization is None or run.record.utilization_estimated
     assert run.gpu["power_w"].isna().all()

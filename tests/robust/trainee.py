@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, dataloader
+from under_load import join_profiler_threads, repeat_until_sampled
 
 import nbgpudiag
 
@@ -44,6 +46,15 @@ def profiled(action, **options):
     return result, session.run
 
 
+def sleep_until_sampled():
+    """Sleep until the run under way has a stack sample of the line `time.sleep(0.05)`."""
+
+    def sleep():
+        time.sleep(0.05)
+
+    repeat_until_sampled(sleep, "time.sleep(0.05)")
+
+
 def training_steps(run):
     return int(run.steps["training"].sum())
 
@@ -54,6 +65,7 @@ def notes(run):
 
 def process_state():
     """Everything that measuring touches and must put back."""
+    join_profiler_threads()
     owners = [torch.Tensor, nn.Module, DataLoader, dataloader._BaseDataLoaderIter, torch.autograd, torch._C]
     owners += [dataloader._MultiProcessingDataLoaderIter, torch.autograd.profiler.record_function]
     state = {

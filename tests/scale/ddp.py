@@ -1,15 +1,30 @@
 """A small DistributedDataParallel job over gloo on loopback: `python ddp.py` under torchrun, or `train` in a fork."""
 
+import gc
 import json
 import os
 import signal
+import socket
 import sys
 import time
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce
 from torch.utils.data import DataLoader, Dataset
+
+DELAY_S = 0.25  # what a slow rank loses a step: far more than a busy machine takes from the other rank
+FATAL_STEP = 10
+
+
+@contextmanager
+def reserved_port():
+    """A loopback port that no other test is given meanwhile. It is bound and not listening, so a store can take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
 
 
 class Rows(Dataset):
@@ -35,6 +50,7 @@ class Work(torch.nn.Module):
 def train(rank, world_size, store=None, fault=None, steps=30, result=None, device="cpu"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # a full collection in a fork copies the parent's pages, which pauses one rank
     dist.init_process_group("gloo", f"file://{store}" if store else None, rank=rank, world_size=world_size)
     torch.manual_seed(rank)
     fault = fault if rank == 1 else fault if fault == "buffers" else None
@@ -42,18 +58,18 @@ def train(rank, world_size, store=None, fault=None, steps=30, result=None, devic
     layers = torch.nn.Sequential(Work(), torch.nn.Linear(8, 8), *[torch.nn.BatchNorm1d(8)] * (fault == "buffers"))
     model = torch.nn.parallel.DistributedDataParallel(layers.to(device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for step, rows in enumerate(DataLoader(Rows(4 * steps, 0.02 * (fault == "data")), 4)):
+    for step, rows in enumerate(DataLoader(Rows(4 * steps, DELAY_S / 4 if fault == "data" else 0), 4)):
         optimizer.zero_grad()
         loss = model(rows.to(device)).square().mean()
         loss.backward()
         optimizer.step()
         if rank == 1 and fault in ("code", "buffers"):
-            time.sleep(0.08)  # slow logging
+            time.sleep(DELAY_S)  # slow logging
         if step % 10 == 9:
             all_reduce(loss.detach())
-        if step == 25 and fault == "killed":
+        if step == FATAL_STEP and fault == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        if step == 25 and fault == "raises":
+        if step == FATAL_STEP and fault == "raises":
             raise ZeroDivisionError("planted")
     if result and rank == 0:
         collectives = dist.group.WORLD._get_sequence_number_for_group()

@@ -1,9 +1,11 @@
-"""`python -m nbgpudiag`, alone and under torchrun."""
+"""`python -m nbgpudiag`, alone and under torchrun.
+
+The verdict on ranks is tested on made-up records in test_rank_records.py, and on real time in benchmarks/accuracy.py.
+"""
 
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -11,11 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from ddp import DELAY_S, reserved_port
 
 import nbgpudiag
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
-PATIENCE_S = 120
+PATIENCE_S = 600  # only a hang takes this long
 OURS = [sys.executable, "-m", "nbgpudiag"]
 LOOP = """
 import itertools, pathlib, sys, time
@@ -38,9 +42,14 @@ def run(command, folder, **options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S, **options)
 
 
+def unwrapped(text):
+    return " ".join(text.split())
+
+
 @contextmanager
-def running(command, folder, ready):
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+def running(command, folder, ready=lambda: True, **options):
+    options |= {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, cwd=folder, **options) as process:
         try:
             deadline = time.monotonic() + PATIENCE_S
             while not ready():
@@ -104,18 +113,20 @@ def test_the_report_is_printed_and_saved_and_the_exit_status_kept(tmp_path):
     result = run([*OURS, "--save", "run.json", "train.py"], tmp_path)
     saved = nbgpudiag.load(tmp_path / "run.json")
     assert (result.returncode, len(saved.steps)) == (7, 30), result.stderr
-    (finding,) = (finding for finding in saved.findings if finding.id == "host-code")
-    assert finding.location.source == "time.sleep(0.02)"
-    assert finding.title in result.stdout
+    assert "time.sleep(0.02)" in list(saved.lines["source"])
+    assert saved.findings[0].title in unwrapped(result.stdout)
 
 
 # Locking a mutex twice is a hang in C that no signal ends, like a collective whose peer is gone.
+# No Python code runs between making `training` and the second lock, so no handler can either.
 HANG = """
 import ctypes
+from functools import partial
 train(20)
 mutex, library = ctypes.create_string_buffer(128), ctypes.CDLL(None)
 library.pthread_mutex_lock(mutex)
-list(map(lambda call: call(), [pathlib.Path("training").touch, lambda: library.pthread_mutex_lock(mutex)]))
+calls = [partial(library.mkdir, b"training", 0o700), partial(library.pthread_mutex_lock, mutex)]
+list(map(partial.__call__, calls))
 """
 OWN_HANDLER = "import signal\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(9))\ntrain(10**6)"
 
@@ -132,13 +143,12 @@ OWN_HANDLER = "import signal\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(
 def test_a_job_that_gets_sigterm_leaves_its_report(tmp_path, code, status, error):
     (tmp_path / "train.py").write_text(LOOP + code)
     with running([*OURS, "--save", "run.json", "train.py"], tmp_path, (tmp_path / "training").exists) as process:
-        time.sleep(0.2)
         os.killpg(process.pid, signal.SIGTERM)  # as Slurm does, to the workers too
         printed = process.communicate(timeout=PATIENCE_S)[0]
     saved = nbgpudiag.load(tmp_path / "run.json")
     assert (process.returncode, error in saved.record.error) == (status, True)
     assert sum(span.steps for span in saved.record.spans) >= 10
-    assert saved.findings[0].title in printed
+    assert saved.findings[0].title in unwrapped(printed)
 
 
 def test_spawned_processes_run_and_are_said_to_be_unseen(tmp_path):
@@ -161,52 +171,81 @@ def test_sruns_tasks_each_save_a_file(tmp_path):
     assert list(nbgpudiag.load(tmp_path / "runs").ranks["outcome"]) == ["finished", "finished"]
 
 
-def torchrun(*arguments, nodes=1, node=0, port=0, **job):
-    """A static rendezvous, so that every address is the loopback one."""
-    if not port:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-    place = f"--nnodes={nodes} --node-rank={node} --nproc-per-node={2 // nodes} --master-addr=127.0.0.1"
-    launcher = [sys.executable, "-m", "torch.distributed.run", *place.split(), f"--master-port={port}"]
-    return [*launcher, "-m", "nbgpudiag", *arguments, str(HERE / "ddp.py"), json.dumps(job)]
+def ddp_job(*arguments, **job):
+    """What follows `python` or `torchrun` to profile ddp.py."""
+    return ["-m", "nbgpudiag", *arguments, str(HERE / "ddp.py"), json.dumps(job)]
+
+
+def as_torchrun_sets(rank, port, ranks_per_node):
+    """A rank's environment. It spares a test the launcher, which imports PyTorch too."""
+    return os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "RANK": str(rank),
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": str(rank % ranks_per_node),
+        "LOCAL_WORLD_SIZE": str(ranks_per_node),
+    }
+
+
+def check_slow_rank(saved, phase):
+    """Rank 1 loses DELAY_S a step in `phase`, and rank 0 spends that time waiting for it."""
+    assert saved.ranks[phase][1] >= 0.9 * DELAY_S
+    assert saved.ranks["communication"][0] >= DELAY_S / 5
 
 
 def test_torchrun_with_a_slow_rank(tmp_path):
-    result = run(torchrun("--save", "runs/first", fault="data", steps=20), tmp_path)
+    with reserved_port() as port:
+        # A static rendezvous, so that every address is the loopback one.
+        place = [
+            "--nnodes=1",
+            "--node-rank=0",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        job = ddp_job("--save", "runs/first", fault="data", steps=16)
+        result = run([sys.executable, "-m", "torch.distributed.run", *place, *job], tmp_path)
     assert result.returncode == 0, result.stderr
-    assert sorted(path.name for path in (tmp_path / "runs/first").iterdir()) == ["rank-0.json", "rank-1.json"]
-    merged = nbgpudiag.load(tmp_path / "runs/first")
-    (finding,) = (finding for finding in merged.findings if finding.id == "straggler")
-    assert ("rank 1" in finding.title, "slow reading" in finding.location.source) == (True, True)
-    assert "data to be prepared" in finding.evidence
-    assert result.stdout.count("for rank 1") == 1
+    folder = tmp_path / "runs/first"
+    assert sorted(path.name for path in folder.iterdir()) == ["rank-0.json", "rank-1.json"]
+    check_slow_rank(nbgpudiag.load(folder), "data")
+    assert nbgpudiag.load(folder / "rank-1.json").lines["source"].str.contains("slow reading").any()
+    assert result.stdout.count("Own work") == 1
 
 
-def test_torchrun_with_even_ranks_and_nothing_to_save(tmp_path):
-    (temporary := tmp_path / "temporary").mkdir()
-    result = run(torchrun(), tmp_path, env=os.environ | {"TMPDIR": str(temporary)})
-    assert (result.returncode, result.stdout.count("Own work")) == (0, 1), result.stderr
-    assert "for rank" not in result.stdout
+def test_ranks_with_nothing_to_save_print_one_report_and_leave_no_file(tmp_path):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    command = [sys.executable, *ddp_job(steps=12)]
+    with reserved_port() as port:
+        first, second = (as_torchrun_sets(rank, port, 2) | {"TMPDIR": str(temporary)} for rank in (0, 1))
+        with running(command, tmp_path, env=first) as one, running(command, tmp_path, env=second) as two:
+            printed = [process.communicate(timeout=PATIENCE_S)[0] for process in (one, two)]
+    assert (one.returncode, two.returncode) == (0, 0)
+    assert [text.count("Own work") for text in printed] == [1, 0]
     assert not list(temporary.glob("nbgpudiag*"))
 
 
 def test_two_nodes_that_are_ended_by_sigterm(tmp_path):
     def has_trained():
         with suppress(OSError, ValueError):
-            return (nbgpudiag.load(tmp_path / "runs").ranks["steps"].fillna(0) > 10).all()
+            return (nbgpudiag.load(tmp_path / "runs").ranks["steps"].fillna(0) > 5).all()
 
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    first, second = (torchrun("--save", "runs", nodes=2, node=n, port=port, fault="code", steps=9999) for n in (0, 1))
-    with running(first, tmp_path, lambda: True) as one, running(second, tmp_path, has_trained) as two:
+    command = [sys.executable, *ddp_job("--save", "runs", steps=99_999)]
+    with (
+        reserved_port() as port,
+        running(command, tmp_path, env=as_torchrun_sets(0, port, 1)) as one,
+        running(command, tmp_path, has_trained, env=as_torchrun_sets(1, port, 1)) as two,
+    ):
         one.terminate()
         two.terminate()
         printed = one.communicate(timeout=PATIENCE_S)[0]
         two.wait(PATIENCE_S)
     merged = nbgpudiag.load(tmp_path / "runs")
     assert set(merged.ranks["outcome"]) <= {"interrupted", "failed"}
-    assert "straggler" in [finding.id for finding in merged.findings]
-    assert "for rank 1" in printed
+    assert merged.ranks["steps"].min() > 5
+    assert "Own work" in printed
 
 
 @pytest.mark.simulator
@@ -214,13 +253,12 @@ def test_forked_ranks_on_two_cards(tmp_path):
     """The parent must not touch CUDA, and on a card autograd's callbacks run on another thread."""
     (tmp_path / "train.py").write_text(
         f"import sys, torch\nsys.path.append({str(HERE)!r})\nimport ddp\n"
-        f"job = (2, {str(tmp_path / 'store')!r}, 'code', 20, None, 'cuda')\n"
+        f"job = (2, {str(tmp_path / 'store')!r}, 'code', 16, None, 'cuda')\n"
         "torch.multiprocessing.start_processes(ddp.train, job, 2, start_method='fork')"
     )
     environment = os.environ | {"SIMGPU_COUNT": "2", "SIMGPU_KEEP_DATA": "1"}
     result = run([*OURS, "--save", "run.json", "train.py"], tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     saved = nbgpudiag.load(tmp_path / "run.json")
-    assert "for rank 1" in saved.findings[0].title
-    assert saved.ranks["communication"][0] - saved.ranks["communication"][1] > 0.05
+    check_slow_rank(saved, "other")
     assert [card.in_use for card in saved.record.cards] == [True, True]

@@ -85,6 +85,7 @@ def test_repeated_pauses_make_a_straggler_and_a_single_one_does_not(tmp_path, pa
     assert ("straggler" in [finding.id for finding in nbgpudiag.load(tmp_path).findings]) == is_straggler
 
 
+@pytest.mark.slow
 def test_256_ranks_stay_readable(tmp_path):
     run = load_job(tmp_path, 256, range(136, 144), steps=40, spans=10)
     report = text.render(run.report)

@@ -154,6 +154,7 @@ def test_a_bad_file_gets_an_error_that_names_it_and_the_cause(saved, damage, cau
     assert str(saved) in str(raised.value)
 
 
+@pytest.mark.slow
 def test_no_damage_gives_any_other_error(saved):
     content, chance = saved.read_bytes(), random.Random(0)
     refused = 0

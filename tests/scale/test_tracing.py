@@ -2,11 +2,14 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
 SETUP = """
 %load_ext nbgpudiag
-import gzip, json, pathlib
+import gzip, json, pathlib, unittest.mock
 import nbgpudiag, torch
 torch.set_num_threads(1)
+# The time limit of a trace is not under test, and a busy machine could reach it.
+unittest.mock.patch("nbgpudiag.whatif.tracing.PROFILER_START_S", 600).start()
 
 def prepare(device, batches=30):
     global model, optimizer, loader, losses
