@@ -4,18 +4,27 @@ import time
 from functools import cache
 from typing import NamedTuple
 
-import simulator
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 import nbgpudiag
+from tests import simulator
 
 FORWARD_S = 0.006
 BACKWARD_S = 0.012
 KERNELS_S = FORWARD_S + BACKWARD_S
 LOADING_S = 0.008
 CALIBRATION_CYCLES = 50_000_000
+# The simulator's variables for each card.
+ODD_CARDS = {
+    "hot": {"SIMGPU_NVML": "hot"},
+    "container": {"SIMGPU_NVML": "host-pids"},
+    "busy neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "50"},
+    "idle neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "0.1"},
+    "busy neighbour in a container": {"SIMGPU_NEIGHBOUR_PERCENT": "50", "SIMGPU_NVML": "host-pids"},
+    "idle neighbour in a container": {"SIMGPU_NEIGHBOUR_PERCENT": "0.1", "SIMGPU_NVML": "host-pids"},
+}
 
 
 def time_calibration_kernel():

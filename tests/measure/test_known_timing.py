@@ -9,7 +9,7 @@ from unittest import mock
 
 import own_cards
 import pytest
-from kernel_loops import BACKWARD_S, FORWARD_S, KERNELS_S, LOADING_S, launch_kernel, pause_at, train
+from kernel_loops import BACKWARD_S, FORWARD_S, KERNELS_S, LOADING_S, ODD_CARDS, launch_kernel, pause_at, train
 from under_load import join_profiler_threads, record_so_far, wait_until
 
 import nbgpudiag
@@ -90,16 +90,6 @@ def test_nothing_waits_for_the_gpu_inside_the_loop(simgpu_total):
     counts = []
     train(item=False, steps=40, after=lambda _: counts.append(simgpu_total("syncs")))
     assert len(set(counts)) == 1
-
-
-ODD_CARDS = {
-    "hot": {"SIMGPU_NVML": "hot"},
-    "container": {"SIMGPU_NVML": "host-pids"},
-    "busy neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "50"},
-    "idle neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "0.1"},
-    "busy neighbour in a container": {"SIMGPU_NEIGHBOUR_PERCENT": "50", "SIMGPU_NVML": "host-pids"},
-    "idle neighbour in a container": {"SIMGPU_NEIGHBOUR_PERCENT": "0.1", "SIMGPU_NVML": "host-pids"},
-}
 
 
 def train_on_odd_cards():

@@ -27,9 +27,21 @@ def reserved_port():
         yield str(holder.getsockname()[1])
 
 
+def torchrun(port):
+    """The command that starts two ranks. Its rendezvous is static, so that every address is the loopback one."""
+    ranks = ["--nnodes=1", "--node-rank=0", "--nproc-per-node=2"]
+    return [sys.executable, "-m", "torch.distributed.run", *ranks, "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def ddp_job(*arguments, **job):
+    """What follows `python` or `torchrun` to profile this file. `job` goes to `train`."""
+    return ["-m", "nbgpudiag", *arguments, __file__, json.dumps(job)]
+
+
 class Rows(Dataset):
     def __init__(self, count, delay_s):
-        self.rows, self.delay_s = torch.randn(count, 8), delay_s
+        self.rows = torch.randn(count, 8)
+        self.delay_s = delay_s
 
     def __len__(self):
         return len(self.rows)
@@ -48,14 +60,23 @@ class Work(torch.nn.Module):
 
 
 def train(rank, world_size, store=None, fault=None, steps=30, result=None, device="cpu"):
+    """Train as one rank. Rank 1 has the `fault`.
+
+    It is slow in "data" or in "code"; or in code with "buffers", which every forward pass broadcasts; or at FATAL_STEP
+    it is "killed" or "raises".
+    """
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     gc.freeze()  # a full collection in a fork copies the parent's pages, which pauses one rank
     dist.init_process_group("gloo", f"file://{store}" if store else None, rank=rank, world_size=world_size)
     torch.manual_seed(rank)
-    fault = fault if rank == 1 else fault if fault == "buffers" else None
-    device = f"cuda:{rank % torch.cuda.device_count()}" if device == "cuda" else device
-    layers = torch.nn.Sequential(Work(), torch.nn.Linear(8, 8), *[torch.nn.BatchNorm1d(8)] * (fault == "buffers"))
+    if device == "cuda":
+        device = f"cuda:{rank % torch.cuda.device_count()}"
+    layers = torch.nn.Sequential(Work(), torch.nn.Linear(8, 8))
+    if fault == "buffers":
+        layers.append(torch.nn.BatchNorm1d(8))
+    if rank != 1:
+        fault = None
     model = torch.nn.parallel.DistributedDataParallel(layers.to(device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step, rows in enumerate(DataLoader(Rows(4 * steps, DELAY_S / 4 if fault == "data" else 0), 4)):
@@ -63,7 +84,7 @@ def train(rank, world_size, store=None, fault=None, steps=30, result=None, devic
         loss = model(rows.to(device)).square().mean()
         loss.backward()
         optimizer.step()
-        if rank == 1 and fault in ("code", "buffers"):
+        if fault in ("code", "buffers"):
             time.sleep(DELAY_S)  # slow logging
         if step % 10 == 9:
             all_reduce(loss.detach())

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from ddp import DELAY_S, reserved_port
+from ddp import DELAY_S, ddp_job, reserved_port, torchrun
 
 import nbgpudiag
 
@@ -171,11 +171,6 @@ def test_sruns_tasks_each_save_a_file(tmp_path):
     assert list(nbgpudiag.load(tmp_path / "runs").ranks["outcome"]) == ["finished", "finished"]
 
 
-def ddp_job(*arguments, **job):
-    """What follows `python` or `torchrun` to profile ddp.py."""
-    return ["-m", "nbgpudiag", *arguments, str(HERE / "ddp.py"), json.dumps(job)]
-
-
 def as_torchrun_sets(rank, port, ranks_per_node):
     """A rank's environment. It spares a test the launcher, which imports PyTorch too."""
     return os.environ | {
@@ -196,16 +191,8 @@ def check_slow_rank(saved, phase):
 
 def test_torchrun_with_a_slow_rank(tmp_path):
     with reserved_port() as port:
-        # A static rendezvous, so that every address is the loopback one.
-        place = [
-            "--nnodes=1",
-            "--node-rank=0",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
         job = ddp_job("--save", "runs/first", fault="data", steps=16)
-        result = run([sys.executable, "-m", "torch.distributed.run", *place, *job], tmp_path)
+        result = run([*torchrun(port), *job], tmp_path)
     assert result.returncode == 0, result.stderr
     folder = tmp_path / "runs/first"
     assert sorted(path.name for path in folder.iterdir()) == ["rank-0.json", "rank-1.json"]

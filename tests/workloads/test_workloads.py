@@ -3,7 +3,8 @@
 import ast
 
 import pytest
-from check import HEALTHY, accepted, all_workloads, changed_by_hand, faults, read_cells
+
+from tests.workloads.check import HEALTHY, accepted, all_workloads, changed_by_hand, faults, read_cells
 
 KEYS = {"finding", "line", "phase", "steps", "samples", "by_hand", "no_gain", "what_if", "faster"}
 KEYS |= {"env", "slow_ms", "read_ms"}
