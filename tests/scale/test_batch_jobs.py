@@ -3,7 +3,6 @@
 The verdict on ranks is tested on made-up records in test_rank_records.py, and on real time in benchmarks/accuracy.py.
 """
 
-import json
 import os
 import signal
 import subprocess
