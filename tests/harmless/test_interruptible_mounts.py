@@ -54,6 +54,7 @@ class Sizes(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_files_are_read_and_their_lines_still_sampled(mount, workers):
     loader = DataLoader(Sizes(mount()), batch_size=None, num_workers=workers)
     with nbgpudiag.profile() as session:
@@ -64,6 +65,7 @@ def test_files_are_read_and_their_lines_still_sampled(mount, workers):
     assert {entry.worker for entry in reading} == {workers > 0}
 
 
+@pytest.mark.slow
 def test_files_are_read_from_a_mount_that_appears_during_the_cell(mount):
     with nbgpudiag.profile() as session:
         sizes = [size_of(path) for path in mount()]

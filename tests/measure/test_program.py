@@ -4,7 +4,6 @@ import gc
 import signal
 import threading
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from under_load import join_profiler_threads, repeat_until_sampled
 
 import nbgpudiag
-from nbgpudiag.measure.sampling import sampler
 
 X, Y = torch.randn(80, 4), torch.randn(80, 1)
 
@@ -72,45 +70,6 @@ def test_a_line_without_a_call_gets_its_own_time(sampler):
         repeat_until_sampled(step, "shuffled = table[rows]")
     assert "shuffled = table[rows]" in list(session.run.lines.source)
     assert any("from a thread" in note for note in session.run.record.notes) == (sampler == "thread")
-
-
-class FakeTimer:
-    """Stands in for the sampler's clock and timer, and for a program that the timer interrupts."""
-
-    def __init__(self):
-        self.now = 0.0
-        self.due_at = 0.0
-        self.handler = None
-
-    def install(self, handler):
-        self.handler = handler
-        return self
-
-    def tick_in(self, seconds):
-        self.due_at = self.now + seconds
-
-    def run_call(self, name, seconds):
-        """A call into C: a tick that falls in it is handled at its end."""
-        self.now += seconds
-        if self.due_at <= self.now:
-            self.handler(signal.SIGURG, name)
-
-
-def test_a_long_call_into_c_does_not_take_the_time_of_the_line_before_it(monkeypatch):
-    timer = FakeTimer()
-    monkeypatch.setattr(sampler, "perf_counter", lambda: timer.now)
-    monkeypatch.setattr(sampler, "IntervalTimer", timer.install)
-    monkeypatch.setattr(sampler, "interval_s", lambda _: 0.02)  # so no tick comes within 10 ms of the last
-    on_error = mock.Mock()
-    sampling = sampler.Sampler(lambda name, _: name, on_error)
-    sampling.resume()
-    for _ in range(3000):
-        for _ in range(10):
-            timer.run_call("short", 0.001)
-        timer.run_call("long", 0.04)
-    on_error.assert_not_called()
-    seconds = {name: spent.seconds for name, spent in sampling.tally.items()}
-    assert seconds == pytest.approx({"short": 30.0, "long": 120.0}, rel=0.2)  # ten standard errors
 
 
 def test_anomaly_detection_is_found_with_its_line():

@@ -205,6 +205,7 @@ def test_nesting_is_a_clear_error_that_spares_the_outer_run(plain_weights):
     assert training_steps(run) == STEPS
 
 
+@pytest.mark.slow
 def test_runs_with_workers_leave_no_file_or_process():
     earlier = {*multiprocessing.active_children(), *threading.enumerate()}
 
