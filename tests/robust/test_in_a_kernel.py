@@ -1,6 +1,7 @@
 """Faults and neighbours that only a notebook has."""
 
 import os
+import uuid
 from pathlib import Path
 
 import front_end
@@ -101,6 +102,7 @@ def test_the_browser_goes_away(kernel, folder):
     (folder / "gone").touch()
 
     kernel.client = kernel.manager.client()  # the tests after this one use it too
+    kernel.client.session.session = uuid.uuid4().hex  # or its messages would reuse the ids of earlier ones
     kernel.client.start_channels()
     kernel.client.wait_for_ready(front_end.PATIENCE_S)
     assert same_as_plain(kernel)
