@@ -81,4 +81,4 @@ class IntervalSet:
         started = np.searchsorted(self.starts_s, edges_s, "right")
         still_to_run_s = np.maximum(0.0, self._last_end_s[started] - edges_s)
         before_edge_s = self._total_s[started] - still_to_run_s
-        return np.diff(before_edge_s)
+        return np.asarray(np.diff(before_edge_s))
