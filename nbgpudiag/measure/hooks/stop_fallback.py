@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
+from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.steps import module_call
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.runtime.guard import guarded, skipped
@@ -20,35 +21,42 @@ from nbgpudiag.runtime.patches import Patches
 
 
 class StopFallback:
-    def __init__(self, course: StepCounter) -> None:
-        self._course = course
+    """Minimal probes that do nothing but count steps and check the limits."""
+
+    def __init__(self, counter: StepCounter) -> None:
+        self._counter = counter
         self._patches = Patches()
         self._thread: int | None = None
         self._steps = 0
 
-    def install(self, thread: int, has_loader: bool) -> None:
-        self._thread = thread
-        step_ended = guarded(self._step_ended, lambda _: None)
+    def install(self, training_thread: int, has_loader: bool) -> None:
+        self._thread = training_thread
+        step_ended = guarded(self._step_ended, on_error=lambda _: None)
         if has_loader:
-            self._call_before(dataloader._BaseDataLoaderIter, "__next__", step_ended)
+            self._call_before_fetch(step_ended)
         else:
-            module_call.listen(step_ended, lambda: None)
+            module_call.listen(begin=step_ended, end=lambda: None)
             module_call.gate.open = False
             self._open_gate_after_backward()
 
-    def _call_before(self, owner: type, name: str, listener: Callable[[], None]) -> None:
-        original = getattr(owner, name)
+    def remove(self) -> None:
+        self._thread = None
+        self._patches.undo()
+        module_call.stop_listening()
+
+    def _call_before_fetch(self, listener: Callable[[], None]) -> None:
+        original = dataloader._BaseDataLoaderIter.__next__
 
         @skipped
-        def probe(*args: Any) -> Any:
+        def probe(iterator: Any) -> Any:
             __tracebackhide__ = True
             listener()
-            return original(*args)
+            return original(iterator)
 
-        self._patches.set(owner, name, probe)
+        self._patches.set(dataloader._BaseDataLoaderIter, "__next__", probe)
 
     def _open_gate_after_backward(self) -> None:
-        original = vars(torch.autograd)["_engine_run_backward"]
+        original = getattr(torch.autograd, RUN_BACKWARD)
 
         @skipped
         def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -57,15 +65,10 @@ class StopFallback:
             module_call.gate.open = True
             return result
 
-        self._patches.set(torch.autograd, "_engine_run_backward", run_backward)
+        self._patches.set(torch.autograd, RUN_BACKWARD, run_backward)
 
     def _step_ended(self, *_: Any) -> None:
         if get_ident() == self._thread:
             module_call.gate.open = False
             self._steps += 1
-            self._course.may_halt(self._steps)
-
-    def remove(self) -> None:
-        self._thread = None
-        self._patches.undo()
-        module_call.stop_listening()
+            self._counter.halt_if_due(uncounted_steps=self._steps)

@@ -1,7 +1,7 @@
-"""Where one step ends and the next begins.
+"""Deciding where one step ends and the next begins.
 
 A step opens at the first computation on a new batch, and is then dated back to the fetch that preceded it. So
-fetching ahead, or from two loaders, opens nothing. Without a loader a step opens when a call site comes round again.
+fetching ahead, or from two loaders, opens nothing. Without a loader, a step opens when a call site comes round again.
 """
 
 from __future__ import annotations
@@ -10,125 +10,206 @@ import dis
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
 from nbgpudiag.measure.data.batches import sample_count
 
-Site = tuple[int, int, int]  # the ids of the module and of the calling code, and the offset in that code
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
+MAX_SITES = 1000  # bounds memory where a step makes new modules without end
+NO_MODULE = 0  # a site's module id, where only a backward pass shows that something was computed
+
+
+class Site(NamedTuple):
+    """One module, as called from one place in the user's code."""
+
+    module_id: int
+    code_id: int
+    offset: int  # of the call's instruction in that code
 
 
 class Step:
-    def __init__(self, opener: Site, code: CodeType, feeds: list[BatchQueue], samples: int, train_mode: bool) -> None:
-        self.opener, self.code, self.feeds, self.samples = opener, code, feeds, samples
-        self.train_mode = train_mode
-        self.sites = {opener: 0}  # and how many backward passes came before each
-        self.backwards = self.updates = 0
-        self.grad = False  # some forward pass built a graph
-        self.unspent = False  # and no backward pass has followed
+    """What is known of the step under way."""
+
+    def __init__(self, opener: Site, code: CodeType, queues: list[BatchQueue], samples: int, train_mode: bool) -> None:
+        self.opener = opener  # the first computation
+        self.code = code  # that it was called from
+        self.train_mode = train_mode  # of its module
+        self.queues = queues  # that the step's batches came from
+        self.samples = samples
+        self.sites = {opener: 0}  # each with the number of backward passes that came before it
+        self.backwards = 0
+        self.updates = 0
+        self.built_graph = False
+        self.awaits_backward = False  # a graph was built for training, and no backward pass has followed
         self.updated = False  # the latest computation was the optimizer's
+
+    @property
+    def training(self) -> bool:
+        return self.backwards > 0
+
+    def awaits_fetch(self) -> bool:
+        """Whether a loader that feeds the loop has yet to produce the next step's batch."""
+        return any(queue.alive and not queue.pending for queue in self.queues)
 
 
 class StepBoundaries:
+    """Hears of fetches and computations, and opens a new `Step` when they show that one has begun."""
+
     def __init__(self, on_open: Callable[[Step | None, float | None], None]) -> None:
-        """`on_open` is given the step that has ended, if any, and when, if that is earlier than now."""
+        """`on_open` is given the step that has ended, if any, and when it ended, if that is earlier than now."""
         self._on_open = on_open
         self.step: Step | None = None
-        self.fresh: list[BatchQueue] = []  # fetched from since the step opened
-        self.cut: float | None = None  # where the step ends if nothing more is computed in it
-        self._cut_at_fetch = False
-        self.optimizer_call = 0  # non-zero within optimizer.step(), which may run a closure many times
-        self._opened_in = 0
+        self.fetched_from: list[BatchQueue] = []  # since the step opened
+        self.ends_at: float | None = None  # where the step ends if nothing more is computed in it
+        self.optimizer_call = 0  # numbers the calls of optimizer.step(), which may run a closure many times; 0 outside
+        self._ends_at_fetch = False
+        self._opened_in_call = 0
 
     def fetching(self, now: float) -> None:
-        if not self._cut_at_fetch:
-            self.cut, self._cut_at_fetch = now, True
+        """A fetch begins. The first one since the last computation is where the step may end."""
+        if not self._ends_at_fetch:
+            self.ends_at = now
+            self._ends_at_fetch = True
 
-    def fetched(self, feed: BatchQueue) -> None:
-        if feed.pending and feed not in self.fresh:
-            self.fresh = [*(other for other in self.fresh if other.alive), feed]
+    def fetched(self, queue: BatchQueue) -> None:
+        """A fetch has ended, with or without a batch."""
+        if queue.pending and queue not in self.fetched_from:
+            self.fetched_from = [other for other in self.fetched_from if other.alive]
+            self.fetched_from.append(queue)
+
+    def forward(self, site: Site, code: CodeType, grad: bool, train_mode: bool, inputs: Any) -> None:
+        """A forward pass begins, with gradients enabled or not."""
+        step = self.step
+        if step is None or self._opens_step(step, site, code, grad, train_mode, inputs):
+            step = self._open(site, code, train_mode, inputs)
+        elif len(step.sites) < MAX_SITES:
+            step.sites[site] = step.backwards
+        if grad:
+            step.built_graph = True
+            step.awaits_backward = train_mode
+            step.updated = False
+        self.ends_at = None
+        self._ends_at_fetch = False
+
+    def backward(self) -> None:
+        """A backward pass begins."""
+        if step := self.step:
+            step.backwards += 1
+            step.awaits_backward = False
+            step.updated = False
+            for queue in step.queues:
+                queue.trained = True
 
     def computed(self, now: float | None) -> None:
-        self.cut, self._cut_at_fetch = now, False
+        """A computation ended at `now`; with None, the step cannot end yet."""
+        self.ends_at = now
+        self._ends_at_fetch = False
 
     def updated(self, now: float) -> None:
+        """The optimizer has updated the weights."""
         if step := self.step:
             step.updated = True
             step.updates += 1
             self.computed(now)
 
-    def backward(self) -> None:
+    def advance(self, training: bool, samples: int, backwards: int, further_calls: int, computed_at: float) -> None:
+        """Catch up after the fast path. The step under way is like the one that it began in, but for these figures."""
         if step := self.step:
-            step.backwards += 1
-            step.unspent = step.updated = False
-            for feed in step.feeds:
-                feed.trained = True
+            step.samples = samples
+            step.backwards = backwards
+            step.sites = dict.fromkeys(step.sites, 0)
+            step.updated = backwards > 0
+            step.awaits_backward = training and not backwards
+            step.updates = further_calls + 1 if step.updated else further_calls
+        self.computed(computed_at if backwards or not training else None)
 
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the loop can be left here without losing part of a step."""
-        return self.step is None or self.step.updated or not (self.step.grad or self.step.backwards)
-
-    def settled(self) -> bool:
-        """Whether a fetch or a backward pass must come before the next step can open."""
         step = self.step
-        return step is not None and (step.unspent or any(feed.alive and not feed.pending for feed in step.feeds))
+        if step is None or step.updated:
+            return True
+        return not step.built_graph and not step.backwards
 
-    def forward(self, site: Site, code: CodeType, grad: bool, training: bool, inputs: Any) -> None:
-        """A computation begins. `training` is the module's mode."""
+    def forward_cannot_open(self) -> bool:
+        """Whether a fetch or a backward pass must come before a forward pass can open the next step."""
         step = self.step
-        if step is None or self._opens(step, site, code, grad, training, inputs):
-            feeds = self._take_feeds(step)
-            sizes = [feed.pending.popleft() for feed in feeds]
-            self._on_open(step, self.cut)
-            step = self.step = Step(site, code, feeds, sizes[0] if sizes else sample_count(inputs), training)
-            self._opened_in = self.optimizer_call
-        elif len(step.sites) < 1000:
-            step.sites[site] = step.backwards
-        if grad:
-            step.grad, step.unspent, step.updated = True, training, False
-        self.cut, self._cut_at_fetch = None, False
+        return step is not None and (step.awaits_backward or step.awaits_fetch())
 
-    def _take_feeds(self, step: Step | None) -> list[BatchQueue]:
-        fresh, self.fresh = self.fresh, []
-        if len(fresh) > 1:
-            fresh = [feed for feed in fresh if feed.alive] or fresh[-1:]
-        return [feed for feed in fresh or (step.feeds if step else ()) if feed.pending]
+    def _open(self, site: Site, code: CodeType, train_mode: bool, inputs: Any) -> Step:
+        ended = self.step
+        queues = self._take_fetched() or (ended.queues if ended else [])  # or else batches were fetched ahead
+        queues = [queue for queue in queues if queue.pending]
+        sizes = [queue.pending.popleft() for queue in queues]
+        self.step = None  # `on_open` may end the run, and the ended step must not be counted twice
+        self._on_open(ended, self.ends_at)
+        samples = sizes[0] if sizes else sample_count(inputs)
+        self.step = Step(site, code, queues, samples, train_mode)
+        self._opened_in_call = self.optimizer_call
+        return self.step
 
-    def _opens(self, step: Step, site: Site, code: CodeType, grad: bool, training: bool, inputs: Any) -> bool:
-        if self.fresh:
-            if not step.unspent or not any(feed.alive and feed not in self.fresh for feed in step.feeds):
-                return True
-            for feed in self._take_feeds(None):  # a second loader's batch, for the same loss
-                feed.pending.popleft()
-                step.feeds.append(feed)
+    def _take_fetched(self) -> list[BatchQueue]:
+        """The queues fetched from since the step opened. Of several, exhausted ones are left out."""
+        queues = self.fetched_from
+        self.fetched_from = []
+        if len(queues) <= 1:
+            return queues
+        return [queue for queue in queues if queue.alive] or queues[-1:]
+
+    def _opens_step(self, step: Step, site: Site, code: CodeType, grad: bool, train_mode: bool, inputs: Any) -> bool:
+        if self.fetched_from:
+            return not self._absorb_second_loader(step)
+        if self.optimizer_call and self.optimizer_call == self._opened_in_call:
+            return False  # the optimizer runs its closure again
+
+        same_model = site.module_id == step.opener.module_id
+        driven_by_loader = step.updates < MAX_UPDATES and step.awaits_fetch()
+        evaluates_after_update = step.training and step.updated and same_model and not grad
+        if evaluates_after_update and not (driven_by_loader and train_mode):
+            return True
+        if driven_by_loader:
             return False
-        if self.optimizer_call and self.optimizer_call == self._opened_in:
-            return False
-        same_model = site[0] == step.opener[0]
-        fed = step.updates < MAX_UPDATES and any(feed.alive and not feed.pending for feed in step.feeds)
-        if step.backwards and not grad and same_model and step.updated and not (fed and training):
-            return True  # evaluation between two training steps
-        if fed:
-            return False
+
         if site in step.sites:
-            inferring = not step.backwards and (not training or not (grad or step.grad))
-            return step.sites[site] < step.backwards or (inferring and same_model)
-        if not step.backwards:  # training after an evaluation, unless that call only made this step's targets
-            if not (same_model and grad and not step.grad):
-                return False
-            return not (step.train_mode and sample_count(inputs) == step.samples and _in_one_loop(step, site, code))
-        return same_model and step.updated and code is step.code and not _in_one_loop(step, site, code)
+            backward_since_last_visit = step.sites[site] < step.backwards
+            infers = not step.training and not (train_mode and (grad or step.built_graph))
+            return backward_since_last_visit or (infers and same_model)
+        if step.training:  # a second loop in the same function trains the same model
+            return same_model and step.updated and code is step.code and not _in_opener_loop(step, site, code)
+
+        trains_after_inference = same_model and grad and not step.built_graph
+        if not trains_after_inference:
+            return False
+        made_targets = step.train_mode and sample_count(inputs) == step.samples and _in_opener_loop(step, site, code)
+        return not made_targets
+
+    def _absorb_second_loader(self, step: Step) -> bool:
+        """If the new batches come from another loader and feed the loss that is being built, add them to `step`."""
+        if not step.awaits_backward:
+            return False
+        own_loader_waits = any(queue.alive and queue not in self.fetched_from for queue in step.queues)
+        if not own_loader_waits:
+            return False
+        for queue in self._take_fetched():
+            if queue.pending:
+                queue.pending.popleft()
+                step.queues.append(queue)
+        return True
 
 
-def _in_one_loop(step: Step, site: Site, code: CodeType) -> bool:
-    return code is step.code and site[2] in _loop_around(code, step.opener[2])
+def _in_opener_loop(step: Step, site: Site, code: CodeType) -> bool:
+    """Whether `site` lies in the innermost Python loop around the call that opened `step`."""
+    return code is step.code and site.offset in _loop_around(code, step.opener.offset)
 
 
 @lru_cache(maxsize=16)
 def _loop_around(code: CodeType, offset: int) -> range:
     """The offsets of the innermost loop around `offset`, or of all the code if there is none."""
-    jumps = [(op.argval, op.offset) for op in dis.get_instructions(code) if op.opcode in dis.hasjrel + dis.hasjabs]
-    start, end = max((jump for jump in jumps if jump[0] <= offset <= jump[1]), default=(0, len(code.co_code)))
+    loops = []
+    for instruction in dis.get_instructions(code):
+        is_jump = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+        if is_jump and instruction.argval <= offset <= instruction.offset:
+            loops.append((instruction.argval, instruction.offset))
+    start, end = max(loops, default=(0, len(code.co_code)))
     return range(start, end + 1)

@@ -1,85 +1,108 @@
-"""The course of the run, step by step: counts, stages, and when to stop."""
+"""Counting ended steps, giving each its stage, and ending the run when a limit is reached."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from time import perf_counter
 
 from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.boundaries import Step
-from nbgpudiag.measure.timing.bursts import Bursts
+from nbgpudiag.measure.timing.bursts import Bursts, EndedStep
+from nbgpudiag.measure.timing.clock import Clock
 from nbgpudiag.measure.timing.phase_tracker import Pause
+from nbgpudiag.measure.timing.window import STEADY_STAGES
 from nbgpudiag.record.model import Stage
 from nbgpudiag.runtime.halt import Halt, unwind
 
-WARM_UP_STEPS = {True: 2, False: 1}  # training and evaluation: lazy set-up, cuDNN's choices, optimizer state
-INSPECT_EVERY_S = 3.0
+# The first steps pay for lazy set-up and cuDNN's choices. In training, the optimizer's state adds one more.
+WARM_UP_STEPS: dict[Stage, int] = {"training": 2, "evaluation": 1}
+INSPECT_EVERY_S = 3.0  # a look at the model costs far more than a step's probes, and the model rarely changes
+LIMIT_MARGIN_STEPS = 2  # the fast path ends this early, since only the full path can stop at an exact step
+
+OnStep = Callable[[bool, int], None]  # is given whether the step trained, and its number of samples
 
 
 class StepCounter:
+    """Takes each ended step, and hands it on to the bursts, the line profiler and `on_step`."""
+
     def __init__(
         self,
+        clock: Clock,
         bursts: Bursts,
         lines: LineProfiler,
-        steps: int | None,
-        seconds: float | None,
-        on_step: Callable[[bool, int], None] | None,
+        max_steps: int | None,
+        max_s: float | None,
+        on_step: OnStep | None,
     ) -> None:
-        self.bursts, self.lines, self.on_step = bursts, lines, on_step
-        self._max_steps, self._max_s = steps or math.inf, seconds or math.inf
-        self._counts = {True: 0, False: 0}
+        self._now = clock.now
+        self._bursts = bursts
+        self._lines = lines
+        self._max_steps = max_steps or math.inf
+        self._max_s = max_s or math.inf
+        self.on_step = on_step
         self.stop_reason: str | None = None
-        self.curious = True  # this step's model and device are worth a look
-        self._curious_at = 0.0
+        self.inspection_due = True  # the model and its device are to be looked at in the step under way
+        self._inspect_at = 0.0
+        self._counts: dict[Stage, int] = dict.fromkeys(STEADY_STAGES, 0)
 
     @property
     def steps(self) -> int:
-        return self._counts[True] + self._counts[False]
+        """The steps that have ended, those of the warm-up included."""
+        return self._counts["training"] + self._counts["evaluation"]
 
-    def _count(self, step: Step) -> Stage:
-        training = step.backwards > 0
-        count = self._counts[training] = self._counts[training] + 1
-        return "warm-up" if count <= WARM_UP_STEPS[training] else "training" if training else "evaluation"
+    def request_stop(self, reason: str) -> None:
+        """From any thread. The first reason is the one that is kept."""
+        self.stop_reason = self.stop_reason or reason
 
     def step_ended(self, step: Step | None, at: float) -> None:
-        """The next one is about to compute. With no `step`, it is the first."""
-        stage = self._count(step) if step else "outside"
-        training, samples = (step.backwards > 0, step.samples) if step else (False, 0)
-        self.curious = at > self._curious_at
-        if self.curious and stage not in ("outside", "warm-up"):
-            self._curious_at = at + INSPECT_EVERY_S
-        if self.lines.sampler.tally:
-            self.lines.file_under(stage)
-        self.bursts.add(stage, training, samples, at)
+        """The next step is about to compute. With no `step`, the next one is the first."""
+        ended = self._count(step, at) if step else EndedStep("outside", False, 0, at)
+        self.inspection_due = at > self._inspect_at
+        if self.inspection_due and ended.stage in STEADY_STAGES:
+            self._inspect_at = at + INSPECT_EVERY_S
+        if self._lines.sampler.tally:
+            self._lines.file_under(ended.stage)
+        self._bursts.add(*ended)
         if step and self.on_step:
             try:
-                self.on_step(training, samples)
+                self.on_step(ended.training, ended.samples)
             except Halt as halt:
                 unwind(halt)
-        self.may_halt(0)
+        self.halt_if_due()
 
-    def steps_ended(self, training: bool, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
-        """Many at once, all at steady state."""
-        self._counts[training] += len(ends)
-        self.bursts.add_many("training" if training else "evaluation", samples, ends, pauses)
+    def steps_ended(self, stage: Stage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
+        """Take the steps of the fast path, which are all at steady state."""
+        self._counts[stage] += len(ends)
+        self._bursts.add_untimed(stage, samples, ends, pauses)
 
-    def leeway(self, training: bool) -> tuple[float, float]:
-        """How many steps may pass, and until when, before anything must be decided."""
-        steps, until = self.bursts.leeway()
-        if self._counts[training] <= WARM_UP_STEPS[training]:
+    def until_next_check(self, stage: Stage) -> tuple[float, float]:
+        """How many steps may pass without a call to `step_ended`, and until when."""
+        steps, deadline = self._bursts.until_next_burst()
+        if self._counts[stage] <= WARM_UP_STEPS[stage]:
             steps = 0
-        return min(steps, self._max_steps - self.steps - 2), min(until, self.bursts.ledger.origin + self._max_s)
+        steps_to_limit = self._max_steps - self.steps - LIMIT_MARGIN_STEPS
+        time_limit = self._bursts.aggregator.origin + self._max_s
+        return min(steps, steps_to_limit), min(deadline, time_limit)
 
-    def may_halt(self, open_steps: int) -> None:
-        if self.steps + open_steps >= self._max_steps:
-            self.stop_reason = self.stop_reason or f"Stopped after {self._max_steps} steps, as asked."
-        elif self._max_s < math.inf and perf_counter() - self.bursts.ledger.origin >= self._max_s:
-            self.stop_reason = self.stop_reason or f"Stopped after {self._max_s:g} s, as asked."
+    def halt_if_due(self, uncounted_steps: int = 0) -> None:
+        """Unwind the user's code if a stop was requested or a limit is reached."""
+        if self.steps + uncounted_steps >= self._max_steps:
+            self.request_stop(f"Stopped after {self._max_steps} steps, as asked.")
+        elif self._max_s < math.inf and self._now() - self._bursts.aggregator.origin >= self._max_s:
+            self.request_stop(f"Stopped after {self._max_s:g} s, as asked.")
         if self.stop_reason:
             unwind(Halt())
 
     def finish(self, step: Step | None, ended_at: float, drained_at: float) -> None:
-        if not self.bursts.finished:
-            last = (self._count(step), step.backwards > 0, step.samples, ended_at) if step else None
-            self.bursts.finish(last, drained_at)
+        """Count the last step, if any. Safe to repeat after an interrupt."""
+        if not self._bursts.finished:
+            last = self._count(step, ended_at) if step else None
+            self._bursts.finish(last, drained_at)
+
+    def _count(self, step: Step, at: float) -> EndedStep:
+        training = step.training
+        stage: Stage = "training" if training else "evaluation"
+        self._counts[stage] += 1
+        if self._counts[stage] <= WARM_UP_STEPS[stage]:
+            stage = "warm-up"
+        return EndedStep(stage, training, step.samples, at)

@@ -1,306 +1,342 @@
-"""Following the user's loop: what each probe means for the clock and the count of steps. All of this is hot."""
+"""The full path: what each observed call means for the phase tracker and the step boundaries.
+
+All of this runs inside the user's loop. A `before_` method returns None to say that the call is of no interest;
+otherwise the matching `after_` method is given what it returned.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from nbgpudiag.measure.data.loader_internals import has_running_workers
 from nbgpudiag.measure.data.loaders import LoaderTracker, Pass
-from nbgpudiag.measure.data.unused_batches import UnusedBatchTracker
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
-from nbgpudiag.measure.steps.boundaries import Step, StepBoundaries
+from nbgpudiag.measure.sampling.lines import LineProfiler
+from nbgpudiag.measure.steps.boundaries import NO_MODULE, Site, Step, StepBoundaries
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
-from nbgpudiag.measure.steps.module_call import gate
+from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
+from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
 from nbgpudiag.measure.timing import phase_tracker as states
-from nbgpudiag.measure.timing.phase_tracker import Invocation, PhaseTracker
+from nbgpudiag.measure.timing.bursts import Bursts
+from nbgpudiag.measure.timing.phase_tracker import PhaseTracker
 from nbgpudiag.runtime import user_code
 
-ENDED: Any = object()  # in place of the result of a call that raised
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-_NOT_MODELS = (*TRANSFORM_PACKAGES, "torchmetrics")
-_tracing = torch._C._is_tracing
-MAX_CHILD_MARKS = 32  # with forward() called directly, later children are not marked one by one
-HANDOVER_S = 1.0  # another thread that computes takes over once this one has been silent for so long
+RAISED: Any = object()  # stands for the result of a call that raised
+MAX_CHILD_MARKS = 32  # with forward() called directly, marking each of many children would slow the step down
+HANDOVER_S = 1.0  # a shorter silence of the training thread may be an ordinary wait, while a helper thread computes
+REGULAR_STEPS = 2  # in a row make a pattern for the fast path; one may be chance
+
+_NOT_MODELS = (*TRANSFORM_PACKAGES, "torchmetrics")  # their classes are modules too
+_is_jit_tracing = torch._C._is_tracing
+
+
+class _Loading(NamedTuple):
+    """A fetch, or the start of a pass over a loader, that is under way."""
+
+    began: float
+    on_training_thread: bool
+
+
+class _Fetch(NamedTuple):
+    loading: _Loading
+    iterator: Any
+    batches: Pass
+
+
+class _Shutdown(NamedTuple):
+    began: float
+    previous_state: str
 
 
 class Dispatcher:
+    """Hears from the probes, and enters the fast path when the loop has become regular."""
+
     def __init__(
         self,
-        clock: PhaseTracker,
+        tracker: PhaseTracker,
+        bursts: Bursts,
+        counter: StepCounter,
         loaders: LoaderTracker,
-        course: StepCounter,
+        lines: LineProfiler,
         inspect: Callable[[Any, FrameType], None],
         on_error: Callable[[Exception], None],
     ) -> None:
-        self.clock, self.loaders, self._course, self._inspect = clock, loaders, course, inspect
-        self.stepper = StepBoundaries(self._step_opens)
-        self.cruise = FastPath(clock, self.stepper, course, on_error)
-        self._fetches = self._regular = 0  # in this step; and steps in a row that fit a pattern for cruising
-        self.armed = False
-        self.thread = get_ident()
-        self.tracker: UnusedBatchTracker | None = None
-        self._tracked = False
+        """`inspect` is given a module about to run, or the tensors of a backward pass, every few seconds."""
+        self.tracker = tracker
+        self.loaders = loaders
+        self._bursts = bursts
+        self._counter = counter
+        self._lines = lines
+        self._inspect = inspect
+        self._now = tracker.clock.now
+        self.boundaries = StepBoundaries(self._step_opens)
+        self.fast_path = FastPath(tracker, self.boundaries, counter, bursts, lines, on_error)
+        self.unused_check = UnusedBatchCheck(tracker)
+
+        self.armed = False  # the probes call this object only while it is
+        self.thread = get_ident()  # the training thread
+        self._inside = False  # that thread is within a fetch, a module or a backward pass
+        self._fetches = 0  # in the step under way
+        self._regular_steps = 0
         self._is_model: dict[type, bool] = {}
-        self._inside = False  # the training thread is within a fetch, a module or a backward pass
-        self._direct = False
-        self._optimizers = self._optimizer_calls = 0
-        self._closure = False  # the optimizer runs the forward and backward passes itself
-        self._before_zero_grad = states.OTHER
-
-    def _step_opens(self, ended: Step | None, at: float | None) -> None:
-        if self.tracker and ended:
-            self.tracker.after_step(ended.backwards > 0)
-        fits = ended is not None and (self._fetches == 1 if ended.feeds else ended.backwards == 1 and not self._fetches)
-        self._fetches, self._regular = 0, self._regular + 1 if fits else 0
-        if at is None:
-            self.clock.enter(self.clock.state)
-        self.stepper.step = None
-        self._course.step_ended(ended, at or self.clock.since)
-
-    def _may_cruise(self, training: bool) -> None:
-        step = self.stepper.step
-        if self._regular < 2 or not step or not step.opener[0] or self.stepper.fresh or self.tracker:
-            return
-        feed = step.feeds[0] if len(step.feeds) == 1 else None
-        if isinstance(feed, Pass) and feed.alive:
-            self.cruise.engage(feed, training)
-        elif training and not step.feeds and not self._closure:
-            self.cruise.engage(None, training)
-
-    def _go_in(self, state: str) -> str:
-        self._inside, gate.open = True, False
-        return self.clock.enter(state)
-
-    def _go_out(self, state: str) -> None:
-        self._inside, gate.open = False, self.armed
-        self.clock.enter(state)
-
-    def _takes_over(self) -> bool:
-        active = self.stepper.step and perf_counter() - self.clock.since < HANDOVER_S
-        if self._inside or self.clock.state == states.BACKWARD or (active and self.thread in sys._current_frames()):
-            return False
-        self.cruise.land()
-        self.thread = get_ident()
-        self._course.lines.follow(self.thread, "the loop does not run on the main thread")
-        return True
-
-    # Loading. A loader that another thread reads ahead still supplies the batches, but holds nothing up.
-
-    def _begin_loading(self) -> tuple[bool, float]:
-        own = get_ident() == self.thread
-        if own:
-            self.cruise.land()
-            if self.stepper.complete():
-                self._course.may_halt(self.stepper.step is not None)
-            self._go_in(states.DATA)
-            self.stepper.fetching(self.clock.since)
-        return own, perf_counter()
-
-    def before_pass(self, worker_module: str, args: Args, _: Kwargs) -> tuple[bool, float] | None:
-        if (self._inside or self.clock.state == states.DATA) and get_ident() == self.thread:
-            return None
-        token = self._begin_loading()
-        self.loaders.before_pass(args[0], worker_module)
-        return token
-
-    def after_pass(self, token: tuple[bool, float], iterator: Any) -> None:
-        self.loaders.after_pass_began(iterator, perf_counter() - token[1])
-        if token[0]:
-            self._go_out(states.OTHER)
-
-    def before_fetch(self, args: Args, _: Kwargs) -> tuple[bool, float, Any, Pass] | None:
-        if (self._inside or self.clock.state == states.DATA) and get_ident() == self.thread:
-            return None
-        return *self._begin_loading(), args[0], self.loaders.before_fetch(args[0], self.clock.marks is not None)
-
-    def after_fetch(self, token: tuple[bool, float, Any, Pass], batch: Any) -> None:
-        own, began, iterator, current = token
-        self.loaders.after_fetch(iterator, current, batch, batch is ENDED, perf_counter() - began)
-        self.stepper.fetched(current)
-        if own:
-            self._fetches += batch is not ENDED
-            if self.tracker or not self._tracked:
-                self._track(current, batch)
-            self._go_out(states.OTHER)
-
-    def cruise_fetch_failed(self, iterator: Any, current: Pass, began: float) -> None:
-        self.cruise.land()
-        self.stepper.fetching(began)
-        self.clock.state, self.clock.since = states.DATA, began
-        self.after_fetch((True, began, iterator, current), ENDED)
-
-    def _track(self, current: Pass, batch: Any) -> None:
-        """Once training has settled, follow a few batches, unless the loop fetches ahead or from several loaders."""
-        step, log = self.stepper.step, current.totals
-        plain = batch is not ENDED and len(current.pending) == 1 and step is not None and step.feeds == [current]
-        if not self.tracker and plain and step and step.backwards and log and log.batches > 2:
-            self.tracker, self._tracked = UnusedBatchTracker(lambda: self.clock.state == states.DATA), True
-        if tracker := self.tracker:
-            if plain:
-                tracker.follow(batch)
-            else:
-                tracker.finish()
-            if tracker.gone and log:
-                log.unused, self.tracker = tracker.unused, None
-
-    def before_swap(self, *_: Any) -> None:
-        if self.tracker:
-            self.tracker.finish()
-
-    def before_stop(self, args: Args, _: Kwargs) -> tuple[str, float] | None:
-        if self._inside or self.clock.state == states.DATA or get_ident() != self.thread:
-            return None
-        if not has_running_workers(args[0]):
-            return None
-        self.cruise.land()
-        return self.clock.enter(states.DATA), perf_counter()
-
-    def after_stop(self, token: tuple[str, float], _: Any) -> None:
-        self.loaders.after_shutdown(perf_counter() - token[1])
-        self.clock.enter(token[0])
-
-    # Computing
-
-    def before_forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool:
-        if (is_model := self._is_model.get(kind := type(module))) is None:
-            is_model = self._is_model[kind] = not kind.__module__.startswith(_NOT_MODELS)
-        if not is_model or _tracing() or (get_ident() != self.thread and not self._takes_over()):
-            return False
-        caller = sys._getframe(3)
-        while caller.f_code.co_name in ("__call__", "_wrapped_call_impl") and caller.f_back:
-            caller = caller.f_back
-        code = caller.f_code
-        self._direct = code.co_name == "forward"
-        self._closure = self._optimizers > 0
-        if self.tracker:
-            self.tracker.before_forward(module, (args, kwargs))
-        site = id(module), id(code), caller.f_lasti
-        self.stepper.forward(site, code, torch.is_grad_enabled(), module.training, args or kwargs)
-        if self._course.curious:
-            self._inspect(module, caller)
-        self._go_in(states.FORWARD)
-        return True
-
-    def after_forward(self) -> None:
-        marks = self.clock.marks
-        if self._direct and (marks is None or len(marks) > MAX_CHILD_MARKS) and self.stepper.settled():
-            self._inside = False  # the gate stays shut, so the model's other children cost nothing
-            self.clock.enter(states.INFERRED)
-        else:
-            self._go_out(states.AFTER_FORWARD)
-            self.stepper.computed(self.clock.since)
-            if self._course.bursts.light and not self._direct and self.stepper.step and not self.stepper.step.grad:
-                self._may_cruise(training=False)
-
-    def before_backward(self, args: Args, kwargs: Kwargs) -> bool | None:
-        if get_ident() != self.thread and not self._takes_over():
-            return None
-        if self.clock.state == states.BACKWARD:
-            return None
-        self.cruise.land()
-        if self._inside:
-            if self.clock.state == states.FORWARD and kwargs.get("accumulate_grad"):  # a module that trains itself
-                self.stepper.backward()
-            return None
-        step = self.stepper.step
-        if not (step and step.grad and (step.unspent or not self.stepper.fresh) and step.opener[0]):
-            # No module was seen: the model is plain tensors, or sits inside a compiled function.
-            caller = user_code.user_frame(sys._getframe()) or sys._getframe()
-            self.stepper.forward((0, id(caller.f_code), caller.f_lasti), caller.f_code, True, True, None)
-        if self.tracker:
-            self.tracker.before_backward(args[0])
-        if self._course.curious:
-            self._inspect(args[0], sys._getframe())
-        self._closure = self._optimizers > 0
-        self.stepper.backward()
-        self._go_in(states.BACKWARD)
-        return True
-
-    def after_backward(self, *_: Any) -> None:
-        self._go_out(states.OPTIMIZER if self._optimizers else states.AFTER_BACKWARD)
-        self.stepper.computed(self.clock.since)
-        if self._course.bursts.light:  # the optimizer is not watched, so it is taken to follow
-            self.stepper.updated(self.clock.since)
-            self._may_cruise(training=True)
-
-    def optimizer_begins(self, step: bool) -> None:
-        if self._inside or get_ident() != self.thread:
-            return
-        if not step:
-            if (previous := self.clock.enter(states.ZERO_GRAD)) != states.ZERO_GRAD:
-                self._before_zero_grad = previous
-            return
-        if not self._optimizers:
-            self._optimizer_calls += 1
-            self.stepper.optimizer_call = self._optimizer_calls
-        self._optimizers += 1
-        if not self._closure:
-            self.clock.enter(states.OPTIMIZER)
-
-    def optimizer_ends(self, step: bool) -> None:
-        if self._inside or get_ident() != self.thread:
-            return
-        if not step:
-            self.clock.enter(self._before_zero_grad)
-            return
-        self._optimizers = max(0, self._optimizers - 1)
-        if not self._optimizers:
-            self.stepper.optimizer_call = 0
-        if not self._optimizers and not self.cruise.on:
-            self._go_out(states.OTHER)
-            self.stepper.updated(self.clock.since)
+        self._direct_forward = False  # the model's forward() was called directly, so its children are outermost
+        self._optimizer_depth = 0  # one optimizer may wrap another
+        self._optimizer_calls = 0
+        self._in_closure = False  # the optimizer runs the forward and backward passes itself
+        self._state_before_zero_grad = states.OTHER
 
     @property
     def needs_detail(self) -> bool:
         """Without a loader, only the optimizer's probe tells a closure's many passes from many steps."""
-        return self._closure and not self.loaders.any_seen()
+        return self._in_closure and not self.loaders.any_seen()
 
-    # Copies and synchronizing calls
+    # Loading. A loader that another thread reads ahead still supplies the batches, but holds nothing up.
 
-    def _begin_call(self, state: str, describe: Callable[[], Invocation]) -> str | None:
-        clock = self.clock
-        if get_ident() != self.thread or self.cruise.on or clock.state in (states.SYNC, states.TRANSFER):
+    def before_pass(self, worker_module: str, args: Args, _: Kwargs) -> _Loading | None:
+        if self._is_nested_call():
             return None
-        return clock.enter(state, None if clock.marks is None else describe())
+        loading = self._begin_loading()
+        self.loaders.before_pass(args[0], worker_module)
+        return loading
 
-    def before_sync(self, name: str, *_: Any) -> str | None:
-        return self._begin_call(states.SYNC, lambda: Invocation(user_code.user_line(sys._getframe()), name))
+    def after_pass(self, loading: _Loading, iterator: Any) -> None:
+        self.loaders.after_pass_began(iterator, self._now() - loading.began)
+        if loading.on_training_thread:
+            self._leave_call(states.OTHER)
 
-    def before_copy(self, name: str, args: Args, kwargs: Kwargs) -> str | None:
-        tensor, target = args[0], args[1] if len(args) > 1 else kwargs.get("device")
-        if name == "copy_":
-            tensor, target = target, tensor
-        if type(tensor) is not torch.Tensor or (target is None and name != "cuda"):
+    def before_fetch(self, args: Args, _: Kwargs) -> _Fetch | None:
+        if self._is_nested_call():
             return None
-        kind = "cuda" if name == "cuda" else _device_type(target)
-        if tensor.is_cuda:
-            return self.before_sync(name) if kind == "cpu" else None
-        if kind != "cuda":
+        iterator = args[0]
+        loading = self._begin_loading()
+        batches = self.loaders.before_fetch(iterator, self.tracker.marks is not None)
+        return _Fetch(loading, iterator, batches)
+
+    def after_fetch(self, fetch: _Fetch, batch: Any) -> None:
+        loading, iterator, batches = fetch
+        ended = batch is RAISED
+        self.loaders.after_fetch(iterator, batches, batch, ended, self._now() - loading.began)
+        self.boundaries.fetched(batches)
+        if not loading.on_training_thread:
+            return
+        if not ended:
+            self._fetches += 1
+        if not self.unused_check.done:
+            self.unused_check.after_fetch(batches, batch, ended, self.boundaries.step)
+        self._leave_call(states.OTHER)
+
+    def after_failed_fast_fetch(self, iterator: Any, batches: Pass, began: float) -> None:
+        """A fetch on the fast path has raised. It is treated as if it had begun on the full path."""
+        self.fast_path.exit()
+        self.boundaries.fetching(began)
+        self.tracker.state = states.DATA
+        self.tracker.since = began
+        loading = _Loading(began, on_training_thread=True)
+        self.after_fetch(_Fetch(loading, iterator, batches), RAISED)
+
+    def before_shutdown(self, args: Args, _: Kwargs) -> _Shutdown | None:
+        """An iterator that was dropped halfway stops its workers."""
+        if get_ident() != self.thread or self._is_nested_call():
+            return None
+        if getattr(args[0], "_shutdown", True):
+            return None
+        self.fast_path.exit()
+        previous_state = self.tracker.enter(states.DATA)
+        return _Shutdown(self._now(), previous_state)
+
+    def after_shutdown(self, shutdown: _Shutdown, _: Any) -> None:
+        self.loaders.after_shutdown(self._now() - shutdown.began)
+        self.tracker.enter(shutdown.previous_state)
+
+    def _is_nested_call(self) -> bool:
+        return (self._inside or self.tracker.state == states.DATA) and get_ident() == self.thread
+
+    def _begin_loading(self) -> _Loading:
+        on_training_thread = get_ident() == self.thread
+        if on_training_thread:
+            self.fast_path.exit()
+            if self.boundaries.is_complete():
+                self._counter.halt_if_due(uncounted_steps=1 if self.boundaries.step else 0)
+            self._enter_call(states.DATA)
+            self.boundaries.fetching(self.tracker.since)
+        return _Loading(self._now(), on_training_thread)
+
+    # The forward and backward passes
+
+    def before_forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        """The gate's `begin`."""
+        kind = type(module)
+        if kind not in self._is_model:
+            self._is_model[kind] = not kind.__module__.startswith(_NOT_MODELS)
+        if not self._is_model[kind] or _is_jit_tracing():
+            return False
+        if get_ident() != self.thread and not self._take_over():
+            return False
+
+        caller = sys._getframe(3)  # above the guard and the module's call
+        while caller.f_code.co_name in CALL_WRAPPERS and caller.f_back:
+            caller = caller.f_back
+        code = caller.f_code
+        self._direct_forward = code.co_name == "forward"
+        self._in_closure = self._optimizer_depth > 0
+        if self.unused_check.follower:
+            self.unused_check.follower.before_forward(module, (args, kwargs))
+        site = Site(id(module), id(code), caller.f_lasti)
+        self.boundaries.forward(site, code, torch.is_grad_enabled(), module.training, args or kwargs)
+        if self._counter.inspection_due:
+            self._inspect(module, caller)
+        self._enter_call(states.FORWARD)
+        return True
+
+    def after_forward(self) -> None:
+        """The gate's `end`."""
+        if self._direct_forward and self._may_skip_children():
+            self._inside = False  # the gate stays closed, so the model's other children cost nothing
+            self.tracker.enter(states.INFERRED)
+            return
+        self._leave_call(states.AFTER_FORWARD)
+        self.boundaries.computed(self.tracker.since)
+        if self._bursts.detail_off and not self._direct_forward:
+            step = self.boundaries.step
+            if step and not step.built_graph:
+                self._try_fast_path(training=False)
+
+    def before_backward(self, args: Args, kwargs: Kwargs) -> bool | None:
+        if get_ident() != self.thread and not self._take_over():
+            return None
+        if self.tracker.state == states.BACKWARD:
+            return None
+        self.fast_path.exit()
+        if self._inside:
+            if self.tracker.state == states.FORWARD and kwargs.get("accumulate_grad"):  # a module that trains itself
+                self.boundaries.backward()
             return None
 
-        def describe() -> Invocation:
-            size = tensor.numel() * tensor.element_size()
-            pageable = size > 1 << 16 and tensor.layout == torch.strided and not tensor.is_pinned()
-            return Invocation(user_code.user_line(sys._getframe()), name, size, pageable)
+        if not self._forward_was_seen():  # the model is plain tensors, or sits inside a compiled function
+            caller = user_code.user_frame(sys._getframe()) or sys._getframe()
+            site = Site(NO_MODULE, id(caller.f_code), caller.f_lasti)
+            self.boundaries.forward(site, caller.f_code, grad=True, train_mode=True, inputs=None)
+        losses = args[0]
+        if self.unused_check.follower:
+            self.unused_check.follower.before_backward(losses)
+        if self._counter.inspection_due:
+            self._inspect(losses, sys._getframe())
+        self._in_closure = self._optimizer_depth > 0
+        self.boundaries.backward()
+        self._enter_call(states.BACKWARD)
+        return True
 
-        return self._begin_call(states.TRANSFER, describe)
+    def after_backward(self, *_: Any) -> None:
+        self._leave_call(states.OPTIMIZER if self._optimizer_depth else states.AFTER_BACKWARD)
+        self.boundaries.computed(self.tracker.since)
+        if self._bursts.detail_off:  # the optimizer is not observed, so its step is taken to follow
+            self.boundaries.updated(self.tracker.since)
+            self._try_fast_path(training=True)
 
-    def after_call(self, previous: str, _: Any) -> None:
-        self.clock.enter(previous)
+    def _may_skip_children(self) -> bool:
+        marks = self.tracker.marks
+        marks_wanted = marks is not None and len(marks) <= MAX_CHILD_MARKS
+        return not marks_wanted and self.boundaries.forward_cannot_open()
 
+    def _forward_was_seen(self) -> bool:
+        """Whether a module built the graph that a backward pass is about to use."""
+        step = self.boundaries.step
+        if not step or not step.built_graph or step.opener.module_id == NO_MODULE:
+            return False
+        return step.awaits_backward or not self.boundaries.fetched_from
 
-def _device_type(target: Any) -> str | None:
-    if isinstance(target, str):
-        return target.partition(":")[0]
-    if isinstance(target, torch.Tensor):
-        target = target.device
-    return target.type if isinstance(target, torch.device) else "cuda" if isinstance(target, int) else None
+    # The optimizer
+
+    def before_optimizer_step(self) -> None:
+        if self._inside or get_ident() != self.thread:
+            return
+        if not self._optimizer_depth:
+            self._optimizer_calls += 1
+            self.boundaries.optimizer_call = self._optimizer_calls
+        self._optimizer_depth += 1
+        if not self._in_closure:
+            self.tracker.enter(states.OPTIMIZER)
+
+    def after_optimizer_step(self) -> None:
+        if self._inside or get_ident() != self.thread:
+            return
+        self._optimizer_depth = max(0, self._optimizer_depth - 1)
+        if self._optimizer_depth:
+            return
+        self.boundaries.optimizer_call = 0
+        if not self.fast_path.active:
+            self._leave_call(states.OTHER)
+            self.boundaries.updated(self.tracker.since)
+
+    def before_zero_grad(self) -> None:
+        if self._inside or get_ident() != self.thread:
+            return
+        previous = self.tracker.enter(states.ZERO_GRAD)
+        if previous != states.ZERO_GRAD:
+            self._state_before_zero_grad = previous
+
+    def after_zero_grad(self) -> None:
+        if not self._inside and get_ident() == self.thread:
+            self.tracker.enter(self._state_before_zero_grad)
+
+    # Steps and threads
+
+    def _enter_call(self, state: str) -> None:
+        self._inside = True
+        gate.open = False
+        self.tracker.enter(state)
+
+    def _leave_call(self, state: str) -> None:
+        self._inside = False
+        gate.open = self.armed
+        self.tracker.enter(state)
+
+    def _step_opens(self, ended: Step | None, at: float | None) -> None:
+        if ended and self.unused_check.follower:
+            self.unused_check.follower.after_step(ended.training)
+        if ended and self._is_regular(ended):
+            self._regular_steps += 1
+        else:
+            self._regular_steps = 0
+        self._fetches = 0
+        if at is None:
+            self.tracker.enter(self.tracker.state)  # leaves a mark on the boundary
+            at = self.tracker.since
+        self._counter.step_ended(ended, at)
+
+    def _is_regular(self, step: Step) -> bool:
+        """Whether the step that has just ended fits one of the fast path's patterns."""
+        if step.queues:
+            return self._fetches == 1
+        return step.backwards == 1 and not self._fetches
+
+    def _try_fast_path(self, training: bool) -> None:
+        step = self.boundaries.step
+        if not step or step.opener.module_id == NO_MODULE or self._regular_steps < REGULAR_STEPS:
+            return
+        if self.boundaries.fetched_from or self.unused_check.follower:
+            return
+        if len(step.queues) == 1:
+            (batches,) = step.queues
+            if isinstance(batches, Pass) and batches.alive:
+                self.fast_path.enter(batches, training)
+        elif not step.queues and training and not self._in_closure:
+            self.fast_path.enter(None, training)
+
+    def _take_over(self) -> bool:
+        """Make the calling thread the training thread, if the present one has fallen silent or ended."""
+        if self._inside or self.tracker.state == states.BACKWARD:
+            return False
+        recently_active = self.boundaries.step is not None and self._now() - self.tracker.since < HANDOVER_S
+        if recently_active and self.thread in sys._current_frames():
+            return False
+        self.fast_path.exit()
+        self.thread = get_ident()
+        self._lines.follow(self.thread, "the loop does not run on the main thread")
+        return True

@@ -1,10 +1,11 @@
 """The fast path between bursts, for a loop that repeats one simple pattern.
 
 Python that runs between PyTorch's operations finds the CPU's caches cold, so following a step in full costs about
-100 µs. Here each step only notes its time and size, and checks that it is like the last. The first thing out of
-pattern hands the notes over and goes the full way, so the counts are the same either way.
+100 µs. Here each step only notes its time and size, and checks that it is like the last. Anything out of pattern
+exits to the full path, which is handed the notes, so the counts are the same either way.
 
-A call through `dynamo.shielded` would cost as much as the notes do, so each piece here has a `try` of its own.
+A call through `guard.guarded` would cost as much as the notes do. So each function that the user's loop calls
+has a `try` of its own, and is `skipped` to keep `torch.compile` from tracing it.
 """
 
 from __future__ import annotations
@@ -12,191 +13,297 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from time import perf_counter
 from typing import Any
 
 import torch
 
 from nbgpudiag.measure.data.batches import sample_count
 from nbgpudiag.measure.data.loaders import Pass
+from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, StepBoundaries
 from nbgpudiag.measure.steps.counter import StepCounter
-from nbgpudiag.measure.steps.module_call import gate
+from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
+from nbgpudiag.measure.timing.bursts import Bursts
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, CRUISING, DATA, OTHER, Pause, PhaseTracker
+from nbgpudiag.record.model import Stage
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.halt import Halt, unwind
+
+MIN_STEPS = 2  # entering and exiting cost more than a single step saves
+UNKNOWN_SIZE = -1
 
 _grad_enabled = torch.is_grad_enabled
 
 
-def _raise(error: Exception) -> None:
-    raise error
-
-
 class FastPath:
-    """The patterns: one fetch a step, training or evaluating; or no loader, and one backward pass a step."""
+    """Counts steps of two patterns: one fetch a step, or no loader and one backward pass a step."""
 
     def __init__(
-        self, clock: PhaseTracker, stepper: StepBoundaries, course: StepCounter, on_error: Callable[[Exception], None]
+        self,
+        tracker: PhaseTracker,
+        boundaries: StepBoundaries,
+        counter: StepCounter,
+        bursts: Bursts,
+        lines: LineProfiler,
+        on_error: Callable[[Exception], None],
     ) -> None:
-        self._clock, self._stepper, self._course = clock, stepper, course
-        self.on, self.steps = False, 0
+        self._tracker = tracker
+        self._boundaries = boundaries
+        self._counter = counter
+        self._bursts = bursts
+        self._sampler = lines.sampler
+        self._now = tracker.clock.now
         self._fail = guarded(_raise, on_error)
-        self._land = guarded(self.land, on_error)
-        self._size = guarded(sample_count, on_error)
-        self._file_samples = guarded(course.lines.file_under, on_error)
-        self._sampler = course.lines.sampler
-        self._key: int | None = None
+        self._guarded_exit = guarded(self.exit, on_error)
+        self._sample_count = guarded(sample_count, on_error)
+        self._file_stack_samples = guarded(lines.file_under, on_error)
+        self.active = False
+        self.steps = 0  # counted here in the whole run
+        self._iterator_id: int | None = None
 
-    def engage(self, feed: Pass | None, training: bool) -> None:
-        """Called when the open step has computed all that the pattern asks for."""
-        self._limit, self._deadline = self._course.leeway(training)
-        if self._limit < 2 or not (step := self._stepper.step):
+    def enter(self, batches: Pass | None, training: bool) -> None:
+        """Take over from the full path, when the step under way has computed all that its pattern asks for."""
+        self._stage: Stage = "training" if training else "evaluation"
+        self._max_steps, self._deadline = self._counter.until_next_check(self._stage)
+        step = self._boundaries.step
+        if self._max_steps < MIN_STEPS or not step:
             return
-        self._feed, self._key, self._training, self._site = feed, feed.key if feed else None, training, step.opener
-        self._thread, self._backwards, self._calls = get_ident(), step.backwards, 0
-        self._fetched_at: float | None = None
-        self._samples, self._ends, self._waits = [step.samples], list[float](), list[float]()
-        self._fetched_samples = 0
-        self._full = gate.begin, gate.end
-        gate.begin, gate.end, self._clock.state, self.on = self._begin, self._end, CRUISING, True
 
-    def fetching(self, original: Any, full: Any, failed: Callable[[Any, Pass, float], None]) -> Callable[[Any], Any]:
-        clock, course = self._clock, self._course
+        # The pattern
+        self._batches = batches
+        self._iterator_id = batches.key if batches else None
+        self._training = training
+        self._opener = step.opener
+        self._module_id = step.opener.module_id
+        self._thread = get_ident()
+
+        # The step under way
+        self._backwards = step.backwards
+        self._further_calls = 0
+        self._fetched_at: float | None = None  # when the fetch of the next step's batch began
+
+        # The notes
+        self._ends: list[float] = []
+        self._samples = [step.samples]  # one more than `_ends`: the last is the step under way
+        self._fetch_s: list[float] = []
+        self._fetched_samples = 0
+
+        self._full_begin = gate.begin
+        self._full_end = gate.end
+        self.active = True
+        gate.begin = self._begin_forward
+        gate.end = self._end_forward
+        self._tracker.state = CRUISING
+
+    def exit(self) -> None:
+        """Return to the full path: count the steps that have ended here, and hand over the one under way."""
+        if not self.active:
+            return
+        self.active = False
+        self._iterator_id = None
+        self.steps += len(self._ends)
+        gate.begin = self._full_begin
+        gate.end = self._full_end
+        gate.open = True
+        self._tracker.state = OTHER
+
+        *ended_samples, open_samples = self._samples
+        self._counter.steps_ended(self._stage, ended_samples, self._ends, self._pauses())
+        self._boundaries.advance(
+            training=self._training,
+            samples=open_samples,
+            backwards=self._backwards,
+            further_calls=self._further_calls,
+            computed_at=self._tracker.since,
+        )
+        batches = self._batches
+        if batches and batches.log:
+            batches.log.add_batches(self._fetch_s, self._fetched_samples)
+            if self._fetched_at:
+                self._boundaries.fetching(self._fetched_at)
+                self._boundaries.fetched(batches)
+
+    def wrap_fetch(
+        self, original: Any, full_path: Any, on_failed_fetch: Callable[[Any, Pass, float], None]
+    ) -> Callable[[Any], Any]:
+        """A `__next__` for DataLoader iterators. `on_failed_fetch` hears of one that raised, as at an epoch's end."""
+        tracker = self._tracker
+        counter = self._counter
 
         @skipped
         def __next__(iterator: Any) -> Any:
             __tracebackhide__ = True
-            if id(iterator) != self._key or not (feed := self._feed):
-                return full(iterator)
+            if id(iterator) != self._iterator_id or not self._batches:
+                return full_path(iterator)
+            batches = self._batches
             try:
-                now = perf_counter()
-                due = self._fetched_at or now > self._deadline or len(self._ends) >= self._limit or course.stop_reason
+                began = self._now()
+                check_due = began > self._deadline or len(self._ends) >= self._max_steps or counter.stop_reason
             except Exception as error:
                 self._fail(error)
-                due = True
-            if due:
-                return full(iterator)
-            clock.state, gate.open = DATA, False
+                check_due = True
+            if check_due or self._fetched_at:  # a second fetch in one step is out of pattern
+                return full_path(iterator)
+
+            tracker.state = DATA
+            gate.open = False
             try:
                 batch = original(iterator)
             except BaseException:
-                failed(iterator, feed, now)
+                on_failed_fetch(iterator, batches, began)
                 raise
             try:
-                size = feed.sizes.popleft() if feed.sizes else -1
-                if size < 0 or not feed.exact:
-                    plain = type(batch) is torch.Tensor and not feed.batch_size and not batch.is_nested and batch.dim()
-                    size = (batch.shape[0] if plain else self._size(batch, feed.batch_size)) or -1
-                feed.pending.append(size)
-                self._fetched_samples += size if size > 0 else 0
-                clock.since = done = perf_counter()
-                self._waits.append(done - now)
-                self._fetched_at, clock.state, gate.open = now, CRUISING, True
+                self._note_batch(batches, batch, began)
             except Exception as error:
                 self._fail(error)
             return batch
 
         return __next__
 
-    @skipped
-    def _begin(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
-        try:
-            training, feed = self._training, self._feed
-            if get_ident() != self._thread:
-                return self._full[0](module, args, kwargs)
-            usual = _grad_enabled() == training
-            if feed and not self._fetched_at and usual and feed.alive and self._calls < MAX_UPDATES:
-                self._calls += training  # a further call in the same step
-                gate.open = False
-                return not training
-            if usual and id(module) == self._site[0] and (self._backwards > 0) == training:
-                if feed and self._fetched_at:
-                    return self._open(self._fetched_at, feed.pending.popleft())
-                if not feed and args and type(args[0]) is torch.Tensor and args[0].dim() and not args[0].is_nested:
-                    now, caller = perf_counter(), sys._getframe(2)
-                    while caller.f_code.co_name == "__call__" and caller.f_back:
-                        caller = caller.f_back
-                    due = now > self._deadline or len(self._ends) >= self._limit or self._course.stop_reason
-                    if not due and self._site == (id(module), id(caller.f_code), caller.f_lasti):
-                        return self._open(now, args[0].shape[0])
-        except Exception as error:
-            self._fail(error)
-            return False
-        self._land()
-        return gate.begin(module, args, kwargs)
-
-    @skipped
-    def _open(self, at: float, samples: int) -> bool:
-        self._ends.append(at)
-        self._samples.append(samples)
-        self._fetched_at, self._backwards, self._calls, gate.open = None, 0, 0, False
-        if self._sampler.tally:
-            self._file_samples("training" if self._training else "evaluation")
-        if self._course.on_step:
-            try:
-                self._course.on_step(self._training, self._samples[-2])
-            except Halt as halt:
-                unwind(halt)
-        return not self._training  # in training the gate stays shut until the backward pass
-
-    @skipped
-    def _end(self) -> None:
-        try:
-            gate.open = True
-            self._clock.since = perf_counter()
-        except Exception as error:
-            self._fail(error)
-
-    def backward(self, original: Any, full: Any) -> Callable[..., Any]:
-        clock = self._clock
+    def wrap_backward(self, original: Any, full_path: Any) -> Callable[..., Any]:
+        """A replacement for the function through which every backward pass goes."""
+        tracker = self._tracker
 
         @skipped
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            if not self.on or not self._training or clock.state != CRUISING or gate.open or get_ident() != self._thread:
-                return full(*args, **kwargs)
-            clock.state = BACKWARD
+            follows_forward = self.active and self._training and tracker.state == CRUISING and not gate.open
+            if not follows_forward or get_ident() != self._thread:
+                return full_path(*args, **kwargs)
+            tracker.state = BACKWARD
             try:
                 return original(*args, **kwargs)
             finally:
                 try:
                     self._backwards += 1
-                    clock.state, clock.since, gate.open = CRUISING, perf_counter(), True
+                    tracker.since = self._now()
+                    tracker.state = CRUISING
+                    gate.open = True
                 except Exception as error:
                     self._fail(error)
 
         return run_backward
 
-    def land(self) -> None:
-        """Book the steps that have ended, and leave the open one as the full way would have."""
-        if not self.on:
-            return
-        self.on, self._key, self.steps = False, None, self.steps + len(self._ends)
-        (gate.begin, gate.end), gate.open = self._full, True
-        clock, stepper, feed = self._clock, self._stepper, self._feed
-        clock.state = OTHER
-        self._course.steps_ended(self._training, self._samples[:-1], self._ends, self._pauses())
-        if step := stepper.step:
-            step.samples, step.backwards, step.sites = self._samples[-1], self._backwards, dict.fromkeys(step.sites, 0)
-            step.updated, step.unspent = self._backwards > 0, self._training and not self._backwards
-            step.updates = self._calls + step.updated
-        stepper.computed(clock.since if self._backwards or not self._training else None)
-        if feed and feed.totals:
-            feed.totals.add_batches(self._waits, self._fetched_samples)
-            if self._fetched_at:
-                stepper.fetching(self._fetched_at)
-                stepper.fetched(feed)
+    @skipped
+    def _note_batch(self, batches: Pass, batch: Any, fetch_began: float) -> None:
+        size = batches.sizes.popleft() if batches.sizes else UNKNOWN_SIZE
+        if size < 0 or not batches.exact:
+            if not batches.batch_size and _is_plain_batch(batch):
+                size = batch.shape[0] or UNKNOWN_SIZE
+            else:
+                size = self._sample_count(batch, batches.batch_size) or UNKNOWN_SIZE
+        batches.pending.append(size)
+        if size > 0:
+            self._fetched_samples += size
+        now = self._now()
+        self._fetch_s.append(now - fetch_began)
+        self._fetched_at = fetch_began
+        self._tracker.since = now
+        self._tracker.state = CRUISING
+        gate.open = True
+
+    @skipped
+    def _begin_forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool | None:
+        """The gate's `begin`. In training the gate stays closed until the backward pass, so `end` is not asked for."""
+        try:
+            if get_ident() != self._thread:
+                return self._full_begin(module, args, kwargs)
+            if _grad_enabled() == self._training and self._note_forward(module, args):
+                gate.open = False
+                return not self._training
+        except Exception as error:
+            self._fail(error)
+            return False
+        self._guarded_exit()
+        return gate.begin(module, args, kwargs)
+
+    @skipped
+    def _note_forward(self, module: torch.nn.Module, args: Args) -> bool:
+        """Note a call of the outermost module if it fits the pattern, and return whether it does."""
+        batches = self._batches
+        if batches and not self._fetched_at:  # a further call on the same batch
+            if not batches.alive or self._further_calls >= MAX_UPDATES:
+                return False
+            if self._training:
+                self._further_calls += 1
+            return True
+
+        step_is_complete = (self._backwards > 0) == self._training
+        if id(module) != self._module_id or not step_is_complete:
+            return False
+        if batches and self._fetched_at:
+            self._open_step(self._fetched_at, batches.pending.popleft())
+            return True
+
+        if not args or not _is_plain_batch(args[0]):
+            return False
+        now = self._now()
+        if now > self._deadline or len(self._ends) >= self._max_steps or self._counter.stop_reason:
+            return False
+        caller = sys._getframe(3)  # above `_begin_forward` and the module's call
+        while caller.f_code.co_name in CALL_WRAPPERS and caller.f_back:
+            caller = caller.f_back
+        if self._opener != (id(module), id(caller.f_code), caller.f_lasti):
+            return False
+        self._open_step(now, args[0].shape[0])
+        return True
+
+    @skipped
+    def _open_step(self, at: float, samples: int) -> None:
+        self._ends.append(at)
+        self._samples.append(samples)
+        self._fetched_at = None
+        self._backwards = 0
+        self._further_calls = 0
+        gate.open = False  # `on_step` may call modules of its own
+        if self._sampler.tally:
+            self._file_stack_samples(self._stage)
+        if self._counter.on_step:
+            ended_samples = self._samples[-2]
+            try:
+                self._counter.on_step(self._training, ended_samples)
+            except Halt as halt:
+                unwind(halt)
+
+    @skipped
+    def _end_forward(self) -> None:
+        try:
+            gate.open = True
+            self._tracker.since = self._now()
+        except Exception as error:
+            self._fail(error)
 
     def _pauses(self) -> list[list[Pause]]:
-        """For each step that has ended. Only a long fetch can be told from the rest of a long step."""
-        ends, limit = self._ends, self._clock.pause_s
-        waits = [0.0, *self._waits] if self._feed else [0.0] * len(ends)
-        lengths = [end - start for start, end in zip([self._course.bursts.step_start, *ends], ends)]
-        if not lengths or max(lengths) <= limit:
+        """The pauses of each ended step, or no list at all if none had any.
+
+        Only a long fetch can be told from the rest of a long step here.
+        """
+        pause_s = self._tracker.pause_s
+        starts = [self._bursts.step_start, *self._ends]
+        lengths = [end - start for start, end in zip(starts, self._ends)]
+        if not lengths or max(lengths) <= pause_s:
             return []
-        usual = sorted(lengths)[len(lengths) // 2]
-        return [
-            [Pause(end, state, s) for state, s in ((DATA, wait), (OTHER, length - wait - usual)) if s > limit]
-            for end, length, wait in zip(ends, lengths, waits)
-        ]
+        usual_s = sorted(lengths)[len(lengths) // 2]
+        # The first step's fetch came before the fast path was entered.
+        fetches_s = [0.0, *self._fetch_s] if self._batches else [0.0] * len(lengths)
+
+        pauses = []
+        for end, step_s, fetch_s in zip(self._ends, lengths, fetches_s):
+            step_pauses = []
+            if fetch_s > pause_s:
+                step_pauses.append(Pause(end, DATA, fetch_s))
+            excess_s = step_s - fetch_s - usual_s
+            if excess_s > pause_s:
+                step_pauses.append(Pause(end, OTHER, excess_s))
+            pauses.append(step_pauses)
+        return pauses
+
+
+@skipped
+def _is_plain_batch(value: Any) -> bool:
+    """Whether this is a tensor whose first dimension is its number of samples."""
+    return type(value) is torch.Tensor and not value.is_nested and value.dim() > 0
+
+
+def _raise(error: Exception) -> None:
+    raise error

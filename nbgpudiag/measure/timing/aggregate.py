@@ -1,157 +1,223 @@
-"""The accounts: every step's row, and spans of steps with their time by phase."""
+"""Adding windows of steps up into the record's tables: a row for each step, spans by phase, and calls by line."""
 
 from __future__ import annotations
 
 from array import array
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing import phase_tracker
-from nbgpudiag.measure.timing.cuda_events import Events
-from nbgpudiag.measure.timing.phase_tracker import Mark, Pause
-from nbgpudiag.measure.timing.segments import Segment, segments
+from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation
+from nbgpudiag.measure.timing.segments import Segment, split_into_segments
 from nbgpudiag.measure.timing.series import BoundedSeries
+from nbgpudiag.measure.timing.window import STEADY_STAGES, StepWindow, Timing
 from nbgpudiag.record.model import PHASES, Call, Span, Stage, Steps
 from nbgpudiag.record.totals import add_up
 from nbgpudiag.runtime import user_code
 
 SPAN_SLOTS = 128  # about as many as a chart can show
+FIRST_SLOT_S = 0.1  # so that a run of a second or two already has a shape
 
 
-class Timing(NamedTuple):
-    marks: list[Mark]
-    events: Events | None
+class _TimedStep(NamedTuple):
+    segments: list[Segment]
     pause_s: float  # a longer segment is a rare pause, and stands for no other step
 
 
+class _CallKey(NamedTuple):
+    line: user_code.Line | None
+    phase: str
+    name: str
+
+
 @dataclass
-class StepWindow:
-    """Steps that were not timed, then a burst that was. It waits here until the GPU has caught up with it."""
-
-    rows: list[tuple[Stage, bool, int, float]] = field(default_factory=list)  # stage, training, samples, host seconds
-    pauses: dict[int, list[Pause]] = field(default_factory=dict)  # of steps that were not timed, by row
-    timings: dict[int, Timing] = field(default_factory=dict)
-    ends_at: float | None = None  # when the GPU finished it, where that is known without an event
-    memory: tuple[int | None, int | None] = (None, None)
-
-    def ready(self) -> bool:
-        for marks, events, _ in reversed(self.timings.values()):
-            if events and (stamp := next((mark.stamp for mark in reversed(marks) if mark.stamp), None)):
-                return events.done(stamp)
-        return True
-
-
-def _merge(first: Span, second: Span) -> Span:
-    return Span(
-        first.stage,
-        first.start_s,
-        first.seconds + second.seconds,
-        first.steps + second.steps,
-        first.samples + second.samples,
-        add_up((first.sampled, second.sampled)),
-        add_up((first.stalls, second.stalls)),
-        add_up((first.busy, second.busy)),
-        second.gpu_bytes or first.gpu_bytes,
-        second.host_bytes or first.host_bytes,
-    )
+class _CallTotals:
+    count: float = 0.0
+    host_s: float = 0.0
+    blocked_s: float = 0.0
+    bytes: float = 0.0
+    pageable_bytes: float = 0.0
 
 
 class Aggregator:
+    """Takes windows in order, once the GPU has finished them. The training thread adds; any thread may read."""
+
     def __init__(self, origin: float) -> None:
-        self.origin = self.until = origin  # `until`: how far the accounts reach, by the GPU's clock
+        self.origin = origin
         self.steps = Steps(phases={phase: array("f") for phase in PHASES})
-        self.spans: BoundedSeries[Span] = BoundedSeries(_merge, SPAN_SLOTS, 0.1)
-        self._calls: dict[tuple[user_code.Line | None, str, str], list[float]] = {}
-        self._gaps: Counter[tuple[str, str]] = Counter()
-        self._latest: dict[Stage, list[tuple[list[Segment], float]]] = {}
+        self._until = origin  # where the last window ended, by the GPU's clock
+        self._spans = BoundedSeries(_merge_spans, SPAN_SLOTS, FIRST_SLOT_S)
+        self._calls: dict[_CallKey, _CallTotals] = {}
+        self._gap_s: dict[tuple[str, str], float] = {}  # by a gap's state, and the phase that it turned out to be
+        self._latest_timed: dict[Stage, list[_TimedStep]] = {}
 
-    def book(self, stretch: StepWindow, mark_cost_s: float) -> None:
-        start = self.until
-        seconds, timed = self._place(stretch)
-        by_stage: dict[Stage, list[int]] = defaultdict(list)
-        for index, (stage, _, _, _) in enumerate(stretch.rows):
-            by_stage[stage].append(index)
-        self._add_rows(stretch, seconds, timed, len(by_stage.get("outside", ())))
-        for stage, rows in by_stage.items():
-            stalls: dict[str, float] = defaultdict(float)
-            for pause in (pause for row, pauses in stretch.pauses.items() if row in rows for pause in pauses):
-                stalls[phase_tracker.USUAL_PHASE.get(pause.state, pause.state)] += pause.seconds
-            own = [(timed[row], timing.pause_s) for row, timing in stretch.timings.items() if row in rows]
-            for part in (part for parts, limit in own for part in parts if part.host_s > limit):
-                stalls[part.phase] += part.seconds
-            if stage in ("training", "evaluation"):
-                own = self._latest[stage] = own or self._latest.get(stage, [])
-            sampled, busy = self._scale_up(stage, own, len(rows), mark_cost_s)
-            counts = (
-                (0, 0) if stage == "outside" else (len(rows), sum(n for row in rows if (n := stretch.rows[row][2]) > 0))
+    def add(self, window: StepWindow, mark_cost_s: float) -> None:
+        """`mark_cost_s` is the time that making one mark adds to a timed step."""
+        window_start_s = self._until - self.origin
+        seconds, timed = self._time_rows(window)
+        rows_by_stage: dict[Stage, list[int]] = defaultdict(list)
+        for row, stage in enumerate(window.stages):
+            rows_by_stage[stage].append(row)
+        self._add_steps(window, seconds, timed, first_row=len(rows_by_stage.get("outside", ())))
+
+        gpu_bytes, host_bytes = window.memory
+        for stage, rows in rows_by_stage.items():
+            timed_steps = [step for row, step in timed.items() if window.stages[row] == stage]
+            sampled, busy = self._scale_up(stage, timed_steps, len(rows), mark_cost_s)
+            step_rows = [] if stage == "outside" else rows
+            span = Span(
+                stage=stage,
+                start_s=window_start_s + sum(seconds[: rows[0]]),
+                seconds=sum(seconds[row] for row in rows),
+                steps=len(step_rows),
+                samples=sum(count for row in step_rows if (count := window.samples[row]) > 0),
+                sampled=sampled,
+                stalls=_stalls(window, stage, timed_steps),
+                busy=busy,
+                gpu_bytes=gpu_bytes,
+                host_bytes=host_bytes,
             )
-            start_s = start - self.origin + sum(seconds[: rows[0]])
-            total_s = sum(seconds[row] for row in rows)
-            span = Span(stage, start_s, total_s, *counts, sampled, dict(stalls), busy, *stretch.memory)
-            self.spans.add(start_s, stage, span)
+            self._spans.add(span.start_s, stage, span)
 
-    def _place(self, stretch: StepWindow) -> tuple[list[float], dict[int, list[Segment]]]:
-        """Each row's seconds by the GPU's clock. The host may run far ahead, so untimed rows are fitted in between."""
-        seconds, timed, first = [row[3] for row in stretch.rows], {}, 0
-
-        def fit(end: int, ends_at: float) -> None:
-            if host_s := sum(seconds[first:end]):
-                scale = max(0.0, ends_at - self.until) / host_s
-                seconds[first:end] = [value * scale for value in seconds[first:end]]
-                self.until = max(self.until, ends_at)
-
-        for index, (marks, events, _) in stretch.timings.items():
-            times, reached = [], self.until
-            for mark in marks:
-                reached = max(reached, events.read(mark.stamp, mark.host) if events and mark.stamp else mark.host)
-                times.append(reached)
-            fit(index, times[0])
-            seconds[index], timed[index] = reached - self.until, segments(marks, times, events is not None)
-            self.until, first = reached, index + 1
-        fit(len(seconds), stretch.ends_at or self.until + sum(seconds[first:]))
-        return seconds, timed
-
-    def _add_rows(self, stretch: StepWindow, seconds: list[float], timed: dict[int, list[Segment]], skip: int) -> None:
-        """The first `skip` rows are time outside the loop."""
-        steps = self.steps
-        for index, parts in timed.items():
-            if index >= skip:
-                phases = dict.fromkeys(PHASES, 0.0)
-                for part in parts:
-                    phases[part.phase] += part.seconds
-                steps.timed.append(len(steps.seconds) + index - skip)
-                for phase, value in phases.items():
-                    steps.phases[phase].append(value)
-        steps.training.extend([row[1] for row in stretch.rows[skip:]])
-        steps.samples.extend([row[2] for row in stretch.rows[skip:]])
-        steps.seconds.extend(seconds[skip:])
-
-    def _scale_up(
-        self, stage: Stage, timed: list[tuple[list[Segment], float]], steps: int, mark_cost_s: float
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """Let the timed steps stand for all `steps`, less what marking added to them."""
-        sampled: dict[str, float] = defaultdict(float)
-        busy: dict[str, float] = defaultdict(float)
-        for parts, pause_s in timed:
-            weight = steps / len(timed)
-            for state, phase, seconds, busy_s, host_s, blocked_s, call in parts:
-                if host_s > pause_s:
-                    continue
-                sampled[phase] += weight * max(busy_s, seconds - mark_cost_s)
-                busy[phase] += weight * busy_s
-                if state in (phase_tracker.AFTER_FORWARD, phase_tracker.AFTER_BACKWARD) and stage == "training":
-                    self._gaps[state, phase] += round(1e6 * weight * host_s)
-                if call and stage in ("training", "evaluation"):
-                    totals = self._calls.setdefault((call.line, phase, call.name), [0.0] * 5)
-                    for column, value in enumerate((1, host_s, blocked_s, call.bytes, call.bytes * call.pageable)):
-                        totals[column] += weight * value
-        return dict(sampled), dict(busy)
+    def spans(self) -> tuple[Span, ...]:
+        """The spans so far, earliest first."""
+        return tuple(sorted(self._spans.items(), key=lambda span: span.start_s))
 
     def calls(self) -> tuple[Call, ...]:
-        calls = self._calls.copy().items()
-        return tuple(Call(user_code.location(line), phase, name, *totals) for (line, phase, name), totals in calls)
+        """The copies and synchronizing calls so far, scaled up from the timed steps."""
+        return tuple(
+            Call(user_code.location(key.line), key.phase, key.name, **vars(totals))
+            for key, totals in self._calls.copy().items()
+        )
 
     def phase_of_state(self) -> dict[str, str]:
-        """What each of the clock's finer states mostly turned out to be."""
-        return phase_tracker.USUAL_PHASE | dict(key for key, _ in reversed(Counter(dict(self._gaps)).most_common()))
+        """For each of the tracker's finer states, the phase that most of its time turned out to be."""
+        phases = dict(USUAL_PHASE)
+        gap_s = self._gap_s.copy()
+        for state, phase in sorted(gap_s, key=gap_s.__getitem__):
+            phases[state] = phase
+        return phases
+
+    def _time_rows(self, window: StepWindow) -> tuple[list[float], dict[int, _TimedStep]]:
+        """Each row's seconds by the GPU's clock, and the timed steps by row.
+
+        The host may run far ahead of the GPU, so untimed rows are stretched to fill the time between timed ones.
+        """
+        seconds: list[float] = []
+        timed = {}
+        for row, timing in window.timings.items():
+            reached_at = self._gpu_times(timing)
+            seconds += self._stretch(window.host_s[len(seconds) : row], ends_at=reached_at[0])
+            seconds.append(reached_at[-1] - self._until)
+            self._until = reached_at[-1]
+            segments = split_into_segments(timing.marks, reached_at, on_gpu=timing.events is not None)
+            timed[row] = _TimedStep(segments, timing.pause_s)
+        remaining = window.host_s[len(seconds) :]
+        seconds += self._stretch(remaining, ends_at=window.ends_at or self._until + sum(remaining))
+        return seconds, timed
+
+    def _gpu_times(self, timing: Timing) -> list[float]:
+        """When the GPU reached each mark. Without an event, that is as soon as it could have."""
+        times = []
+        latest = self._until
+        for mark in timing.marks:
+            reached_at = mark.host
+            if timing.events and mark.stamp:
+                reached_at = timing.events.read(mark.stamp, mark.host)
+            latest = max(latest, reached_at)
+            times.append(latest)
+        return times
+
+    def _stretch(self, host_s: list[float], ends_at: float) -> list[float]:
+        """Scale the lengths of the next rows so that the last of them ends at `ends_at`."""
+        total_s = sum(host_s)
+        if not total_s:
+            return host_s
+        scale = max(0.0, ends_at - self._until) / total_s
+        self._until = max(self._until, ends_at)
+        return [seconds * scale for seconds in host_s]
+
+    def _add_steps(
+        self, window: StepWindow, seconds: list[float], timed: dict[int, _TimedStep], first_row: int
+    ) -> None:
+        """The rows before `first_row` are time outside the loop, not steps."""
+        steps = self.steps
+        for row, step in timed.items():
+            if row < first_row:
+                continue
+            phase_s = dict.fromkeys(PHASES, 0.0)
+            for segment in step.segments:
+                phase_s[segment.phase] += segment.seconds
+            steps.timed.append(len(steps.seconds) + row - first_row)
+            for phase, value in phase_s.items():
+                steps.phases[phase].append(value)
+        steps.training.extend(window.training[first_row:])
+        steps.samples.extend(window.samples[first_row:])
+        steps.seconds.extend(seconds[first_row:])
+
+    def _scale_up(
+        self, stage: Stage, timed: list[_TimedStep], steps: int, mark_cost_s: float
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Let the timed steps stand for all `steps`. Returns the seconds by phase, and the GPU's busy part of each."""
+        if stage in STEADY_STAGES:  # a stage with no timed step in this window borrows its latest ones
+            timed = timed or self._latest_timed.get(stage, [])
+            self._latest_timed[stage] = timed
+        sampled: dict[str, float] = defaultdict(float)
+        busy: dict[str, float] = defaultdict(float)
+        for step in timed:
+            weight = steps / len(timed)
+            for segment in step.segments:
+                if segment.host_s > step.pause_s:
+                    continue
+                unmarked_s = max(segment.busy_s, segment.seconds - mark_cost_s)
+                sampled[segment.phase] += weight * unmarked_s
+                busy[segment.phase] += weight * segment.busy_s
+                if stage == "training" and segment.state in (AFTER_FORWARD, AFTER_BACKWARD):
+                    gap = segment.state, segment.phase
+                    self._gap_s[gap] = self._gap_s.get(gap, 0.0) + weight * segment.host_s
+                if segment.call and stage in STEADY_STAGES:
+                    self._add_call(segment.call, segment, weight)
+        return dict(sampled), dict(busy)
+
+    def _add_call(self, call: Invocation, segment: Segment, weight: float) -> None:
+        key = _CallKey(call.line, segment.phase, call.name)
+        if key not in self._calls:
+            self._calls[key] = _CallTotals()
+        totals = self._calls[key]
+        totals.count += weight
+        totals.host_s += weight * segment.host_s
+        totals.blocked_s += weight * segment.blocked_s
+        totals.bytes += weight * call.bytes
+        if call.pageable:
+            totals.pageable_bytes += weight * call.bytes
+
+
+def _stalls(window: StepWindow, stage: Stage, timed: list[_TimedStep]) -> dict[str, float]:
+    """The seconds by phase of one stage's pauses, in timed and untimed steps."""
+    stalls: dict[str, float] = defaultdict(float)
+    for row, pauses in window.pauses.items():
+        if window.stages[row] != stage:
+            continue
+        for pause in pauses:
+            phase = USUAL_PHASE.get(pause.state, pause.state)
+            stalls[phase] += pause.seconds
+    for step in timed:
+        for segment in step.segments:
+            if segment.host_s > step.pause_s:
+                stalls[segment.phase] += segment.seconds
+    return dict(stalls)
+
+
+def _merge_spans(first: Span, second: Span) -> Span:
+    return Span(
+        stage=first.stage,
+        start_s=first.start_s,
+        seconds=first.seconds + second.seconds,
+        steps=first.steps + second.steps,
+        samples=first.samples + second.samples,
+        sampled=add_up((first.sampled, second.sampled)),
+        stalls=add_up((first.stalls, second.stalls)),
+        busy=add_up((first.busy, second.busy)),
+        gpu_bytes=second.gpu_bytes or first.gpu_bytes,
+        host_bytes=second.host_bytes or first.host_bytes,
+    )

@@ -1,168 +1,245 @@
-"""Choosing which steps to time: short bursts, at random, within a budget."""
+"""Choosing which steps to time: short bursts, at random intervals, within a budget."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from time import thread_time
+from typing import NamedTuple
 
-from nbgpudiag.measure.timing.aggregate import Aggregator, StepWindow, Timing
-from nbgpudiag.measure.timing.phase_tracker import OTHER, SYNC, Pause, PhaseTracker
+from nbgpudiag.measure.timing.aggregate import Aggregator
+from nbgpudiag.measure.timing.phase_tracker import MIN_PAUSE_S, OTHER, SYNC, Pause, PhaseTracker
+from nbgpudiag.measure.timing.window import STEADY_STAGES, Memory, StepWindow, Timing
 from nbgpudiag.record.model import Stage
 
 BUDGET = 0.002  # of the run's time; the rest of the 1 % goal is for stack samples, NVML and the panel
-EARLY_BUDGET = 0.01  # while that keeps a wait under a quarter of the run so far, so short runs show trends too
-PROBE_S = 10e-6  # the probe that leads to a mark, with cold caches
-FIRST_STEPS = 12  # always timed
-LONG_STEP_S = 0.1  # these are all timed, for well under 1 %
-BURST_STEPS = 3
-LIGHT_STEPS = 6  # a shorter wait for the next burst does not repay taking probes off
-MAX_WAIT_S = 1.5  # between bursts, so that the panel keeps moving
-PAUSE_STEPS = 4  # a single wait longer than this many steps is a pause
+# A short run needs several bursts to show a trend. So early on, bursts may cost up to EARLY_BUDGET,
+# to keep the interval between them under EARLY_INTERVAL of the time so far.
+EARLY_BUDGET = 0.01
+EARLY_INTERVAL = 0.25
+PROBE_S = 10e-6  # what the probe that leads to a mark costs, with cold caches
+FIRST_STEPS = 12  # of each stage are always timed, so that a short run has phases too
+LONG_STEP_S = 0.1  # steps this long are all timed, which costs well under 1 %
+BURST_STEPS = 3  # more than one, since work that recurs every other step would else be seen or missed by chance
+MIN_STEPS_WITHOUT_DETAIL = 6  # a shorter interval does not repay taking the detail probes off and on
+MAX_INTERVAL_S = 1.5  # between bursts, so that the panel keeps moving
+JITTER = 0.5  # intervals vary by this share, so that bursts cannot keep step with periodic work
+MAX_PLANNED_INTERVAL_S = 0.9  # with the jitter, this stays under MAX_INTERVAL_S
+BACKLOG_INTERVAL = 1 / 3  # of the steps so far: the longest interval while the GPU is behind
+PAUSE_STEPS = 4  # a single wait longer than this many steps is a pause, not the usual spread of a phase
+
+
+class EndedStep(NamedTuple):
+    """A step, or the time outside the loop, that lasted from the previous one's end until `end`."""
+
+    stage: Stage
+    training: bool
+    samples: int
+    end: float
 
 
 class Bursts:
-    """Takes finished steps, switches the clock's marking on and off, and books stretches once the GPU is past them."""
+    """Takes ended steps, switches the tracker's marking on and off, and aggregates windows as the GPU finishes them."""
 
     def __init__(
-        self, clock: PhaseTracker, between: Callable[[], tuple[int | None, int | None]], detail: Callable[[bool], bool]
+        self,
+        tracker: PhaseTracker,
+        read_memory: Callable[[], Memory],
+        switch_detail: Callable[[bool], bool],
+        generator: random.Random | None = None,
     ) -> None:
-        """`between` is called at the end of each stretch, and gives the memory in use.
+        """`read_memory` is called between two steps, at the end of each window.
 
-        `detail` switches the probes that only timing needs, and says whether they are on.
+        `switch_detail` switches the probes that only timing needs, and returns whether they are on.
         """
-        self.clock, self._between, self._detail = clock, between, detail
-        self.light = False  # they are off
-        self.step_start = clock.since
-        self.ledger = Aggregator(clock.since)
-        self._stretch = StepWindow()
-        self._waiting: deque[StepWindow] = deque()
-        self._random = random.Random()  # the user's own generator must not move
-        self._left, self._deadline = 1, 0.0
-        self._timed: dict[Stage, int] = {}
-        self._stage: Stage = "outside"
-        self._step_s: float | None = None
-        self._first_at: float | None = None
-        self._marked = self._steps = 0
-        self.booking_s = 0.0
+        self._tracker = tracker
+        self._read_memory = read_memory
+        self._switch_detail = switch_detail
+        self._random = generator or random.Random()  # the user's own generator must not move
+
+        self.aggregator = Aggregator(tracker.since)
+        self.step_start = tracker.since
+        self.detail_off = False
+        self.aggregating_s = 0.0
         self.finished = False
 
+        self._window = StepWindow()
+        self._unfinished: deque[StepWindow] = deque()  # the GPU has yet to reach their last event
+        self._stage: Stage = "outside"
+        self._steps_to_switch = 1  # until a burst begins or ends
+        self._switch_by = 0.0
+        self._timed_steps: Counter[Stage] = Counter()
+        self._step_s: float | None = None  # a moving average, once at steady state
+        self._steady_since: float | None = None
+        self._marks_before_window = 0
+        self._steps = 0
+
     def begin(self) -> None:
-        self.clock.marks = []
-        self.clock.enter(OTHER)
-        self.step_start = self.ledger.origin = self.ledger.until = self.clock.since
+        """Start the run's time, with marking on."""
+        self._tracker.marks = []
+        self._tracker.enter(OTHER)
+        self.step_start = self._tracker.since
+        self.aggregator = Aggregator(self._tracker.since)
 
     def add(self, stage: Stage, training: bool, samples: int, end: float) -> None:
-        """A step, or the time outside the loop, has lasted from the previous one until `end`."""
-        clock, rows = self.clock, self._stretch.rows
-        rows.append((stage, training, samples, end - self.step_start))
-        if clock.marks is not None or clock.pauses:
-            self._keep_detail(stage, end)
-        self.step_start = end
-        self._left -= 1
+        """Take one ended step, and begin or end a burst if that is due."""
+        self._append(stage, training, samples, end)
+        self._steps_to_switch -= 1
         if stage != self._stage:
             self._stage = stage
-            if self._timed.get(stage, 0) < FIRST_STEPS and clock.marks is None:
-                self._left = 0
-        if self._left <= 0 or end > self._deadline:
-            self._turn(end)
-
-    def add_many(self, stage: Stage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
-        stretch, training = self._stretch, stage == "training"
-        if ends:
-            earlier = self.clock.take_pauses(ends[0])
-            found = [earlier or (pauses[0] if pauses else []), *pauses[1:]]
-            stretch.pauses |= {row: some for row, some in enumerate(found, len(stretch.rows)) if some}
-            starts = [self.step_start, *ends]
-            stretch.rows += [(stage, training, count, end - start) for count, start, end in zip(samples, starts, ends)]
-            self.step_start, self._left = ends[-1], self._left - len(ends)
-
-    def leeway(self) -> tuple[int, float]:
-        """How many steps may go by unmarked, and until when."""
-        return (self._left - 1 if self.light else 0), self._deadline
-
-    def _keep_detail(self, stage: Stage, end: float) -> None:
-        clock, stretch = self.clock, self._stretch
-        row, pauses = len(stretch.rows) - 1, clock.take_pauses(end)
-        if marks := clock.take_marks(self.step_start, end):
-            steady = stage in ("training", "evaluation") and self._step_s is not None
-            stretch.timings[row] = Timing(marks, clock.events, clock.pause_s if steady else math.inf)
-            self._timed[stage] = self._timed.get(stage, 0) + 1
-        elif pauses:
-            stretch.pauses[row] = pauses
-
-    def _turn(self, now: float) -> None:
-        clock, stretch = self.clock, self._stretch
-        self._deadline = now + MAX_WAIT_S
-        if clock.marks is None:  # this step is under way already, so the burst starts with the next
-            clock.marks, self._left, self.light = [], BURST_STEPS + 1, False
-            self._detail(True)
+            if self._timed_steps[stage] < FIRST_STEPS and self._tracker.marks is None:
+                self._steps_to_switch = 0
+        if self._steps_to_switch > 0 and end <= self._switch_by:
             return
-        if not stretch.timings:
+        self._switch_by = end + MAX_INTERVAL_S
+        if self._tracker.marks is None:
+            self._begin_burst()
+        elif self._window.timings:
+            self._end_burst(end)
+
+    def add_untimed(self, stage: Stage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
+        """Take the steps that ended on the fast path. `pauses` has a list for each step, or is empty."""
+        if not ends:
             return
-        began = thread_time()
-        stretch.memory = self._between()
-        self._waiting.append(stretch)
-        self._stretch = StepWindow()
-        while self._waiting and self._waiting[0].ready():
-            self._book(self._waiting.popleft())
-        self.booking_s += thread_time() - began
-        self._left = self._steps_to_skip(stretch, now)
-        if self._left > 1:
-            clock.marks = None
-            # Behind a backlog the probes cost nothing, and they must see where the host finally waits for it.
-            if self._left > LIGHT_STEPS and not self._waiting:
-                self.light = not self._detail(False)
-        else:
-            self._left = 1 if self._step_s is None or self._step_s > 2 * LONG_STEP_S else BURST_STEPS
+        window = self._window
+        first_row = window.rows
+        for row, step_pauses in enumerate(pauses, first_row):
+            if step_pauses:
+                window.pauses[row] = step_pauses
+        # The first of these steps began before the fast path did, so the tracker knows its pauses better.
+        if tracked := self._tracker.take_pauses(ends[0]):
+            window.pauses[first_row] = tracked
+        starts = [self.step_start, *ends]
+        window.extend(stage, samples, [end - start for start, end in zip(starts, ends)])
+        self.step_start = ends[-1]
+        self._steps_to_switch -= len(ends)
 
-    def _steps_to_skip(self, stretch: StepWindow, now: float) -> int:
-        clock, marked = self.clock, self._marked
-        self._marked, self._steps = clock.marked, self._steps + len(stretch.rows)
-        if self._stage not in ("training", "evaluation"):
-            return 0
-        step_s = sum(row[3] for row in stretch.rows) / len(stretch.rows)
-        self._step_s = step_s = (step_s + (self._step_s or step_s)) / 2
-        clock.pause_s = max(0.002, PAUSE_STEPS * step_s)
-        self._first_at = self._first_at or now
-        if self._timed.get(self._stage, 0) < FIRST_STEPS or step_s >= LONG_STEP_S:
-            return 0
-        cost_s = (clock.marked - marked) * (PROBE_S + (clock.marking_s + self.booking_s) / clock.marked)
-        wait_s = min(cost_s / BUDGET, max(cost_s / EARLY_BUDGET, (now - self._first_at) / 4), MAX_WAIT_S * 0.6)
-        steps = wait_s / step_s - len(stretch.timings)
-        if self._waiting:  # behind a backlog marking is free, and steps last far longer than the host can tell
-            steps = min(steps, self._steps / 3)
-        return round(steps * self._random.uniform(0.5, 1.5))
+    def until_next_burst(self) -> tuple[int, float]:
+        """How many steps may pass without a call to `add`, and until when."""
+        steps = self._steps_to_switch - 1 if self.detail_off else 0
+        return steps, self._switch_by
 
-    def _book(self, stretch: StepWindow) -> None:
-        self.ledger.book(stretch, self.clock.marking_s / max(1, self.clock.marked))
+    def finish(self, last: EndedStep | None, drained_at: float) -> None:
+        """Aggregate all that remains. The user's code ended at the tracker's latest change of state.
 
-    def finish(self, last: tuple[Stage, bool, int, float] | None, drained_at: float) -> None:
-        """Book the last step, if any, and the time after it. The clock's latest change is the code's end."""
-        clock, self.finished = self.clock, True
-        self._left, self._deadline, self._stage = 3, math.inf, last[0] if last else "outside"
+        `drained_at` is when the GPU had finished the work that was queued by then.
+        """
+        tracker = self._tracker
+        self.finished = True
+        code_ended_at = tracker.since
         if last:
-            self.add(*last)
+            self._append(*last)
             # What the GPU still had to do when the loop ended was the steps' work.
-            waited_s = sum(pause.seconds for pause in clock.pauses if pause.state == SYNC)
-            self._stretch.ends_at = last[3] + waited_s + drained_at - clock.since
-            clock.pauses = [pause for pause in clock.pauses if pause.state != SYNC]
-        self._waiting.append(self._stretch)
-        self._stretch, self._stage = StepWindow(), "outside"
-        self.add("outside", False, 0, clock.since)
-        self._waiting.extend([self._stretch, StepWindow([("outside", False, 0, 1.0)], ends_at=drained_at)])
-        clock.marks = None
-        while self._waiting:
-            stretch = self._waiting.popleft()
-            if not self._usable(stretch):
-                stretch.timings.clear()
-            self._book(stretch)
+            waited_s = sum(pause.seconds for pause in tracker.pauses if pause.state == SYNC)
+            self._window.ends_at = last.end + waited_s + drained_at - code_ended_at
+            tracker.pauses = [pause for pause in tracker.pauses if pause.state != SYNC]
+        self._close_window()
 
-    @staticmethod
-    def _usable(stretch: StepWindow) -> bool:
-        try:
-            return stretch.ready()
-        except RuntimeError:  # after a CUDA error no event can be read, but the counts still hold
-            return False
+        self._append("outside", False, 0, code_ended_at)
+        self._close_window()
+
+        # A last row is stretched over whatever is left, so that the rows add up to the run's time.
+        self._window.append("outside", False, 0, 1.0)
+        self._window.ends_at = drained_at
+        self._close_window()
+
+        tracker.marks = None
+        while self._unfinished:
+            window = self._unfinished.popleft()
+            if not _has_readable_events(window):
+                window.timings.clear()
+            self._aggregate(window)
+
+    def _append(self, stage: Stage, training: bool, samples: int, end: float) -> None:
+        tracker = self._tracker
+        window = self._window
+        window.append(stage, training, samples, end - self.step_start)
+        if tracker.marks is not None or tracker.pauses:
+            row = window.rows - 1
+            pauses = tracker.take_pauses(end)
+            marks = tracker.take_marks(self.step_start, end)
+            if marks:
+                steady = stage in STEADY_STAGES and self._step_s is not None
+                window.timings[row] = Timing(marks, tracker.events, tracker.pause_s if steady else math.inf)
+                self._timed_steps[stage] += 1
+            elif pauses:
+                window.pauses[row] = pauses
+        self.step_start = end
+
+    def _close_window(self) -> None:
+        self._unfinished.append(self._window)
+        self._window = StepWindow()
+
+    def _aggregate(self, window: StepWindow) -> None:
+        tracker = self._tracker
+        self.aggregator.add(window, mark_cost_s=tracker.marking_s / max(1, tracker.marks_made))
+
+    def _begin_burst(self) -> None:
+        self._tracker.marks = []
+        self._steps_to_switch = BURST_STEPS + 1  # the step under way has missed its first mark
+        self.detail_off = False
+        self._switch_detail(True)
+
+    def _end_burst(self, now: float) -> None:
+        window = self._window
+        thread_cpu = self._tracker.clock.thread_cpu
+        began = thread_cpu()
+        window.memory = self._read_memory()
+        self._close_window()
+        while self._unfinished and self._unfinished[0].ready():
+            self._aggregate(self._unfinished.popleft())
+        self.aggregating_s += thread_cpu() - began
+
+        skipped = self._steps_to_skip(window, now)
+        if skipped <= 1:  # marking stays on. Long steps are aggregated one by one, to reach the panel sooner
+            one_by_one = self._step_s is None or self._step_s > 2 * LONG_STEP_S
+            self._steps_to_switch = 1 if one_by_one else BURST_STEPS
+            return
+        self._steps_to_switch = skipped
+        self._tracker.marks = None
+        # While the GPU is behind, the probes cost nothing, and they must see where the host finally waits for it.
+        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished:
+            self.detail_off = not self._switch_detail(False)
+
+    def _steps_to_skip(self, window: StepWindow, now: float) -> int:
+        """How many steps to leave untimed after this window, for its cost to fit the budget."""
+        tracker = self._tracker
+        marks = tracker.marks_made - self._marks_before_window
+        self._marks_before_window = tracker.marks_made
+        self._steps += window.rows
+        if self._stage not in STEADY_STAGES:
+            return 0
+
+        step_s = self._update_step_s(window)
+        self._steady_since = self._steady_since or now
+        if self._timed_steps[self._stage] < FIRST_STEPS or step_s >= LONG_STEP_S:
+            return 0
+
+        mark_s = PROBE_S + (tracker.marking_s + self.aggregating_s) / tracker.marks_made
+        interval_s = _interval_s(cost_s=marks * mark_s, elapsed_s=now - self._steady_since)
+        steps = interval_s / step_s - len(window.timings)
+        if self._unfinished:  # the GPU is behind, so marking is free, and steps last far longer than the host can tell
+            steps = min(steps, BACKLOG_INTERVAL * self._steps)
+        return round(steps * self._random.uniform(1 - JITTER, 1 + JITTER))
+
+    def _update_step_s(self, window: StepWindow) -> float:
+        step_s = sum(window.host_s) / window.rows
+        if self._step_s:
+            step_s = (step_s + self._step_s) / 2
+        self._step_s = step_s
+        self._tracker.pause_s = max(MIN_PAUSE_S, PAUSE_STEPS * step_s)
+        return step_s
+
+
+def _interval_s(cost_s: float, elapsed_s: float) -> float:
+    """The time from one burst to the next, for bursts that cost `cost_s`."""
+    early_s = max(cost_s / EARLY_BUDGET, EARLY_INTERVAL * elapsed_s)
+    return min(cost_s / BUDGET, early_s, MAX_PLANNED_INTERVAL_S)
+
+
+def _has_readable_events(window: StepWindow) -> bool:
+    try:
+        return window.ready()
+    except RuntimeError:  # after a CUDA error no event can be read, but the counts still hold
+        return False

@@ -1,4 +1,4 @@
-"""CUDA events as a second clock, read without ever waiting for the GPU. Owns `torch.cuda`'s private API."""
+"""CUDA events as a second clock, read without ever waiting for the GPU."""
 
 from __future__ import annotations
 
@@ -8,30 +8,38 @@ import torch
 
 from nbgpudiag.runtime import cuda
 
-# The host's and the card's clocks drift apart by some microseconds a second.
+# The host's and the GPU's clocks drift apart by some microseconds a second, so they are aligned again this often.
 RESYNC_S = 2.0
 
 
 class Stamp(NamedTuple):
+    """A recorded CUDA event."""
+
     event: Any
-    idle: bool  # the GPU was seen to have nothing queued, so the event happened at once
+    idle: bool  # the stream was seen to be empty, so the event happened as it was recorded
 
 
-class Events:
-    """Pooled events on one card. Used only on the training thread: another's query would break a graph capture."""
+class EventTimer:
+    """Records events on one GPU's current stream, and converts them to the host's clock.
+
+    Only the training thread may use it: a query from another thread would break a graph capture.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
         self._pool: list[Any] = []
-        self._last: tuple[Any, float] | None = None
+        self._last_event: Any = None
+        self._last_happened_at = 0.0
         self._resync_at = 0.0
         self._capturing = cuda.graph_capture_check()
         self.follow_stream()
 
     def follow_stream(self) -> None:
+        """Record on the stream that is current now."""
         self._stream = torch.cuda.current_stream(self.index)
 
     def stamp(self, now: float) -> Stamp | None:
+        """Record an event. None during a graph capture, which would make the event part of the graph."""
         if self._capturing():
             return None
         idle = now > self._resync_at and self._stream.query()
@@ -42,17 +50,20 @@ class Events:
         return Stamp(event, idle)
 
     def done(self, stamp: Stamp) -> bool:
+        """Whether the GPU has reached the event, so that it can be read."""
         return not self._capturing() and bool(stamp.event.query())
 
     def read(self, stamp: Stamp, recorded_at: float) -> float:
-        """When a finished event happened, on the host's clock. Stamps are read in order."""
+        """When a finished event happened, on the host's clock. Stamps must be read in the order of recording."""
+        previous = self._last_event
+        if previous is stamp.event:
+            return self._last_happened_at
         happened_at = recorded_at
-        if self._last:
-            previous, previous_at = self._last
-            if previous is stamp.event:
-                return previous_at
+        if previous is not None:
             if not stamp.idle:
-                happened_at = max(recorded_at, previous_at + previous.elapsed_time(stamp.event) / 1000)
+                elapsed_s = previous.elapsed_time(stamp.event) / 1000
+                happened_at = max(recorded_at, self._last_happened_at + elapsed_s)
             self._pool.append(previous)
-        self._last = stamp.event, happened_at
+        self._last_event = stamp.event
+        self._last_happened_at = happened_at
         return happened_at

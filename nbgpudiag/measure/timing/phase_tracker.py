@@ -1,29 +1,42 @@
-"""Which phase the training thread is in. In a timed step, every change leaves a mark."""
+"""The state machine that knows which phase the training thread is in."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import pairwise
-from time import perf_counter, thread_time
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing.cuda_events import Events, Stamp
+from nbgpudiag.measure.timing.clock import Clock
+from nbgpudiag.measure.timing.cuda_events import EventTimer, Stamp
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.runtime.user_code import Line
 
+# A state is a phase, or one of the finer states below.
 DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, SYNC, OTHER, COMMUNICATION = PHASES
-# Finer states, settled into phases once it is known what followed them.
-AFTER_FORWARD, AFTER_BACKWARD, INFERRED, ZERO_GRAD = "after forward", "after backward", "inferred", "zero grad"
-CRUISING = "cruising"  # between bursts, anywhere but in a fetch or a backward pass
-USUAL_PHASE = {CRUISING: OTHER, AFTER_FORWARD: OTHER, AFTER_BACKWARD: OTHER, INFERRED: FORWARD, ZERO_GRAD: OPTIMIZER}
+AFTER_FORWARD = "after forward"  # the loss, or the user's own code: what follows tells which
+AFTER_BACKWARD = "after backward"  # gradient clipping, or the user's own code
+INFERRED = "inferred"  # in a `forward()` that was called directly, whose children are no longer observed
+ZERO_GRAD = "zero grad"
+CRUISING = "fast path"  # on the fast path, anywhere but in a fetch or a backward pass
+
+# The phase that a finer state counts as, where nothing more is known.
+USUAL_PHASE = {
+    AFTER_FORWARD: OTHER,
+    AFTER_BACKWARD: OTHER,
+    INFERRED: FORWARD,
+    ZERO_GRAD: OPTIMIZER,
+    CRUISING: OTHER,
+}
 
 # Hundreds of .item() calls in a step keep the GPU's queue empty, so the host's clock serves for the later ones.
 MAX_CALL_EVENTS = 48
 MAX_MARK_S = 0.0001  # a mark that took longer lost its core or the GIL, which is not its cost
 MAX_MARKS = 20_000  # bounds memory where no step ever ends
+MIN_PAUSE_S = 0.002  # the scheduler alone causes shorter delays
 
 
 class Invocation(NamedTuple):
-    """A copy or a synchronizing call."""
+    """One call that copies to the GPU or synchronizes with it."""
 
     line: Line | None
     name: str
@@ -32,74 +45,105 @@ class Invocation(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """The moment at which a timed step entered a state."""
+
     state: str
-    host: float
-    cpu: float
+    host: float  # the host's clock
+    cpu: float  # the thread's CPU time
     stamp: Stamp | None
     call: Invocation | None
 
 
 class Pause(NamedTuple):
+    """An unusually long stay in one state. Pauses are noted in every step, timed or not."""
+
     ended: float
     state: str
     seconds: float
 
 
 class PhaseTracker:
-    """`marks` is a list while steps are being timed, and None between bursts, when only long pauses are noted."""
+    """Holds the current state. While steps are being timed, every change of state also leaves a `Mark`."""
 
-    def __init__(self) -> None:
-        self.state, self.since = OTHER, perf_counter()
-        self.marks: list[Mark] | None = None
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._now = clock.now
+        self._thread_cpu = clock.thread_cpu
+        self.state = OTHER
+        self.since = clock.now()  # when the state was entered
+        self.marks: list[Mark] | None = None  # None between bursts
         self.pauses: list[Pause] = []
-        self.pause_s = 0.002
-        self.events: Events | None = None
-        self.marking_s, self.marked = 0.0, 0
-
-    def enter(self, state: str, call: Invocation | None = None) -> str:
-        """Change state, and return the one before."""
-        now, previous = perf_counter(), self.state
-        if now - self.since > self.pause_s:
-            self._pause(Pause(now, previous, now - self.since))
-        self.state, self.since = state, now
-        if (marks := self.marks) is not None:
-            brief = len(marks) > MAX_CALL_EVENTS and (call or previous in (SYNC, TRANSFER))
-            stamp = self.events.stamp(now) if self.events and not brief else None
-            marks.append(Mark(state, now, thread_time(), stamp, call))
-            if len(marks) > MAX_MARKS:
-                self.pauses = [Pause(now, mark.state, end.host - mark.host) for mark, end in pairwise(marks)]
-                self.marks, self.pause_s = None, 0.0
-            self.marking_s += min(perf_counter() - now, MAX_MARK_S)
-            self.marked += 1
-        return previous
+        self.pause_s = MIN_PAUSE_S  # a longer stay is a pause
+        self.events: EventTimer | None = None
+        self.marks_made = 0
+        self.marking_s = 0.0  # what making them cost
 
     @property
-    def card(self) -> int | None:
+    def gpu_index(self) -> int | None:
+        """The GPU whose events time the phases, if any."""
         return self.events.index if self.events else None
 
-    def use(self, events: Events | None) -> None:
-        """Change cards. Events of two cards cannot be compared, so the step under way keeps its host times only."""
+    def enter(self, state: str, call: Invocation | None = None) -> str:
+        """Change state, and return the previous one."""
+        now = self._now()
+        previous = self.state
+        if now - self.since > self.pause_s:
+            self._add_pause(Pause(now, previous, now - self.since))
+        self.state = state
+        self.since = now
+        marks = self.marks
+        if marks is None:
+            return previous
+
+        stamp = None
+        borders_call = call is not None or previous in (SYNC, TRANSFER)
+        if self.events and not (borders_call and len(marks) > MAX_CALL_EVENTS):
+            stamp = self.events.stamp(now)
+        marks.append(Mark(state, now, self._thread_cpu(), stamp, call))
+        if len(marks) > MAX_MARKS:
+            self._keep_pauses_only(marks, now)
+        self.marking_s += min(self._now() - now, MAX_MARK_S)
+        self.marks_made += 1
+        return previous
+
+    def use(self, events: EventTimer | None) -> None:
+        """Change GPUs. Events of two GPUs cannot be compared, so the step under way keeps its host times only."""
         self.events = events
         if self.marks:
             self.marks = [mark._replace(stamp=None) for mark in self.marks]
 
-    def _pause(self, pause: Pause) -> None:
-        self.pauses.append(pause)
-        if len(self.pauses) > MAX_MARKS:
-            states = {p.state for p in self.pauses}
-            self.pauses = [Pause(pause.ended, s, sum(p.seconds for p in self.pauses if p.state == s)) for s in states]
-
     def take_pauses(self, until: float) -> list[Pause]:
+        """Remove and return the pauses that had ended by `until`."""
         taken = [pause for pause in self.pauses if pause.ended <= until]
         del self.pauses[: len(taken)]
         return taken
 
     def take_marks(self, start: float, end: float) -> list[Mark] | None:
-        """The marks from `start` to `end` inclusive, or None if marking began later than that."""
+        """The marks from `start` to `end` inclusive, or None if marking began after `start`.
+
+        The last of them stays here too, since it is also the next step's first.
+        """
         marks = self.marks or []
         count = len(marks)
         while count and marks[count - 1].host > end:
             count -= 1
         taken = marks[:count]
         del marks[: max(0, count - 1)]
-        return taken if count > 1 and taken[0].host <= start else None
+        if count < 2 or taken[0].host > start:
+            return None
+        return taken
+
+    def _keep_pauses_only(self, marks: list[Mark], now: float) -> None:
+        """Stop marking a step that does not end, and count every stay as a pause: those can be added up."""
+        self.pauses = [Pause(now, mark.state, end.host - mark.host) for mark, end in pairwise(marks)]
+        self.marks = None
+        self.pause_s = 0.0
+
+    def _add_pause(self, pause: Pause) -> None:
+        self.pauses.append(pause)
+        if len(self.pauses) <= MAX_MARKS:
+            return
+        seconds_by_state: dict[str, float] = defaultdict(float)
+        for earlier in self.pauses:
+            seconds_by_state[earlier.state] += earlier.seconds
+        self.pauses = [Pause(pause.ended, state, seconds) for state, seconds in seconds_by_state.items()]

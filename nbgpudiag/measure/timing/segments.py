@@ -1,60 +1,98 @@
-"""From one timed step's marks to its time by phase, as the GPU saw it."""
+"""Turning one timed step's marks into its time by phase, as the GPU saw it."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing import phase_tracker
-from nbgpudiag.measure.timing.phase_tracker import Invocation, Mark
+from nbgpudiag.measure.timing.phase_tracker import (
+    AFTER_BACKWARD,
+    AFTER_FORWARD,
+    BACKWARD,
+    FORWARD,
+    OPTIMIZER,
+    OTHER,
+    SYNC,
+    TRANSFER,
+    USUAL_PHASE,
+    ZERO_GRAD,
+    Invocation,
+    Mark,
+)
 from nbgpudiag.record.model import COMPUTE_PHASES
 
 # Launching a loss or clipping gradients takes well under this. Host work that is longer, with nothing
 # queued on the GPU after it, is the user's own.
 LONG_GAP_S = 0.001
-BACKLOG_S = 0.0001  # an event on an idle card lags by some tens of microseconds
-_GAPS = (phase_tracker.AFTER_FORWARD, phase_tracker.AFTER_BACKWARD, phase_tracker.OTHER)
-_ASIDES = (*_GAPS, phase_tracker.SYNC, phase_tracker.TRANSFER, phase_tracker.ZERO_GRAD)
+BACKLOG_S = 0.0001  # an event on an idle GPU lags by some tens of microseconds
+BACKLOG_SHARE = 0.1  # of the host's time in a phase; the last kernel alone can explain a smaller lag
+
+# A gap is time between observed calls. It takes its phase from what follows it.
+_GAPS = (AFTER_FORWARD, AFTER_BACKWARD, OTHER)
+# These can come anywhere in a step, so they say nothing about a gap before them.
+_INCIDENTAL = (SYNC, TRANSFER, ZERO_GRAD)
 
 
 class Segment(NamedTuple):
+    """The time between two neighbouring marks."""
+
     state: str
     phase: str
-    seconds: float
-    busy_s: float  # the GPU had work queued
+    seconds: float  # by the GPU's clock
+    busy_s: float  # of `seconds`, the GPU had work queued
     host_s: float
     blocked_s: float  # of `host_s`, the GPU was still at earlier work
     call: Invocation | None
 
 
-def segments(marks: list[Mark], times: list[float], on_gpu: bool) -> list[Segment]:
-    """`times` says when the GPU reached each mark. The result runs backwards, as what follows a gap explains it."""
-    found, following = [], phase_tracker.OTHER
-    for index in range(len(marks) - 2, -1, -1):
-        mark, end = marks[index], marks[index + 1]
-        state, host_s, cpu_s = mark.state, end.host - mark.host, end.cpu - mark.cpu
-        seconds, lag = times[index + 1] - times[index], times[index + 1] - end.host
-        busy_s = min(seconds, lag)
-        phase = phase_tracker.USUAL_PHASE.get(state, state)
-        if state in _GAPS:
-            works = busy_s > max(BACKLOG_S, seconds / 2) if on_gpu else cpu_s > host_s / 2
-            if works or min(host_s, seconds) < LONG_GAP_S:
-                phase = _explain(state, following)
-        elif state not in _ASIDES:
-            following = phase
-        if phase == phase_tracker.TRANSFER:
-            busy_s = 0.0
-        elif phase in COMPUTE_PHASES and lag > max(BACKLOG_S, host_s / 10):
-            # The GPU fell behind, so it was also at work while the host launched. Backward launches on other threads.
-            busy_s = min(seconds, lag + (host_s if phase == phase_tracker.BACKWARD else cpu_s))
-        found.append(Segment(state, phase, seconds, busy_s, host_s, min(host_s, times[index] - mark.host), mark.call))
-    return found
+def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool) -> list[Segment]:
+    """The segments between `marks`, latest first. `reached_at` says when the GPU reached each mark.
+
+    The marks are walked backwards because the phase of a gap depends on the phase that comes after it.
+    """
+    segments = []
+    next_phase = OTHER
+    for index in reversed(range(len(marks) - 1)):
+        start = marks[index]
+        end = marks[index + 1]
+        host_s = end.host - start.host
+        cpu_s = end.cpu - start.cpu
+        seconds = reached_at[index + 1] - reached_at[index]
+        lag_s = reached_at[index + 1] - end.host  # how far the GPU was behind the host at the end
+
+        phase = USUAL_PHASE.get(start.state, start.state)
+        if start.state in _GAPS:
+            computes = _gpu_was_busy(seconds, lag_s) if on_gpu else cpu_s > host_s / 2
+            if computes or min(host_s, seconds) < LONG_GAP_S:
+                phase = _phase_of_gap(start.state, next_phase)
+        elif start.state not in _INCIDENTAL:
+            next_phase = phase
+
+        busy_s = _busy_s(phase, seconds, lag_s, host_s, cpu_s)
+        blocked_s = min(host_s, reached_at[index] - start.host)
+        segments.append(Segment(start.state, phase, seconds, busy_s, host_s, blocked_s, start.call))
+    return segments
 
 
-def _explain(gap: str, following: str) -> str:
-    if following == phase_tracker.BACKWARD or (gap, following) == (phase_tracker.AFTER_FORWARD, phase_tracker.FORWARD):
-        return phase_tracker.FORWARD  # the loss, or operations between modules
-    return (
-        phase_tracker.OPTIMIZER
-        if (gap, following) == (phase_tracker.AFTER_BACKWARD, phase_tracker.OPTIMIZER)
-        else phase_tracker.OTHER
-    )
+def _gpu_was_busy(seconds: float, lag_s: float) -> bool:
+    return min(seconds, lag_s) > max(BACKLOG_S, seconds / 2)
+
+
+def _phase_of_gap(gap: str, next_phase: str) -> str:
+    if next_phase == BACKWARD:
+        return FORWARD  # the loss
+    if gap == AFTER_FORWARD and next_phase == FORWARD:
+        return FORWARD  # operations between modules
+    if gap == AFTER_BACKWARD and next_phase == OPTIMIZER:
+        return OPTIMIZER  # clipping or unscaling gradients
+    return OTHER
+
+
+def _busy_s(phase: str, seconds: float, lag_s: float, host_s: float, cpu_s: float) -> float:
+    if phase == TRANSFER:
+        return 0.0
+    fell_behind = lag_s > max(BACKLOG_S, BACKLOG_SHARE * host_s)
+    if phase not in COMPUTE_PHASES or not fell_behind:
+        return min(seconds, lag_s)
+    # The GPU was also at work while the host launched. A backward pass launches on other threads than this one.
+    launching_s = host_s if phase == BACKWARD else cpu_s
+    return min(seconds, lag_s + launching_s)

@@ -1,0 +1,54 @@
+"""What a source of measurements may do at each point of a run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from types import FrameType
+from typing import Any, ClassVar
+
+from nbgpudiag.measure.measurement import Measurement
+from nbgpudiag.record.model import Record
+
+
+class Collector(ABC):
+    """The methods are listed in the order in which the recorder calls them. Only `contribute` is required.
+
+    An error in one of them becomes a note, and never reaches the user's code. `stop` and `finish` are called even if
+    `start` was not, and again if they are interrupted.
+    """
+
+    loss: ClassVar[str]  # how a note about its failure begins
+
+    def __init__(self, measurement: Measurement) -> None:
+        self.measurement = measurement
+
+    def prepare(self) -> None:
+        """Set up, before the run's time starts. If this fails, `start` is left out."""
+
+    def start(self) -> None:
+        """The user's code is about to run."""
+
+    def inspect(self, subject: Any, frame: FrameType) -> None:
+        """Every few seconds, on the training thread. `subject` is a module about to run, or a backward pass's losses."""
+
+    def request_stop(self) -> None:
+        """The user wants the run to end. From any thread."""
+
+    def stop(self) -> None:
+        """The user's code has ended: take off every patch. The run's time ends when all collectors have stopped."""
+
+    def finish(self) -> None:
+        """Join threads, read what is left and release resources."""
+
+    def after_fork(self) -> None:
+        """Instead of `stop` and `finish`, in a forked child: go silent, and leave the parent's resources alone."""
+
+    @abstractmethod
+    def contribute(self, record: Record) -> Record:
+        """`record` with this source's results. Also during the run, from any thread, so its cost must be bounded."""
+
+
+def add_overhead(record: Record, seconds: float) -> Record:
+    """`record` with `seconds` more in its estimate of what measuring cost."""
+    return replace(record, overhead_s=(record.overhead_s or 0.0) + seconds)

@@ -1,0 +1,66 @@
+"""The job's limits, and the time that the run lost to them."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+
+import torch
+
+from nbgpudiag.measure import machine
+from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.data import thread_time
+from nbgpudiag.measure.measurement import Measurement
+from nbgpudiag.record.model import Machine, Record
+
+
+class LimitsCollector(Collector):
+    """Fills `Record.machine`."""
+
+    loss = "The job's limits are unknown"
+
+    def __init__(self, measurement: Measurement) -> None:
+        super().__init__(measurement)
+        self._machine = Machine()
+        self._cgroup: machine.Cgroup | None = None
+        self._task = ""  # the training thread's folder in /proc
+        self._throttled_before_s: float | None = None
+        self._queued_before_s: float | None = None
+
+    def prepare(self) -> None:
+        self._cgroup = machine.Cgroup()
+        self._machine = machine.describe(self._cgroup)
+        self._task = f"self/task/{threading.get_native_id()}"
+        self._throttled_before_s = self._throttled_s()
+        self._queued_before_s = self._queued_s()
+        if self._queued_before_s is None:
+            self.measurement.note(
+                "This system does not report time spent waiting for a core, which may pass for waiting on files."
+            )
+
+    def finish(self) -> None:
+        self._machine = replace(self._machine, torch_threads=torch.get_num_threads())  # the cell may have set it
+
+    def contribute(self, record: Record) -> Record:
+        described = replace(
+            self._machine,
+            throttled_s=_increase(self._throttled_before_s, self._throttled_s()),
+            queued_s=_increase(self._queued_before_s, self._queued_s()),
+        )
+        return replace(record, machine=described)
+
+    def _throttled_s(self) -> float | None:
+        return self._cgroup.throttled_s() if self._cgroup else None
+
+    def _queued_s(self) -> float | None:
+        scheduled = thread_time.scheduled(self._task) if self._task else None
+        if scheduled is None:
+            return None
+        _, queued_s = scheduled
+        return queued_s
+
+
+def _increase(before: float | None, now: float | None) -> float | None:
+    if before is None or now is None:
+        return None
+    return now - before

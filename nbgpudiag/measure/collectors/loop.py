@@ -1,0 +1,63 @@
+"""The loop's steps and their phases."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbgpudiag.measure.collectors.base import Collector, add_overhead
+from nbgpudiag.measure.timing.phase_tracker import OTHER
+from nbgpudiag.record.model import Record, Span
+
+# What the probes cost a step. These are too small to time as they run, so they come from the overhead benchmark.
+FAST_STEP_S = 10e-6
+FULL_STEP_S = 100e-6
+
+
+class LoopCollector(Collector):
+    """Installs the probes, and fills `Record.steps`, `spans` and `calls`."""
+
+    loss = "Steps and phases are incomplete"
+
+    def prepare(self) -> None:
+        self.measurement.probes.install()
+
+    def start(self) -> None:
+        self.measurement.dispatcher.armed = True
+
+    def stop(self) -> None:
+        measurement = self.measurement
+        measurement.attempt(self.loss, measurement.dispatcher.fast_path.exit)
+        self._remove_probes()
+        measurement.tracker.enter(OTHER)
+
+    def finish(self) -> None:
+        measurement = self.measurement
+        boundaries = measurement.dispatcher.boundaries
+        measurement.counter.finish(
+            boundaries.step,
+            ended_at=boundaries.ends_at or measurement.tracker.since,
+            drained_at=measurement.origin + measurement.wall_s,
+        )
+
+    def after_fork(self) -> None:
+        self._remove_probes()
+
+    def contribute(self, record: Record) -> Record:
+        aggregator = self.measurement.bursts.aggregator
+        spans = aggregator.spans() or (Span("outside", 0.0, record.wall_s),)
+        record = replace(record, spans=spans, calls=aggregator.calls())
+        if record.outcome != "running":
+            record = replace(record, steps=aggregator.steps)
+        return add_overhead(record, self._cost_s())
+
+    def _remove_probes(self) -> None:
+        self.measurement.probes.remove()
+        self.measurement.stop_fallback.remove()
+        self.measurement.dispatcher.unused_check.stop()
+
+    def _cost_s(self) -> float:
+        measurement = self.measurement
+        fast_steps = measurement.dispatcher.fast_path.steps
+        full_steps = measurement.counter.steps - fast_steps
+        probes_s = FAST_STEP_S * fast_steps + FULL_STEP_S * full_steps
+        return probes_s + measurement.tracker.marking_s + measurement.bursts.aggregating_s

@@ -1,0 +1,61 @@
+"""A window of steps: some that were not timed, and then a burst that was. It is the unit of aggregation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbgpudiag.measure.timing.cuda_events import EventTimer
+from nbgpudiag.measure.timing.phase_tracker import Mark, Pause
+from nbgpudiag.record.model import Stage
+
+STEADY_STAGES: tuple[Stage, ...] = ("training", "evaluation")
+Memory = tuple[int | None, int | None]  # bytes in use on the GPU and on the host
+
+
+class Timing(NamedTuple):
+    """The marks of one timed step."""
+
+    marks: list[Mark]
+    events: EventTimer | None
+    pause_s: float  # a longer segment is a rare pause, and stands for no other step
+
+
+@dataclass
+class StepWindow:
+    """A row for each step, or for the time outside the loop. Rows are kept by column, which is cheap to extend."""
+
+    stages: list[Stage] = field(default_factory=list)
+    training: list[bool] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)  # -1 where unknown
+    host_s: list[float] = field(default_factory=list)
+    timings: dict[int, Timing] = field(default_factory=dict)  # of the timed steps, by row
+    pauses: dict[int, list[Pause]] = field(default_factory=dict)  # of the other steps, by row
+    ends_at: float | None = None  # when the GPU finished the window, where that is known without an event
+    memory: Memory = (None, None)
+
+    @property
+    def rows(self) -> int:
+        return len(self.stages)
+
+    def append(self, stage: Stage, training: bool, samples: int, host_s: float) -> None:
+        self.stages.append(stage)
+        self.training.append(training)
+        self.samples.append(samples)
+        self.host_s.append(host_s)
+
+    def extend(self, stage: Stage, samples: list[int], host_s: list[float]) -> None:
+        """Append several steps of one steady stage."""
+        count = len(host_s)
+        self.stages += [stage] * count
+        self.training += [stage == "training"] * count
+        self.samples += samples
+        self.host_s += host_s
+
+    def ready(self) -> bool:
+        """Whether the GPU has reached the window's last event, so that all of its events can be read."""
+        for timing in reversed(self.timings.values()):
+            for mark in reversed(timing.marks):
+                if mark.stamp and timing.events:
+                    return timing.events.done(mark.stamp)
+        return True
