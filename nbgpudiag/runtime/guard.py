@@ -1,4 +1,7 @@
-"""Staying out of `torch.compile`'s way, without importing Dynamo. Owns its private API."""
+"""The error boundary around our code where the user's code calls it, which also hides it from `torch.compile`.
+
+This is the only module that uses the private API of Dynamo, the compiler's front end. It never imports Dynamo.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _frames: Any = torch._C._dynamo.eval_frame
 
 
 def skipped(function: F) -> F:
-    """Dynamo leaves this function's own frame alone, and still compiles what it calls."""
+    """A decorator that keeps Dynamo from compiling `function`. What the function calls is still compiled."""
     if hasattr(_frames, "set_code_exec_strategy"):
         action = _frames._FrameAction
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
@@ -27,14 +30,16 @@ def skipped(function: F) -> F:
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """A handler runs wherever the main thread happens to be, our code included, but its error is the user's."""
+    """Whether a signal handler raised `error`. It is then the user's, even if the signal interrupted our code."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:])
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # a handler may be a partial
+    codes = {getattr(function, "__code__", None) for function in functions}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_code in codes for frame in frames[1:])  # the first frame is the one that caught it
 
 
 def guarded(function: Callable[..., Any], on_error: Callable[[Exception], None]) -> Callable[..., Any]:
-    """Our code, as called from inside the user's: never compiled, and its errors go to `on_error`."""
+    """`function`, made safe to call from the user's code: its errors go to `on_error`, and it is never compiled."""
     set_eval_frame = _frames.set_eval_frame
 
     def call(*args: Any) -> Any:

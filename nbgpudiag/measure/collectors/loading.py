@@ -30,10 +30,11 @@ class LoadingCollector(Collector):
 
     def contribute(self, record: Record) -> Record:
         loaders, worker_samples = self._loaders.results()
+        own_samples = [sample for sample in record.samples if not sample.worker]
         return replace(
             record,
             loaders=loaders,
-            samples=(*record.samples, *worker_samples),
+            samples=(*own_samples, *worker_samples),
             storage=self._find_storage(),
         )
 

@@ -18,7 +18,7 @@ from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, Tally
 from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_BACKWARD,
     AFTER_FORWARD,
-    CRUISING,
+    FAST_PATH,
     DATA,
     FORWARD,
     INFERRED,
@@ -36,11 +36,11 @@ THREAD_SAMPLING_INTERVALS = 2  # when its looks are the stack samples
 GLANCE_INTERVALS = 6  # when they only correct the timer's
 
 # In these states no probe says what the thread is doing, so the stack decides.
-_UNPROBED_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, INFERRED, CRUISING)
+_UNPROBED_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, INFERRED, FAST_PATH)
 # The state to record in place of one of those, where the stack shows neither a forward pass nor an optimizer.
-_STATE_WITHOUT_ROLE = {INFERRED: AFTER_FORWARD, CRUISING: OTHER}
+_STATE_WITHOUT_ROLE = {INFERRED: AFTER_FORWARD, FAST_PATH: OTHER}
 # The states in which a loop without a DataLoader may be reading its next batch.
-_READING_STATES = (OTHER, CRUISING)
+_READING_STATES = (OTHER, FAST_PATH)
 # The states in which the user's own line may have been running, so that its tick may have been deferred.
 _DEFERRABLE_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, DATA)
 

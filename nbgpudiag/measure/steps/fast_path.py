@@ -24,7 +24,7 @@ from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, StepBoundaries
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
 from nbgpudiag.measure.timing.bursts import Bursts
-from nbgpudiag.measure.timing.phase_tracker import BACKWARD, CRUISING, DATA, OTHER, Pause, PhaseTracker
+from nbgpudiag.measure.timing.phase_tracker import BACKWARD, FAST_PATH, DATA, OTHER, Pause, PhaseTracker
 from nbgpudiag.record.model import Stage
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.halt import Halt, unwind
@@ -93,7 +93,7 @@ class FastPath:
         self.active = True
         gate.begin = self._begin_forward
         gate.end = self._end_forward
-        self._tracker.state = CRUISING
+        self._tracker.state = FAST_PATH
 
     def exit(self) -> None:
         """Return to the full path: count the steps that have ended here, and hand over the one under way."""
@@ -167,7 +167,7 @@ class FastPath:
         @skipped
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            follows_forward = self.active and self._training and tracker.state == CRUISING and not gate.open
+            follows_forward = self.active and self._training and tracker.state == FAST_PATH and not gate.open
             if not follows_forward or get_ident() != self._thread:
                 return full_path(*args, **kwargs)
             tracker.state = BACKWARD
@@ -177,7 +177,7 @@ class FastPath:
                 try:
                     self._backwards += 1
                     tracker.since = self._now()
-                    tracker.state = CRUISING
+                    tracker.state = FAST_PATH
                     gate.open = True
                 except Exception as error:
                     self._fail(error)
@@ -199,7 +199,7 @@ class FastPath:
         self._fetch_s.append(now - fetch_began)
         self._fetched_at = fetch_began
         self._tracker.since = now
-        self._tracker.state = CRUISING
+        self._tracker.state = FAST_PATH
         gate.open = True
 
     @skipped

@@ -17,7 +17,7 @@ AFTER_FORWARD = "after forward"  # the loss, or the user's own code: what follow
 AFTER_BACKWARD = "after backward"  # gradient clipping, or the user's own code
 INFERRED = "inferred"  # in a `forward()` that was called directly, whose children are no longer observed
 ZERO_GRAD = "zero grad"
-CRUISING = "fast path"  # on the fast path, anywhere but in a fetch or a backward pass
+FAST_PATH = "fast path"  # on the fast path, anywhere but in a fetch or a backward pass
 
 # The phase that a finer state counts as, where nothing more is known.
 USUAL_PHASE = {
@@ -25,7 +25,7 @@ USUAL_PHASE = {
     AFTER_BACKWARD: OTHER,
     INFERRED: FORWARD,
     ZERO_GRAD: OPTIMIZER,
-    CRUISING: OTHER,
+    FAST_PATH: OTHER,
 }
 
 # Hundreds of .item() calls in a step keep the GPU's queue empty, so the host's clock serves for the later ones.
