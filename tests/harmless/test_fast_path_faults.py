@@ -3,13 +3,17 @@
 import contextlib
 import itertools
 import math
+import sys
+import time
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nbgpudiag.measure.recorder import Halt, Recorder
+from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.measure.steps import fast_path
+from nbgpudiag.measure.timing.clock import Clock
+from nbgpudiag.runtime.halt import Halt
 
 MAX_STEPS = 20_000  # the fast path begins within some dozens
 
@@ -32,18 +36,20 @@ class Loop:
 
 @pytest.fixture(params=[True, False], ids=["loader", "no loader"])
 def loop(request, monkeypatch):
-    monkeypatch.setattr("nbgpudiag.measure.hooks.probes.Probes._switches_left", math.inf)
+    monkeypatch.setattr("nbgpudiag.measure.hooks.detail.DetailProbes.switches_left", math.inf)
+    # A busy machine would else make bursts so long, or so frequent, that the fast path never began.
+    monkeypatch.setattr("nbgpudiag.measure.timing.bursts.Bursts._steps_to_skip", lambda *_: 50)
     return Loop(request.param)
 
 
 def on_fast_path():
-    return Recorder.active()._loop.cruise.on
+    return Recorder.active().measurement.dispatcher.fast_path.active
 
 
 def train_until_a_probe_fails(loop, recorder):
     for x in loop.batches:
         loop.step(x)
-        if not recorder._loop.armed:
+        if not recorder.measurement.dispatcher.armed:
             return
 
 
@@ -55,11 +61,16 @@ def test_on_step_raises(loop):
 
 
 @pytest.mark.parametrize("good_calls", range(4))
-def test_any_reading_of_the_clock_raises(loop, good_calls, monkeypatch):
+def test_any_reading_of_the_clock_raises(loop, good_calls):
     calls = itertools.count()
-    clock = fast_path.perf_counter
-    monkeypatch.setattr(fast_path, "perf_counter", lambda: fail() if next(calls) == good_calls else clock())
-    with Recorder() as recorder:
+
+    def now():
+        read_on_fast_path = sys._getframe(1).f_globals is vars(fast_path)
+        if read_on_fast_path and next(calls) == good_calls:
+            fail()
+        return time.perf_counter()
+
+    with Recorder(clock=Clock(now, time.thread_time)) as recorder:
         train_until_a_probe_fails(loop, recorder)
     assert recorder.record.outcome == "finished"
     assert "planted fault" in " ".join(recorder.record.notes)

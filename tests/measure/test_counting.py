@@ -1,6 +1,7 @@
 """Steps and samples are exact, whatever the shape of the loop."""
 
 import dataclasses
+import math
 import queue
 import threading
 
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import nbgpudiag
+from nbgpudiag.measure.hooks.detail import DetailProbes
+from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.measure.timing import bursts
 
 ROWS, SIZES = 44, [8, 8, 8, 8, 8, 4]
@@ -425,19 +428,31 @@ def test_compiled_code_is_not_broken_or_compiled_again(what, profiled_first):
     assert not [note for note in session.run.record.notes if "drive is mounted" not in note]
 
 
+# These fit neither of the fast path's patterns, or are over before it could begin.
+FULL_PATH_ONLY = set()
+
+
 @pytest.mark.parametrize("name", [name for name in LOOPS if name not in ("lightning", "hugging_face_trainer")])
 def test_counts_are_the_same_on_the_fast_path(name, monkeypatch):
     """With bursts made rare, and the loop repeated, most steps that can take the fast path do."""
     function, net = LOOPS[name][0], Net()
     optimizer = torch.optim.SGD(net.parameters(), lr=0.0)
 
+    monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
+    monkeypatch.setattr(bursts, "MAX_INTERVAL_S", math.inf)
+    fast_steps = {}
+
     def counts(skip):
         monkeypatch.setattr(bursts.Bursts, "_steps_to_skip", lambda *_: skip)
         with nbgpudiag.profile() as session:
+            fast_path = Recorder.active().measurement.dispatcher.fast_path
             for _ in range(3):
                 function(net, optimizer)
+        fast_steps[skip] = fast_path.steps
         loaders = [(loader.batches, loader.samples) for loader in session.run.record.loaders]
         assert session.run.phases.seconds.sum() == pytest.approx(session.run.wall_s)
         return session.run.steps[["training", "samples"]].values.tolist(), loaders
 
     assert counts(11) == counts(0) == counts(1000)
+    assert fast_steps[0] == 0
+    assert (fast_steps[1000] > 0) == (name not in FULL_PATH_ONLY)

@@ -29,12 +29,14 @@ def fail(*_, **__):
         "steps.dispatch.Dispatcher.after_fetch",
         "steps.dispatch.Dispatcher.before_forward",
         "steps.dispatch.Dispatcher.after_backward",
-        "steps.dispatch.Dispatcher.optimizer_begins",
+        "steps.dispatch.Dispatcher.before_optimizer_step",
         "timing.bursts.Bursts.add",
-        "hooks.probes.Probes.install",
+        "hooks.install.Probes.install",
         "machine.describe",
         "gpu.nvml.start",
-        "recorder.Recorder.snapshot",
+        "collectors.loop.LoopCollector.finish",
+        "collectors.loading.LoadingCollector.contribute",
+        "collectors.gpu.GpuCollector.contribute",
     ],
 )
 def test_a_part_of_measuring_raises(part, monkeypatch, plain_weights):
@@ -196,7 +198,9 @@ def test_an_interrupt_lands_anywhere(device, monkeypatch):
         for target in [code for code in functions if code.co_name != "__exit__"]:
             discarded.clear()
             entered, arrived, session = interrupted_in(target, Job(device))
-            left = changes_since(before) + ["recorder"] * bool(Recorder.active())
+            left = changes_since(before)
+            if Recorder.active():
+                left.append("recorder")
             if left or arrived != (target in entered and not discarded):
                 faults.append((target.co_filename, target.co_name, f"arrived: {arrived}", left))
             elif hasattr(session, "run"):

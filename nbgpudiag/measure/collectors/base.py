@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from types import FrameType
 from typing import Any, ClassVar
@@ -11,8 +10,8 @@ from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record
 
 
-class Collector(ABC):
-    """The methods are listed in the order in which the recorder calls them. Only `contribute` is required.
+class Collector:
+    """The methods are listed in the order in which the recorder calls them. Each does nothing by default.
 
     An error in one of them becomes a note, and never reaches the user's code. `stop` and `finish` are called even if
     `start` was not, and again if they are interrupted.
@@ -30,7 +29,7 @@ class Collector(ABC):
         """The user's code is about to run."""
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
-        """Every few seconds, on the training thread. `subject` is a module about to run, or a backward pass's losses."""
+        """Every few seconds, on the training thread. `subject` is a module about to run, or a tuple of losses."""
 
     def request_stop(self) -> None:
         """The user wants the run to end. From any thread."""
@@ -44,9 +43,9 @@ class Collector(ABC):
     def after_fork(self) -> None:
         """Instead of `stop` and `finish`, in a forked child: go silent, and leave the parent's resources alone."""
 
-    @abstractmethod
     def contribute(self, record: Record) -> Record:
         """`record` with this source's results. Also during the run, from any thread, so its cost must be bounded."""
+        return record
 
 
 def add_overhead(record: Record, seconds: float) -> Record:

@@ -59,7 +59,7 @@ class GpuCollector(Collector):
         return add_overhead(record, monitor.cost_s)
 
     def _follow_model(self) -> None:
-        """Time the phases on the model's GPU. Until a model has been seen, that is the current GPU, if one is set up."""
+        """Time the phases on the model's GPU. Until a model is seen, that is the current GPU, if one is set up."""
         device = torch.device(self.measurement.inspector.model.device or "cuda")
         index = _gpu_index(device)
         if index is not None and not self._cuda_seen:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
-from time import perf_counter
 from types import CodeType, FrameType
 
 from nbgpudiag.errors import describe_error
@@ -18,8 +17,8 @@ from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, Tally
 from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_BACKWARD,
     AFTER_FORWARD,
-    FAST_PATH,
     DATA,
+    FAST_PATH,
     FORWARD,
     INFERRED,
     OPTIMIZER,
@@ -55,7 +54,8 @@ class LineProfiler:
     """
 
     def __init__(self, phase_tracker: PhaseTracker, files: FileFinder, note: Callable[[str], None]) -> None:
-        self.sampler = Sampler(self._classify, self._on_error)
+        clock = phase_tracker.clock
+        self.sampler = Sampler(self._classify, self._on_error, clock=clock.now, cpu_clock=clock.thread_cpu)
         self.loop_code: set[CodeType] = set()  # the functions that run the training loop
         self.has_loader: Callable[[], bool] = lambda: False  # whether a DataLoader has been used
         self._phase_tracker = phase_tracker
@@ -90,7 +90,7 @@ class LineProfiler:
     def glance(self) -> float:
         """Look at the training thread from the watching thread. Returns the seconds until the next call is due."""
         frame = sys._current_frames().get(self._training_thread)
-        age_s = perf_counter() - self.sampler.origin
+        age_s = self._phase_tracker.clock.now() - self.sampler.origin
         if self._sampling_from_thread:
             self.sampler.take(frame)
             return THREAD_SAMPLING_INTERVALS * interval_s(age_s)

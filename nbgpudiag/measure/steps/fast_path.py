@@ -24,7 +24,7 @@ from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, StepBoundaries
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
 from nbgpudiag.measure.timing.bursts import Bursts
-from nbgpudiag.measure.timing.phase_tracker import BACKWARD, FAST_PATH, DATA, OTHER, Pause, PhaseTracker
+from nbgpudiag.measure.timing.phase_tracker import BACKWARD, DATA, FAST_PATH, OTHER, Pause, PhaseTracker
 from nbgpudiag.record.model import Stage
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.halt import Halt, unwind
