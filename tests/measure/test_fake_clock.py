@@ -1,0 +1,160 @@
+"""A real loop under a real recorder, on a clock that only the loop moves. So every figure has one right value."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from nbgpudiag.measure.hooks.detail import DetailProbes
+from nbgpudiag.measure.recorder import Recorder
+from nbgpudiag.measure.timing import bursts
+from nbgpudiag.measure.timing.clock import Clock
+from nbgpudiag.record.totals import whole
+
+BATCH = 2
+
+
+class FakeTime:
+    """`compute` and `wait` pass time, with and without using the CPU."""
+
+    def __init__(self):
+        self.seconds = 1000.0
+        self.cpu_s = 0.0
+
+    def now(self):
+        self.seconds += 1e-9  # no two readings of a real clock are equal either
+        return self.seconds
+
+    def wait(self, seconds):
+        self.seconds += seconds
+
+    def compute(self, seconds):
+        self.seconds += seconds
+        self.cpu_s += seconds
+
+    def recorder(self, **options):
+        return Recorder(clock=Clock(self.now, lambda: self.cpu_s), **options)
+
+
+@dataclass
+class Costs:
+    """Seconds a step, by phase."""
+
+    data: float = 0.004
+    forward: float = 0.001
+    backward: float = 0.002
+    optimizer: float = 0.0005
+    other: float = 0.0025
+
+    @property
+    def step_s(self):
+        return sum(vars(self).values())
+
+
+class Rows(Dataset):
+    def __init__(self, steps, on_batch):
+        self.steps = steps
+        self.on_batch = on_batch
+
+    def __len__(self):
+        return self.steps * BATCH
+
+    def __getitem__(self, index):
+        if index % BATCH == 0:
+            self.on_batch(index // BATCH)
+        return torch.ones(3)
+
+
+def train(time, costs, steps, extra_wait_s=lambda step: 0.0):
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    model.register_forward_hook(lambda *_: time.compute(costs.forward))
+    model.weight.register_hook(lambda _: time.compute(costs.backward))
+    optimizer.register_step_post_hook(lambda *_: time.compute(costs.optimizer))
+    rows = Rows(steps, lambda step: time.wait(costs.data + extra_wait_s(step)))
+    for x in DataLoader(rows, BATCH):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+        time.wait(costs.other)
+
+
+@pytest.fixture
+def time(monkeypatch):
+    monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
+    return FakeTime()
+
+
+def test_a_step_lasts_from_one_fetch_to_the_next(time):
+    costs = Costs()
+    with time.recorder() as recorder:
+        train(time, costs, 600, extra_wait_s=lambda step: 0.001 * (step % 5))
+
+    expected = [costs.step_s + 0.001 * (step % 5) for step in range(600)]
+    assert list(recorder.record.steps.seconds) == pytest.approx(expected, abs=1e-5)
+    assert recorder.measurement.dispatcher.fast_path.steps > 300
+
+
+def test_each_timed_step_has_its_exact_phases(time):
+    costs = Costs()
+    with time.recorder() as recorder:
+        train(time, costs, 300)
+
+    steps = recorder.record.steps
+    assert len(steps.timed) > bursts.FIRST_STEPS
+    for phase, seconds in vars(costs).items():
+        assert list(steps.phases[phase]) == pytest.approx([seconds] * len(steps.timed), abs=1e-5), phase
+
+
+def test_the_timed_steps_are_scaled_up_to_the_whole_run(time):
+    costs = Costs()
+    with time.recorder() as recorder:
+        time.wait(2.0)
+        train(time, costs, 1000)
+        time.wait(3.0)
+
+    record = recorder.record
+    expected = {phase: 1000 * seconds for phase, seconds in vars(costs).items()}
+    expected["other"] += 5.0
+    assert len(record.steps.timed) < 200
+    assert record.wall_s == pytest.approx(15.0, abs=1e-3)
+    assert {phase: whole(record).phases[phase] for phase in expected} == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("slow_step", [5, 200, 501, 777])
+def test_one_long_wait_is_counted_once_whether_or_not_its_step_is_timed(time, slow_step):
+    costs = Costs()
+    with time.recorder() as recorder:
+        train(time, costs, 1000, extra_wait_s=lambda step: 4.0 if step == slow_step else 0.0)
+
+    assert whole(recorder.record).phases["data"] == pytest.approx(1000 * costs.data + 4.0, abs=0.05)
+
+
+def test_long_steps_are_all_timed(time):
+    with time.recorder() as recorder:
+        train(time, Costs(data=0.2), 60)
+
+    assert list(recorder.record.steps.timed) == list(range(60))
+
+
+def test_bursts_come_often_enough_for_the_panel_and_at_uneven_intervals(time):
+    costs = Costs()
+    with time.recorder() as recorder:
+        train(time, costs, 3000)
+
+    timed = recorder.record.steps.timed
+    gaps = [later - earlier for earlier, later in zip(timed, timed[1:]) if later - earlier > 1]
+    assert max(gaps) * costs.step_s <= bursts.MAX_INTERVAL_S + 2 * costs.step_s
+    assert len(set(gaps[len(gaps) // 2 :])) > 3
+    assert len(timed) < 0.15 * 3000
+
+
+def test_the_time_limit_ends_the_loop_after_the_step_that_reaches_it(time):
+    costs = Costs()
+    with time.recorder(seconds=3.005) as recorder:
+        train(time, costs, 1000)
+
+    assert recorder.record.outcome == "stopped"
+    assert len(recorder.record.steps.seconds) == 301
