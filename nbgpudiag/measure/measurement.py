@@ -37,7 +37,9 @@ class Measurement:
         self.bursts = Bursts(self.tracker, self._read_memory, self._switch_detail)
         self.inspector = ModelInspector()
         self.files = FileFinder()
-        self.loaders = LoaderTracker(self.files, self.origin, options.sampler == "timer", self.note)
+        self.loaders = LoaderTracker(
+            self.files, self.origin, options.sampler == "timer", self.note, clock.now, clock.thread_cpu
+        )
         self.lines = LineProfiler(self.tracker, self.files, self.note)
         self.lines.has_loader = self.loaders.any_seen
         self.counter = StepCounter(clock, self.bursts, self.lines, options.steps, options.seconds, options.on_step)

@@ -428,8 +428,21 @@ def test_compiled_code_is_not_broken_or_compiled_again(what, profiled_first):
     assert not [note for note in session.run.record.notes if "drive is mounted" not in note]
 
 
-# These fit neither of the fast path's patterns, or are over before it could begin.
-FULL_PATH_ONLY = set()
+# The fast path takes one fetch a step from a lasting iterator, or one module call and one backward pass a step.
+FULL_PATH_ONLY = {
+    "two_loaders",
+    "second_loader_within_the_step",
+    "groups_fetched_ahead",
+    "a_new_iterator_every_step",
+    "read_ahead_by_a_thread",
+    "two_optimizers_without_a_loader",
+    "whole_set_evaluation_without_a_loader",
+    "frozen_teacher_without_a_loader",
+    "inference_without_a_loader",
+    "inference_with_gradients_left_on",
+    "closure_without_a_loader",
+    "plain_tensors",
+}
 
 
 @pytest.mark.parametrize("name", [name for name in LOOPS if name not in ("lightning", "hugging_face_trainer")])

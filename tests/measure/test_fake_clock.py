@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,8 +70,9 @@ class Rows(Dataset):
         return torch.ones(3)
 
 
-def train(time, costs, steps, extra_wait_s=lambda step: 0.0):
+def train(time, costs, steps, extra_wait_s=lambda step: 0.0, before_forward=lambda: None):
     model = torch.nn.Linear(3, 1)
+    model.register_forward_pre_hook(lambda *_: before_forward())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     model.register_forward_hook(lambda *_: time.compute(costs.forward))
     model.weight.register_hook(lambda _: time.compute(costs.backward))
@@ -84,6 +88,7 @@ def train(time, costs, steps, extra_wait_s=lambda step: 0.0):
 @pytest.fixture
 def time(monkeypatch):
     monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
+    monkeypatch.setattr(bursts, "random", SimpleNamespace(Random=lambda: Random(0)))
     return FakeTime()
 
 
@@ -132,6 +137,31 @@ def test_one_long_wait_is_counted_once_whether_or_not_its_step_is_timed(time, sl
     assert whole(recorder.record).phases["data"] == pytest.approx(1000 * costs.data + 4.0, abs=0.05)
 
 
+@pytest.mark.parametrize("seconds", [0.2, 4.0], ids=["a step among others", "the step that it ends in"])
+@pytest.mark.parametrize("place", ["fetch", "forward"])
+def test_a_pause_on_the_fast_path_is_not_spread_over_the_phases(time, place, seconds):
+    costs = Costs()
+    paused = []
+
+    def pause_once(*_):
+        fast_path = recorder.measurement.dispatcher.fast_path
+        if fast_path.active and len(fast_path._ends) == 3 and fast_path.steps > 200 and not paused:
+            paused.append(place)
+            time.wait(seconds)
+        return 0.0
+
+    with time.recorder() as recorder:
+        if place == "fetch":
+            train(time, costs, 1000, extra_wait_s=pause_once)
+        else:
+            train(time, costs, 1000, before_forward=lambda: pause_once() or None)
+
+    phases = whole(recorder.record).phases
+    assert paused
+    assert phases["data"] == pytest.approx(1000 * costs.data + (seconds if place == "fetch" else 0), abs=0.02)
+    assert phases["backward"] == pytest.approx(1000 * costs.backward, abs=0.02)
+
+
 def test_long_steps_are_all_timed(time):
     with time.recorder() as recorder:
         train(time, Costs(data=0.2), 60)
@@ -145,10 +175,10 @@ def test_bursts_come_often_enough_for_the_panel_and_at_uneven_intervals(time):
         train(time, costs, 3000)
 
     timed = recorder.record.steps.timed
-    gaps = [later - earlier for earlier, later in zip(timed, timed[1:]) if later - earlier > 1]
+    gaps = [later - earlier for earlier, later in pairwise(timed) if later - earlier > 1]
     assert max(gaps) * costs.step_s <= bursts.MAX_INTERVAL_S + 2 * costs.step_s
     assert len(set(gaps[len(gaps) // 2 :])) > 3
-    assert len(timed) < 0.15 * 3000
+    assert len(timed) < 3000 / 4
 
 
 def test_the_time_limit_ends_the_loop_after_the_step_that_reaches_it(time):

@@ -25,7 +25,9 @@ class GpuCollector(Collector):
 
     def __init__(self, measurement: Measurement) -> None:
         super().__init__(measurement)
-        self._monitor = GpuMonitor(measurement.origin, lambda: measurement.loaders.worker_cpu_s, measurement.note)
+        self._monitor = GpuMonitor(
+            measurement.origin, lambda: measurement.loaders.worker_cpu_s, measurement.note, measurement.clock.now
+        )
         self._cuda_seen = False
 
     def prepare(self) -> None:

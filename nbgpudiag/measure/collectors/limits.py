@@ -54,10 +54,7 @@ class LimitsCollector(Collector):
 
     def _queued_s(self) -> float | None:
         scheduled = thread_time.scheduled(self._task) if self._task else None
-        if scheduled is None:
-            return None
-        _, queued_s = scheduled
-        return queued_s
+        return None if scheduled is None else scheduled.queued_s
 
 
 def _increase(before: float | None, now: float | None) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from nbgpudiag.measure.data.loaders import LIBRARIES
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR, LIBRARIES, NEXT_INDEX_METHOD, SHUTDOWN_METHOD
 from nbgpudiag.measure.hooks.probe import ProbeFactory
 from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.runtime.guard import skipped
@@ -31,9 +31,9 @@ class LoaderProbes:
         factory.wrap(dataloader.DataLoader, "check_worker_number_rationality", self._cover_libraries)
         factory.wrap(dataloader.DataLoader, "__len__", _first_argument, self._loaders.after_len)
 
-        iterator = dataloader._BaseDataLoaderIter
-        factory.patches.set(iterator, "__next__", self._fetch_probe(iterator.__next__))
-        factory.patches.set(iterator, "_next_index", self._batch_size_probe(iterator._next_index))
+        factory.patches.set(BASE_ITERATOR, "__next__", self._fetch_probe(BASE_ITERATOR.__next__))
+        next_index = getattr(BASE_ITERATOR, NEXT_INDEX_METHOD)
+        factory.patches.set(BASE_ITERATOR, NEXT_INDEX_METHOD, self._batch_size_probe(next_index))
 
     def _cover_libraries(self, *_: Any) -> None:
         factory = self._factory
@@ -48,7 +48,7 @@ class LoaderProbes:
 
             before_pass = functools.partial(dispatcher.before_pass, library.worker_module)
             factory.wrap(loader, "__iter__", before_pass, dispatcher.after_pass)
-            factory.wrap(worker_iterator, "_shutdown_workers", dispatcher.before_shutdown, dispatcher.after_shutdown)
+            factory.wrap(worker_iterator, SHUTDOWN_METHOD, dispatcher.before_shutdown, dispatcher.after_shutdown)
             if "state_dict" in vars(loader):
                 before_state_dict = functools.partial(self._loaders.before_state_dict, library.worker_module)
                 factory.wrap(loader, "state_dict", before_state_dict, self._loaders.after_state_dict)

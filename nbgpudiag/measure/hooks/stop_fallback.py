@@ -11,8 +11,8 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
 
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.steps import module_call
 from nbgpudiag.measure.steps.counter import StepCounter
@@ -45,7 +45,7 @@ class StopFallback:
         module_call.stop_listening()
 
     def _call_before_fetch(self, listener: Callable[[], None]) -> None:
-        original = dataloader._BaseDataLoaderIter.__next__
+        original = BASE_ITERATOR.__next__
 
         @skipped
         def probe(iterator: Any) -> Any:
@@ -53,7 +53,7 @@ class StopFallback:
             listener()
             return original(iterator)
 
-        self._patches.set(dataloader._BaseDataLoaderIter, "__next__", probe)
+        self._patches.set(BASE_ITERATOR, "__next__", probe)
 
     def _open_gate_after_backward(self) -> None:
         original = getattr(torch.autograd, RUN_BACKWARD)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbgpudiag.measure.data.loader_internals import has_running_workers
 from nbgpudiag.measure.data.loaders import LoaderTracker, Pass
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
 from nbgpudiag.measure.sampling.lines import LineProfiler
@@ -144,7 +145,7 @@ class Dispatcher:
         """An iterator that was dropped halfway stops its workers."""
         if get_ident() != self.thread or self._is_nested_call():
             return None
-        if getattr(args[0], "_shutdown", True):
+        if not has_running_workers(args[0]):
             return None
         self.fast_path.exit()
         previous_state = self.tracker.enter(states.DATA)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.data.batches import sample_count
+from nbgpudiag.measure.data.batches import UNKNOWN_SIZE, sample_count
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, StepBoundaries
@@ -30,7 +30,6 @@ from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.halt import Halt, unwind
 
 MIN_STEPS = 2  # entering and exiting cost more than a single step saves
-UNKNOWN_SIZE = -1
 
 _grad_enabled = torch.is_grad_enabled
 
@@ -108,7 +107,10 @@ class FastPath:
         self._tracker.state = OTHER
 
         *ended_samples, open_samples = self._samples
-        self._counter.steps_ended(self._stage, ended_samples, self._ends, self._pauses())
+        pauses = self._pauses()
+        self._counter.steps_ended(self._stage, ended_samples, self._ends, pauses[: len(self._ends)])
+        for unfinished_step in pauses[len(self._ends) :]:
+            self._tracker.pauses += unfinished_step
         self._boundaries.advance(
             training=self._training,
             samples=open_samples,
@@ -117,8 +119,8 @@ class FastPath:
             computed_at=self._tracker.since,
         )
         batches = self._batches
-        if batches and batches.log:
-            batches.log.add_batches(self._fetch_s, self._fetched_samples)
+        if batches and batches.totals:
+            batches.totals.add_batches(self._fetch_s, self._fetched_samples)
             if self._fetched_at:
                 self._boundaries.fetching(self._fetched_at)
                 self._boundaries.fetched(batches)
@@ -274,21 +276,25 @@ class FastPath:
             self._fail(error)
 
     def _pauses(self) -> list[list[Pause]]:
-        """The pauses of each ended step, or no list at all if none had any.
+        """The pauses of each step that was seen here, those still under way included. Empty if none had any.
 
         Only a long fetch can be told from the rest of a long step here.
         """
         pause_s = self._tracker.pause_s
-        starts = [self._bursts.step_start, *self._ends]
-        lengths = [end - start for start, end in zip(starts, self._ends)]
-        if not lengths or max(lengths) <= pause_s:
+        ends = list(self._ends)
+        if self._fetched_at:  # the next step has begun too
+            ends.append(self._fetched_at)
+        ends.append(self._tracker.since)
+        starts = [self._bursts.step_start, *ends]
+        lengths = [end - start for start, end in zip(starts, ends)]
+        if max(lengths) <= pause_s:
             return []
-        usual_s = sorted(lengths)[len(lengths) // 2]
+        usual_s = sorted(lengths)[(len(lengths) - 1) // 2]
         # The first step's fetch came before the fast path was entered.
         fetches_s = [0.0, *self._fetch_s] if self._batches else [0.0] * len(lengths)
 
         pauses = []
-        for end, step_s, fetch_s in zip(self._ends, lengths, fetches_s):
+        for end, step_s, fetch_s in zip(ends, lengths, fetches_s):
             step_pauses = []
             if fetch_s > pause_s:
                 step_pauses.append(Pause(end, DATA, fetch_s))
@@ -296,6 +302,8 @@ class FastPath:
             if excess_s > pause_s:
                 step_pauses.append(Pause(end, OTHER, excess_s))
             pauses.append(step_pauses)
+        if not self._ends:
+            pauses[0] = []  # the tracker has followed this step itself
         return pauses
 
 

@@ -22,11 +22,11 @@ class UnusedBatchCheck:
 
     def after_fetch(self, batches: Pass, batch: Any, ended: bool, step: Step | None) -> None:
         """Follow `batch`, unless the loop fetches ahead or from several loaders: then no verdict would be safe."""
-        log = batches.log
+        totals = batches.totals
         is_only_batch = not ended and len(batches.pending) == 1 and step is not None and step.queues == [batches]
         if not self.follower:
             is_training = step is not None and step.training
-            if not (is_only_batch and is_training and log and log.batches > SETTLING_BATCHES):
+            if not (is_only_batch and is_training and totals and totals.batches > SETTLING_BATCHES):
                 return
             self.follower = UnusedBatchTracker(lambda: self._tracker.state == DATA)
 
@@ -34,8 +34,8 @@ class UnusedBatchCheck:
             self.follower.follow(batch)
         else:
             self.follower.finish()
-        if self.follower.gone and log:
-            log.unused = self.follower.unused
+        if self.follower.gone and totals:
+            totals.unused = self.follower.unused
             self.follower = None
             self.done = True
 
