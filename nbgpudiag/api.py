@@ -14,7 +14,7 @@ class Session:
 
     def __init__(self, steps: int | None, seconds: float | None, sampler: str | None) -> None:
         # Imported here, so that `import nbgpudiag` does not import PyTorch.
-        from nbgpudiag.distributed.recorder import DistributedRecorder
+        from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 
         self._recorder = DistributedRecorder(steps=steps, seconds=seconds, sampler=sampler)
 

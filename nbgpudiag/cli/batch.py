@@ -53,7 +53,7 @@ class BatchJob:
             return
         try:
             from nbgpudiag.distributed.autosave import Autosave
-            from nbgpudiag.distributed.recorder import DistributedRecorder
+            from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 
             self._autosave = Autosave(DistributedRecorder(), self._deliver, _SAVE_EVERY_S)
             self._autosave.start()

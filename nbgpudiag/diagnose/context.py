@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from nbgpudiag.record.loaders import most_waited_for
+from nbgpudiag.record.main_loader import most_waited_for
 from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Reading, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals, main_stage, stage_totals

@@ -7,7 +7,7 @@ import math
 from nbgpudiag.diagnose import limits
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.supply import loader_waiting_share
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import main_stage, steady, whole
 

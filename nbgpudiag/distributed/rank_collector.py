@@ -17,7 +17,7 @@ from nbgpudiag.distributed.forked_rank import ForkedRank, MakeRecorder
 from nbgpudiag.distributed.report_folder import ReportFolder
 from nbgpudiag.distributed.stop_agreement import StopAgreement
 from nbgpudiag.errors import describe_error
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record import ranks

@@ -12,7 +12,7 @@ from nbgpudiag.measure.data.loaders import LoaderTracker
 from nbgpudiag.measure.hooks.install import Probes
 from nbgpudiag.measure.hooks.stop_fallback import StopFallback
 from nbgpudiag.measure.model.inspector import ModelInspector
-from nbgpudiag.measure.options import RecorderOptions
+from nbgpudiag.measure.recorder_options import RecorderOptions
 from nbgpudiag.measure.sampling.data_files import FileFinder
 from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.counter import StepCounter

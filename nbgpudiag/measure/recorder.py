@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from nbgpudiag.errors import Error, describe_error
 from nbgpudiag.measure.collectors import COLLECTORS
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.failure import describe_failure
 from nbgpudiag.measure.measurement import Measurement
-from nbgpudiag.measure.options import RecorderOptions
+from nbgpudiag.measure.recorder_options import RecorderOptions
 from nbgpudiag.measure.steps.counter import OnStep
 from nbgpudiag.measure.timing.clock import SYSTEM_CLOCK, Clock
 from nbgpudiag.record.model import Record

@@ -82,7 +82,7 @@ class ProfiledCell:
             raise UsageError(f"-o {name} would replace the variable {name}, which this cell uses. Choose another name.")
 
     def _begin(self) -> None:
-        from nbgpudiag.distributed.recorder import DistributedRecorder
+        from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 
         options = self._options
         note = self._notes.append

@@ -1,6 +1,6 @@
 """The error boundary around our code where the user's code calls it, which also hides it from `torch.compile`.
 
-This is the only module that uses the private API of Dynamo, the compiler's front end. It never imports Dynamo.
+It uses the private frame-evaluation API of Dynamo, the compiler's front end, without importing Dynamo.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, Generic, TypeVar
 
-from nbgpudiag.distributed.recorder import DistributedRecorder
+from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 from nbgpudiag.record.model import Failure, Location, Record
 from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.runtime.patches import Patches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Arm
 from nbgpudiag.record.totals import stage_totals, steady

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from nbgpudiag.measure.data.datasets import core_dataset
 from nbgpudiag.measure.data.lengths import length_of
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime.passive import attribute
 from nbgpudiag.runtime.patches import Patches

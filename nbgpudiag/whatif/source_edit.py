@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nbgpudiag.frameworks.framework import Arguments
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.sandbox.user_objects import is_users

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.supply import supply
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import COMPUTE_PHASES, Loader, Record
 from nbgpudiag.record.totals import Totals, steady
 

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from time import perf_counter
 from typing import Any
 
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Failure, Record, Steps
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import main_stage, stage_totals, steady

@@ -9,7 +9,7 @@ from recorded_runs import JOBS, NAMES, expected, recorded, recorded_job
 
 from nbgpudiag.diagnose.engine import diagnose
 from nbgpudiag.diagnose.predict import most_workers
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Machine
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind
 from nbgpudiag.whatif.changes import predict

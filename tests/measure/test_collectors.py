@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import nbgpudiag
 from nbgpudiag.measure import recorder
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 
 METHODS = ["prepare", "start", "stop", "finish", "contribute"]
 

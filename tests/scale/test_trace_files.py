@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile, schedule
 from torch.utils.data import DataLoader, Dataset
 
 import nbgpudiag
-from nbgpudiag.diagnose.kernels import mixed_precision
+from nbgpudiag.diagnose.precision_advice import mixed_precision
 from nbgpudiag.present import text
 from nbgpudiag.present.sections import traced_kernels as view
 from nbgpudiag.record.files import BadFile

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.collectors.base import Collector, add_overhead
+from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.gpu import utilization
 from nbgpudiag.measure.gpu.monitor import GpuMonitor
 from nbgpudiag.measure.measurement import Measurement

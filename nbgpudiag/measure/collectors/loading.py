@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.measure import machine
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record, Storage
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgpudiag.measure.collectors.base import Collector, add_overhead
+from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.timing.phase_tracker import OTHER
 from nbgpudiag.record.model import Record, Span
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.errors import describe_error
-from nbgpudiag.measure.collectors.base import Collector, add_overhead
+from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record
 from nbgpudiag.runtime import user_code

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from nbgpudiag.diagnose.kernels import mixed_precision
+from nbgpudiag.diagnose.precision_advice import mixed_precision
 from nbgpudiag.present.phases import MEANINGS
 from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
 from nbgpudiag.record.kernels import Copies, Gap, Kernels

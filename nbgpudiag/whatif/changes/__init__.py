@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole
 from nbgpudiag.whatif import obstacles, step_model

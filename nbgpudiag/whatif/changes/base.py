@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from nbgpudiag.frameworks.framework import Arguments
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind

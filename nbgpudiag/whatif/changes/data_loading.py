@@ -19,7 +19,7 @@ from nbgpudiag.diagnose.limits import cores_in_words
 from nbgpudiag.diagnose.predict import most_workers
 from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.measure.data.lengths import length_of
-from nbgpudiag.record.loaders import main_loader
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import counted, size

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.kernels import HALF_PRECISION_SPEEDUP
+from nbgpudiag.diagnose.precision_advice import HALF_PRECISION_SPEEDUP
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind

@@ -6,11 +6,11 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.record.model import Record
 
 
-class ProgramCollector(Collector):
+class ModelCollector(Collector):
     """Fills `Record.model` and `Record.clues`."""
 
     loss = "The model is not described"

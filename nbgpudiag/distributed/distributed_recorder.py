@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag.distributed.rank_collector import RankCollector
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.measure.steps.counter import OnStep
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from nbgpudiag.measure import machine
-from nbgpudiag.measure.collectors.base import Collector
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.data import thread_time
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Machine, Record
