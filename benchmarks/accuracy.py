@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -81,7 +82,8 @@ def check_findings(run, *ids):
 
 def first_finding(run):
     """Loops that test loaders and ranks train on the CPU by design, so a card that they leave idle is passed over."""
-    return next(finding for finding in run.findings if finding.id != "gpu-unused")
+    others = [finding for finding in run.findings if finding.id != "gpu-unused"]
+    return (others or run.findings)[0]
 
 
 def check_first(run, expected_id, *, line=None, title=None):
@@ -169,30 +171,37 @@ def judge_loading():
     yield "A data set that sleeps", check_first(run, "slow-loading", line="sleep(0.005)")
 
 
+@contextmanager
+def slow_mount(folder, ms, read_ms=0):
+    with tempfile.TemporaryDirectory() as mountpoint, slowfs.mounted(folder, mountpoint, ms, read_ms=read_ms) as mount:
+        yield mount
+
+
 def judge_storage():
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as mountpoint:
+    with tempfile.TemporaryDirectory() as folder:
         files = pipelines.write_files(Path(folder, "data"))
         for kind, workers in pipelines.READERS:
-            with slowfs.mounted(files, mountpoint, pipelines.MOUNT_DELAY_MS, read_ms=kind.read_ms) as mount:
+            with slow_mount(files, pipelines.MOUNT_DELAY_MS, kind.read_ms) as mount:
                 run = pipelines.train(DataLoader(kind(mount), 2, num_workers=workers))
             yield f"`{kind.__name__}` on a slow mount, {workers} workers", check_first(run, "slow-storage")
 
         def compute_and_read(_):
             pipelines.spin(0.015)
-            return len(Path(mountpoint, "0.png").read_bytes())
+            return len((mount / "0.png").read_bytes())
 
-        with slowfs.mounted(files, mountpoint, 0):
+        with slow_mount(files, 0) as mount:
             run = pipelines.train(DataLoader(pipelines.Rows(compute_and_read, 40), 2))
         yield "Computing on files from a mount", check_first(run, "slow-loading")
 
 
 def train_two_ranks(fault):
     with tempfile.TemporaryDirectory() as folder, ddp.reserved_port() as port:
-        command = [*ddp.torchrun(port), *ddp.ddp_job("--save", folder, fault=fault)]
+        runs = Path(folder, "runs")
+        command = [*ddp.torchrun(port), *ddp.ddp_job("--save", runs, fault=fault)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT_S)
         if done.returncode:
             raise RuntimeError(f"torchrun failed:\n{done.stderr}")
-        return nbgpudiag.load(folder)
+        return nbgpudiag.load(runs)
 
 
 def judge_ranks():

@@ -1,10 +1,12 @@
 """The suite itself stays sound. Judging the product on it takes a quiet machine: `make workloads`."""
 
 import ast
+import subprocess
+import sys
 
 import pytest
 
-from tests.workloads.check import HEALTHY, accepted, all_workloads, changed_by_hand, faults, read_cells
+from tests.workloads.check import HEALTHY, HERE, accepted, all_workloads, changed_by_hand, faults, read_cells
 
 KEYS = {"finding", "line", "phase", "steps", "samples", "by_hand", "no_gain", "what_if", "faster"}
 KEYS |= {"env", "slow_ms", "read_ms"}
@@ -43,3 +45,12 @@ def test_the_judge_notices(wrong, complaint):
     assert not list(faults(text, right))
     (fault,) = faults(text, right | wrong)
     assert fault.startswith(complaint)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_command_runs_a_workload_and_saves_its_run(tmp_path):
+    command = [sys.executable, "-m", "tests.workloads.check", "two_steps", "--save", tmp_path]
+    done = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True)
+    assert "| `two_steps` | `too-short` |" in done.stdout, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["two_steps.json"]
