@@ -11,6 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^ *```.*?^ *```", flags=re.MULTILINE | re.DOTALL)
 INLINE_CODE = re.compile(r"`[^`\n]*`")
 LINK_TARGET = re.compile(r"\]\(([^)\s]+)")
+SOURCE_PATH = re.compile(r"`([\w/]+(?:\.py|\.js|/))`")
 HEADING = re.compile(r"^#+ (.+)$", flags=re.MULTILINE)
 
 
@@ -44,6 +45,14 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_has_no_broken_link(page):
     assert broken_links(page) == []
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_the_files_that_a_contributors_page_names_exist(name):
+    paths = SOURCE_PATH.findall(without_code_blocks(ROOT / "docs" / name))
+    missing = [path for path in paths if not (ROOT / "nbgpudiag" / path).exists() and not (ROOT / path).exists()]
+    assert paths
+    assert missing == []
 
 
 def test_a_missing_picture_and_a_missing_heading_are_found(tmp_path):

@@ -119,3 +119,22 @@ def test_running_out_of_memory_records_the_bytes_asked_for(device):
         torch.empty(size, dtype=torch.uint8, device=device)
 
     assert session.run.record.failure.requested_bytes == size
+
+
+def test_lazy_parameters_are_counted_once_they_have_a_shape():
+    with nbgpudiag.profile() as session:
+        train(torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.LazyLinear(2)))
+
+    assert session.run.record.model.parameters == (3 * 5 + 5) + (5 * 2 + 2)
+
+
+def test_a_dataloaders_warning_points_where_it_would_without_us():
+    def place_of_warning():
+        with pytest.warns(UserWarning, match="worker processes") as caught:
+            DataLoader([0], num_workers=100_000)
+        return caught[0].filename, caught[0].lineno
+
+    with nbgpudiag.profile():
+        profiled = place_of_warning()
+
+    assert profiled == place_of_warning()

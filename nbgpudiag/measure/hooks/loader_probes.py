@@ -15,6 +15,19 @@ from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.runtime.guard import skipped
 
 
+class _NoticedMethod:
+    """Calls `listener` when the method is looked up. Unlike a wrapper, it adds no frame for a warning to point at."""
+
+    def __init__(self, original: Any, listener: Callable[[], None]) -> None:
+        self._original = original
+        self._listener = listener
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is not None:
+            self._listener()
+        return self._original.__get__(instance, owner)
+
+
 class LoaderProbes:
     """Covers PyTorch's DataLoader, and each library of loaders as soon as it has been imported."""
 
@@ -28,14 +41,17 @@ class LoaderProbes:
         factory = self._factory
         self._cover_libraries()
         # Every loader's constructor calls this, so a library that the cell itself imports is noticed in time.
-        factory.wrap(dataloader.DataLoader, "check_worker_number_rationality", self._cover_libraries)
+        check = _NoticedMethod(
+            dataloader.DataLoader.check_worker_number_rationality, factory.guard(self._cover_libraries)
+        )
+        factory.patches.set(dataloader.DataLoader, "check_worker_number_rationality", check)
         factory.wrap(dataloader.DataLoader, "__len__", _first_argument, self._loaders.after_len)
 
         factory.patches.set(BASE_ITERATOR, "__next__", self._fetch_probe(BASE_ITERATOR.__next__))
         next_index = getattr(BASE_ITERATOR, NEXT_INDEX_METHOD)
         factory.patches.set(BASE_ITERATOR, NEXT_INDEX_METHOD, self._batch_size_probe(next_index))
 
-    def _cover_libraries(self, *_: Any) -> None:
+    def _cover_libraries(self) -> None:
         factory = self._factory
         dispatcher = self._dispatcher
         for library in list(self._libraries_left):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from nbgpudiag.runtime import guard, module_tree, passive, user_code
 # Counting a module's parameters walks its whole tree. The limit bounds that cost in a loop that keeps making modules,
 # and leaves room for the few models and losses of any other.
 MAX_MODULES = 64
+LOOKS = 2  # at each module, since lazy parameters get their shape only during its first call
 
 
 class ModelInspector:
@@ -27,7 +29,7 @@ class ModelInspector:
     def __init__(self) -> None:
         self.model = Model()
         self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
-        self._seen_module_ids: set[int] = set()
+        self._looks: Counter[int] = Counter()  # by a module's id
         self._memory = MemoryMeter()
         self._growth = GrowthDetector()
 
@@ -58,14 +60,14 @@ class ModelInspector:
         return reading
 
     def _inspect_module(self, module: torch.nn.Module, frame: FrameType) -> None:
-        seen_ids = self._seen_module_ids
-        if id(module) not in seen_ids and len(seen_ids) < MAX_MODULES:
-            seen_ids.add(id(module))
-            self._inspect_new_module(module, frame)
+        has_room = id(module) in self._looks or len(self._looks) < MAX_MODULES
+        if has_room and self._looks[id(module)] < LOOKS:
+            self._measure_module(module, frame)
+            self._looks[id(module)] += 1
         if torch.is_autocast_enabled() and not self.model.autocast:
             self.model = replace(self.model, autocast=True)
 
-    def _inspect_new_module(self, module: torch.nn.Module, frame: FrameType) -> None:
+    def _measure_module(self, module: torch.nn.Module, frame: FrameType) -> None:
         """Take the module for the model if it is the largest so far."""
         parameters = _count_parameters(_find_whole_model(module, frame))
         is_largest = parameters > (self.model.parameters or 0)
