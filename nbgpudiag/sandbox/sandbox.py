@@ -204,7 +204,9 @@ class Sandbox:
         self.deadline.announce(status)
 
     def _write_copy(self, in_kernel: bool) -> Manifest:
-        manifest = self._copy.write(self._values, not self._record.on_gpu, in_kernel, self.deadline.check)
+        manifest = self._copy.write(
+            self._values, to_host=not self._record.on_gpu, in_kernel=in_kernel, check=self.deadline.check
+        )
         if self._should_park:
             self._park()
         return manifest
@@ -230,16 +232,16 @@ class Sandbox:
         if self._has_workers or not _has_data_in_shared_memory():
             writable.append("/dev/shm")
         return LaunchOptions(
-            self.scratch,
-            landlock.version(),
-            writable,
-            self.start.needs.ports,
-            self._gpu,
-            0 if self._gpu is None else torch.cuda.current_device(),
-            self.start.needs.cuda_first,
-            modules_to_import(self.start.cell.namespace),
-            open_files.readers(),
-            compiler_caches.folders(),
+            scratch=self.scratch,
+            landlock_version=landlock.version(),
+            writable=writable,
+            ports=self.start.needs.ports,
+            gpu=self._gpu,
+            current_gpu=0 if self._gpu is None else torch.cuda.current_device(),
+            cuda_first=self.start.needs.cuda_first,
+            modules=modules_to_import(self.start.cell.namespace),
+            open_files=open_files.readers(),
+            caches=compiler_caches.folders(),
         )
 
     def _park(self) -> None:
@@ -253,7 +255,8 @@ class Sandbox:
         """After the GPU ran out of memory: park the kernel's tensors. Returns whether trying again may help."""
         if self._gpu is None or self._runner is None or self._should_park:
             return False
-        if torch.cuda.memory_allocated(self._gpu) < WORTH_PARKING * torch.cuda.mem_get_info(self._gpu)[1]:
+        _, total_bytes = torch.cuda.mem_get_info(self._gpu)
+        if torch.cuda.memory_allocated(self._gpu) < WORTH_PARKING * total_bytes:
             return False
         self._should_park = True
         self._park()

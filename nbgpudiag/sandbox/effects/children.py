@@ -20,16 +20,18 @@ from nbgpudiag.runtime import user_code
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.effects.scope import Scope, divert, inside, refuse, users_line
 
-GRACE_S = 0.2  # for a thread to end by itself
+GRACE_S = 0.2  # for a thread or a process to end by itself; each rerun may wait this long, so it is short
 _POOL_SETUP = ("_max_workers", "_initializer", "_initargs", "_create_worker_context")  # the last from Python 3.14
 _LOKY = "joblib.externals.loky.reusable_executor"
 
 
 def pool_setup(pool: ThreadPoolExecutor) -> dict[str, Any]:
+    """Return what `fresh_pool` needs to make another pool like this one."""
     return {name: value for name, value in vars(pool).items() if name in _POOL_SETUP}
 
 
 def fresh_pool(setup: dict[str, Any]) -> ThreadPoolExecutor:
+    """Return a pool with these settings that has no threads yet."""
     pool = ThreadPoolExecutor()
     vars(pool).update(setup)
     return pool
@@ -69,7 +71,8 @@ class Children:
         original = BaseProcess.start
 
         def start(process: Any) -> None:
-            if (process._start_method or multiprocessing.get_start_method()) != "fork":
+            method = process._start_method or multiprocessing.get_start_method()
+            if method != "fork":
                 process.__dict__ = {"_containment": self._contain, **vars(process)}  # it is unpickled first
             original(process)
             self._processes.append(process)
@@ -79,8 +82,15 @@ class Children:
     def _replace_pools(self) -> None:
         """Each pool of threads gets a twin, whose threads start inside the rerun and end with it."""
         submit = ThreadPoolExecutor.submit
-        self._replace(ThreadPoolExecutor, "submit", lambda pool, /, *a, **k: submit(self._twin(pool), *a, **k))
-        self._replace(ThreadPoolExecutor, "shutdown", lambda pool, *a, **k: self._shut_down(self._twin(pool), *a, **k))
+
+        def submit_to_twin(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Any:
+            return submit(self._twin(pool), *args, **kwargs)
+
+        def shut_down_twin(pool: ThreadPoolExecutor, *args: Any, **kwargs: Any) -> None:
+            self._shut_down(self._twin(pool), *args, **kwargs)
+
+        self._replace(ThreadPoolExecutor, "submit", submit_to_twin)
+        self._replace(ThreadPoolExecutor, "shutdown", shut_down_twin)
 
     def _twin(self, pool: ThreadPoolExecutor) -> ThreadPoolExecutor:
         if pool not in self._pools:
@@ -105,10 +115,11 @@ class Children:
 
         def call_soon_checked(loop: Any, *args: Any, **kwargs: Any) -> Any:
             is_older = any(thread.ident == loop._thread_id for thread in self._scope.outsiders.copy())
-            if (
-                is_older and user_code.package_of(sys._getframe(2).f_code.co_filename) != "tornado"
-            ):  # the kernel's output
-                _refuse_hand_over()
+            if is_older:
+                caller = sys._getframe(2)  # past the wrapper from `divert`
+                is_kernels_output = user_code.package_of(caller.f_code.co_filename) == "tornado"
+                if not is_kernels_output:
+                    _refuse_hand_over()
             return call_soon(loop, *args, **kwargs)
 
         self._replace(queue.Queue, "__init__", make_queue)
@@ -116,7 +127,7 @@ class Children:
         self._replace(asyncio.BaseEventLoop, "call_soon_threadsafe", call_soon_checked)
 
     def end_threads(self) -> None:
-        """A library's own background thread, such as tqdm's, is left to run."""
+        """End the threads that run the user's code. A library's own, such as tqdm's, is left to run."""
         for pool in self._pools.values():
             self._shut_down(pool, wait=False, cancel_futures=True)
         for thread in self._threads:
@@ -125,11 +136,12 @@ class Children:
         running = [thread for thread in self._threads if thread.is_alive()]
         _join([thread for thread in running if not thread.daemon], GRACE_S)
         unwanted = [thread for thread in running if thread.is_alive() and _runs_users_code(thread)]
-        for thread in unwanted:  # it ends when it next runs Python code, before it can write anything
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        for thread in unwanted:
+            _raise_system_exit_in(thread)
         _join(unwanted, GRACE_S)
 
     def end_processes(self) -> None:
+        """Kill the processes that the rerun has started."""
         for process in self._processes:
             with suppress(ValueError, AttributeError):  # it is closed, or loky's, which has no `kill`
                 if process.is_alive():
@@ -158,10 +170,16 @@ def set_reusable_pool_aside() -> Callable[[], None]:
 def _refuse_hand_over() -> None:
     callers = (user_code.package_of(frame.f_code.co_filename) for frame in user_code.stack(sys._getframe()))
     library = next((name for name in callers if name not in ("nbgpudiag", "asyncio", "queue")), None)
+    through = f" through {library}" if library else ""
     refuse(
-        f"{users_line()} passes work to a thread of the kernel's{f' through {library}' if library else ''}, and "
+        f"{users_line()} passes work to a thread of the kernel's{through}, and "
         "what that thread does cannot be contained. Move that line to another cell."
     )
+
+
+def _raise_system_exit_in(thread: threading.Thread) -> None:
+    """The thread ends when it next runs Python code, before it can write anything."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
 
 
 def _join(threads: list[threading.Thread], seconds: float) -> None:

@@ -33,6 +33,7 @@ def real_folders() -> list[str]:
 
 
 def private_folders(real: dict[str, str], parent: Path) -> dict[str, str]:
+    """Return a folder under `parent` for each of the `real` caches."""
     return {variable: str(parent / variable.lower()) for variable in real}
 
 
@@ -46,7 +47,7 @@ def _link_tree(real: Path, private: Path, deadline: float) -> None:
     with suppress(OSError):
         private.mkdir(parents=True, exist_ok=True)
         with os.scandir(real) as scan:
-            entries = sorted(scan, key=lambda entry: -entry.stat(follow_symlinks=False).st_mtime)
+            entries = sorted(scan, key=lambda entry: entry.stat(follow_symlinks=False).st_mtime, reverse=True)
         for entry in entries:
             if not entry.is_dir(follow_symlinks=False):
                 (private / entry.name).symlink_to(entry.path)

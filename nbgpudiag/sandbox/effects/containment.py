@@ -15,7 +15,7 @@ import tempfile
 import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
@@ -40,6 +40,20 @@ _COVERED_MODULES = sorted(
 _CLASSES_WITH_FUNCTIONS = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"), ("glob", "_Globber"))
 
 
+class _Diversion(NamedTuple):
+    original: Function
+    replacement: Function
+
+
+class _Assignment(NamedTuple):
+    """An entry of a module's variables, or of another dict, that was replaced."""
+
+    variables: dict[Any, Any]
+    name: Any
+    before: Any
+    ours: Any
+
+
 class Containment:
     """While it is open, the thread that opened it and all that start from there are inside a rerun.
 
@@ -55,11 +69,12 @@ class Containment:
         self._has_private_caches = not compiler_caches
         self._ports = ports
         self._patches = Patches()
-        self._diverted: dict[int, tuple[Function, Function]] = {}  # original and replacement, by the original's id
-        self._covered: set[str] = set()
-        self._assigned: list[tuple[dict[Any, Any], Any, Any, Any]] = []
+        self._diverted: dict[int, _Diversion] = {}  # by the original's id
+        self._covered: set[str] = set()  # modules, by name
+        self._assigned: list[_Assignment] = []
 
     def open(self, is_owner: bool = True) -> None:
+        """Put all redirects and guards in place. A process that the rerun has started is not the owner."""
         self.scope = Scope(self.scratch.folder, self.redirected, is_owner)
         Scope.current = self.scope
         Containment.active = self
@@ -77,7 +92,7 @@ class Containment:
         _install_hooks()
 
     def close(self) -> None:
-        """Safe to repeat."""
+        """Undo `open`. Safe to repeat."""
         Containment.active = None
         Scope.current = None
         self._patches.undo()
@@ -94,15 +109,18 @@ class Containment:
 
     def redirected(self, function: Any) -> Any:
         """The form of a function that a rerun must use."""
-        pair = self._diverted.get(id(function))
-        return pair[1] if pair else function
+        diversion = self._diverted.get(id(function))
+        return diversion.replacement if diversion else function
 
     def for_new_process(self) -> object:
+        """Return an object that contains the process which unpickles it."""
         return _ContainOnArrival(self.scratch, self.overlay.view, self._ports)
 
     def _divert_everywhere(self, original: Function, instead: Function) -> None:
-        if id(original) not in self._diverted and not any(original is ours for _, ours in self._diverted.values()):
-            self._diverted[id(original)] = original, divert(original, instead)
+        """Plan to replace a function in every module that holds it, which `_swap_references` then does."""
+        is_ours = any(original is diversion.replacement for diversion in self._diverted.values())
+        if id(original) not in self._diverted and not is_ours:
+            self._diverted[id(original)] = _Diversion(original, divert(original, instead))
 
     def _redirect_temporary_files(self) -> None:
         """They must be real, as other programs are handed their names. The cell still sees the true TMPDIR."""
@@ -113,11 +131,16 @@ class Containment:
         start: Function = subprocess.Popen.__init__
 
         def temporary_folder() -> str:
-            by_tempfile = sys._getframe(2).f_globals is vars(tempfile)
-            return folder if by_tempfile or (self._has_private_caches and called_by_library(COMPILERS)) else real
+            caller = sys._getframe(2)  # past the wrapper from `divert`
+            if caller.f_globals is vars(tempfile):
+                return folder
+            if self._has_private_caches and called_by_library(COMPILERS):
+                return folder
+            return real
 
         def start_program(process: Any, *args: Any, env: Any = None, **kwargs: Any) -> None:
-            start(process, *args, env={**(os.environ if env is None else env), "TMPDIR": folder}, **kwargs)
+            environment = os.environ if env is None else env
+            start(process, *args, env={**environment, "TMPDIR": folder}, **kwargs)
 
         self.replace(tempfile, "gettempdir", temporary_folder)
         if self._has_private_caches:  # in the kernel a compiler's workers outlive the rerun, and need no such folder
@@ -128,8 +151,10 @@ class Containment:
         register = atexit.register
 
         def register_if_a_librarys(function: Function, *args: Any, **kwargs: Any) -> Function:
-            module = getattr(getattr(function, "func", function), "__module__", None)
-            return function if is_users(module) else register(function, *args, **kwargs)
+            without_partial = getattr(function, "func", function)
+            if is_users(getattr(without_partial, "__module__", None)):
+                return function
+            return register(function, *args, **kwargs)
 
         self.replace(atexit, "register", register_if_a_librarys)
         if hasattr(signal, "setitimer"):
@@ -137,6 +162,7 @@ class Containment:
             self._divert_everywhere(signal.setitimer, lambda *_: (0.0, 0.0))
 
     def cover_new_module(self, name: str) -> None:
+        """Cover a library's module that the rerun has just imported."""
         if name not in self._covered:
             self._cover(name)
             self._swap_references(package=name.partition(".")[0])
@@ -145,18 +171,29 @@ class Containment:
         """Redirect one library module's native writers, and silence its loggers."""
         self._covered.add(name)
         for native in native_files.NATIVE_FILES:
-            parent, _, function = native.function.rpartition(".")
-            owner = _find(name, parent) if native.module == name else None
-            if original := getattr(owner, function, None):
-                self._divert_member(owner, function, native_files.redirected(native, original, self.overlay))
+            if native.module == name:
+                self._redirect_native_file(native)
         for logger in loggers.LOGGERS:
-            owner = _find(name, logger.owner) if logger.module == name else None
-            for function, value in list(vars(owner).items()) if owner else ():
-                if re.fullmatch(logger.functions, function) and callable(value):
-                    self._divert_member(owner, function, loggers.silent(function))
+            if logger.module == name:
+                self._silence(logger)
         if name == "wandb":
             wandb = sys.modules[name]
-            self._divert_member(wandb, "init", loggers.wandb_init(functools.partial(self._assign, vars(wandb))))
+            assign = functools.partial(self._assign, vars(wandb))
+            self._divert_member(wandb, "init", loggers.wandb_init(assign))
+
+    def _redirect_native_file(self, native: native_files.NativeFile) -> None:
+        owner_path, _, name = native.function.rpartition(".")
+        owner = _find(native.module, owner_path)
+        if original := getattr(owner, name, None):
+            self._divert_member(owner, name, native_files.redirected(native, original, self.overlay))
+
+    def _silence(self, logger: loggers.Logger) -> None:
+        owner = _find(logger.module, logger.owner)
+        if not owner:
+            return
+        for name, member in list(vars(owner).items()):
+            if re.fullmatch(logger.functions, name) and callable(member):
+                self._divert_member(owner, name, loggers.silent(name))
 
     def _divert_member(self, owner: Any, name: str, instead: Function) -> None:
         if isinstance(owner, type):
@@ -170,34 +207,57 @@ class Containment:
         tables = [object.__getattribute__(module, "__dict__") for module in modules]
         tables.append(_find("numpy.lib._datasource", "_file_openers._file_openers") or {})  # for `np.savetxt`
         for table in tables:
-            if not self._diverted.keys().isdisjoint(map(id, list(table.values()))):
-                for name, value in list(table.items()):
-                    if id(value) in self._diverted:
-                        self._assign(table, name, self.redirected(value))
+            self._swap_in_table(table)
         for module, name in _CLASSES_WITH_FUNCTIONS:
-            owner = _find(module, name)
-            for attribute, member in list(vars(owner).items()) if owner else ():
-                function = getattr(member, "__func__", member)
-                if id(function) in self._diverted:
-                    self._patches.set(owner, attribute, staticmethod(self.redirected(function)))
+            if cls := _find(module, name):
+                self._swap_in_class(cls)
+
+    def _swap_in_table(self, table: dict[Any, Any]) -> None:
+        if self._diverted.keys().isdisjoint(map(id, list(table.values()))):
+            return  # as for nearly all of some thousand modules, so this check runs no Python code per variable
+        for name, value in list(table.items()):
+            if id(value) in self._diverted:
+                self._assign(table, name, self.redirected(value))
+
+    def _swap_in_class(self, cls: type) -> None:
+        for name, member in list(vars(cls).items()):
+            function = getattr(member, "__func__", member)
+            if id(function) in self._diverted:
+                self._patches.set(cls, name, staticmethod(self.redirected(function)))
 
     def _assign(self, variables: dict[Any, Any], name: Any, value: Any) -> None:
-        self._assigned.append((variables, name, variables.get(name), value))
+        self._assigned.append(_Assignment(variables, name, before=variables.get(name), ours=value))
         variables[name] = value
 
     def check(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """An audit event of the rerun's. A change to a file that gets here went round the overlay."""
+        """Refuse the rerun if one of its audit events has an effect that cannot be contained."""
         if event in subprocesses.EVENTS:
             subprocesses.check(event, arguments)
         elif event == "socket.connect":
-            network.check_connection(*arguments, self._ports, str(self.scratch.folder))  # type: ignore[call-arg]
-        elif event != "open" or arguments[2] & WRITING:
-            for path in arguments[:2] if event in _TWO_PATHS else arguments[:1]:
-                if not call_outside(self.overlay.allows, path) and not called_by_library(("importlib",)):
-                    refuse(
-                        f"{users_line()} changes {os.fsdecode(path)} in a way that cannot be redirected ({event}). "
-                        "Use the ordinary `open`, `os` or `pathlib` calls, or move that line to a cell of its own."
-                    )
+            connection, address = arguments
+            network.check_connection(connection, address, self._ports, str(self.scratch.folder))
+        else:
+            for path in _changed_paths(event, arguments):
+                self._check_file_change(event, path)
+
+    def _check_file_change(self, event: str, path: Any) -> None:
+        """A change to a real file that gets here went round the overlay. Only the import system may make one."""
+        if call_outside(self.overlay.allows, path) or called_by_library(("importlib",)):
+            return
+        refuse(
+            f"{users_line()} changes {os.fsdecode(path)} in a way that cannot be redirected ({event}). "
+            "Use the ordinary `open`, `os` or `pathlib` calls, or move that line to a cell of its own."
+        )
+
+
+def _changed_paths(event: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the paths that one of `_FILE_EVENTS` changes."""
+    if event == "open":
+        path, _, flags = arguments[:3]
+        return (path,) if flags & WRITING else ()
+    if event in _TWO_PATHS:
+        return arguments[:2]
+    return arguments[:1]
 
 
 def _is_searched(name: str, module: Any, package: str) -> bool:
@@ -250,7 +310,7 @@ class _ContainOnArrival:
 
 def _contain_this_process(scratch: Scratch, view: FileView, ports: Collection[int] | None) -> None:
     if Containment.active is None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        containment = Containment(scratch, [], ports)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # discard its standard output
+        containment = Containment(scratch, compiler_caches=[], ports=ports)
         containment.overlay.view = view
         containment.open(is_owner=False)

@@ -33,7 +33,7 @@ def replacements(overlay: Overlay) -> dict[Function, Function]:
         os.link: overlay.link,
         os.symlink: overlay.symlink,
         os.truncate: _moving(os.truncate, lambda path: overlay.writable(path, keep=True)),
-        os.open: lambda path, flags, *args, **kwargs: os.open(overlay.for_flags(path, flags), flags, *args, **kwargs),
+        os.open: _descriptor_opener(overlay),
         _real_open: _opener(overlay),
     }
     for function in _in_os(_LOOKS):
@@ -48,10 +48,13 @@ def _in_os(names: tuple[str, ...]) -> list[Function]:
 
 
 def _moving(original: Function, locate: Callable[[Any], Any]) -> Function:
+    """Return a form of `original` that works on `locate(path)`."""
     return lambda path, *args, **kwargs: original(locate(path), *args, **kwargs)
 
 
 def _only_in_scratch(original: Function, overlay: Overlay) -> Function:
+    """Return a form of `original` that changes the rerun's own files, and does nothing to real ones."""
+
     def change(path: Any, *args: Any, **kwargs: Any) -> None:
         found = overlay.seen(path)
         if overlay.allows(found) and not isinstance(path, int):
@@ -60,6 +63,13 @@ def _only_in_scratch(original: Function, overlay: Overlay) -> Function:
             os.stat(found)  # `Path.touch` relies on the error
 
     return change
+
+
+def _descriptor_opener(overlay: Overlay) -> Function:
+    def open_descriptor(path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        return os.open(overlay.for_flags(path, flags), flags, *args, **kwargs)
+
+    return open_descriptor
 
 
 def _opener(overlay: Overlay) -> Function:
@@ -76,6 +86,8 @@ def _opener(overlay: Overlay) -> Function:
 
 
 def _with_plain_arguments(original: Function, instead: Function) -> Function:
+    """Return a function that calls `instead` outside the rerun, with paths by position and without `dir_fd`."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args += tuple(kwargs.pop(name) for name in _PATH_KEYWORDS if name in kwargs)

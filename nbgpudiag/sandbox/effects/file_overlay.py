@@ -55,6 +55,7 @@ class _Entries:
 
 
 def _copy(source: str, target: str) -> None:
+    """Copy a file into the scratch folder, or refuse the rerun if there is no room."""
     needed_bytes = os.stat(source).st_size
     room_bytes = min(shutil.disk_usage(os.path.dirname(target)).free, LARGEST_COPY_BYTES)
     if needed_bytes > room_bytes:
@@ -67,13 +68,24 @@ def _copy(source: str, target: str) -> None:
     os.replace(draft, target)
 
 
+def _is_data_file(path: str, folder: str) -> bool:
+    """Whether this is a file under `folder` that is neither Python's own nor source code."""
+    if path.startswith((sys.prefix, sys.base_prefix)) or path.endswith(".py"):
+        return False
+    return os.path.realpath(path).startswith(folder) and os.path.isfile(path)
+
+
 def _as_folders(paths: list[str]) -> tuple[str, ...]:
     """With a separator at the end, so that `startswith` compares whole names."""
     return tuple(os.path.join(os.path.abspath(path), "") for path in paths)
 
 
 class Overlay:
-    """Its methods must run `outside()`, so that the calls they make reach the real file system.
+    """Maps the paths that a rerun uses to real ones.
+
+    As in Linux's overlayfs, a path's "upper" is its counterpart in the scratch folder, which hides it once it exists.
+    `given` is a path as the user's code passed it, and may be relative or a descriptor. The methods must run
+    `outside()`, so that the calls they make reach the real file system.
 
     It is lenient where the first run has changed the disk: making a folder or file that this run made, or deleting
     one that it deleted, succeeds as it did then.
@@ -86,8 +98,8 @@ class Overlay:
         self._local_copies = str(scratch.local_copies)
         self._scratch = _as_folders(scratch.roots)
         self._compiler_caches = _as_folders(compiler_caches)
-        self._gone: set[str] = set()
-        self._made: set[str] = set()
+        self._gone: set[str] = set()  # the paths that the rerun has removed
+        self._made: set[str] = set()  # the folders that it has made
 
     def reset(self, view: FileView) -> None:
         """Forget what the last rerun did."""
@@ -119,17 +131,33 @@ class Overlay:
 
     def allows(self, given: Any) -> bool:
         """Whether writing here, for real, harms nothing."""
-        return self._logical(given) is None or os.path.abspath(os.fsdecode(given)).startswith(self._root + os.sep)
+        if self._logical(given) is None:
+            return True
+        return os.path.abspath(os.fsdecode(given)).startswith(self._root + os.sep)
 
     def _hidden(self, path: str) -> bool:
-        if self.view.hide_after is not None:
-            with suppress(OSError):
-                found = os.stat(path)
-                if stat.S_ISREG(found.st_mode) and found.st_mtime >= self.view.hide_after:
-                    return True
-        while self._gone and path not in self._gone and (parent := os.path.dirname(path)) != path:
+        """Whether the real file at this path seems not to exist."""
+        return self._is_too_new(path) or self._is_gone(path)
+
+    def _is_too_new(self, path: str) -> bool:
+        if self.view.hide_after is None:
+            return False
+        try:
+            status = os.stat(path)
+        except OSError:
+            return False
+        return stat.S_ISREG(status.st_mode) and status.st_mtime >= self.view.hide_after
+
+    def _is_gone(self, path: str) -> bool:
+        """Whether the rerun has removed this path, or a folder above it."""
+        if not self._gone:
+            return False
+        while path not in self._gone:
+            parent = os.path.dirname(path)
+            if parent == path:
+                return False
             path = parent
-        return path in self._gone
+        return True
 
     def seen(self, given: Any) -> Any:
         """Where to look for `given`."""
@@ -140,11 +168,16 @@ class Overlay:
         upper = self._upper(path)
         if self._hidden(path):
             return upper
-        if os.access(upper, os.F_OK) and not (os.path.isdir(upper) and os.path.isdir(path)):
-            return upper
-        if self.view.copy_from and os.access(copy := self._local_copy(path), os.F_OK):
-            return copy
-        return path if os.fsdecode(given).startswith(self._root) else given
+        if os.access(upper, os.F_OK):
+            is_folder_in_both = os.path.isdir(upper) and os.path.isdir(path)  # `scandir` merges the two
+            if not is_folder_in_both:
+                return upper
+        if self.view.copy_from:
+            local_copy = self._local_copy(path)
+            if os.access(local_copy, os.F_OK):
+                return local_copy
+        was_given_as_upper = os.fsdecode(given).startswith(self._root)
+        return path if was_given_as_upper else given
 
     def _local_copy(self, path: str) -> str:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:24] + os.path.splitext(path)[1]
@@ -156,11 +189,10 @@ class Overlay:
         if path is None:
             return given
         found = self._seen(given, path)
-        if self.view.copy_from and found is given:
-            is_data = not path.startswith((sys.prefix, sys.base_prefix)) and not path.endswith(".py")
-            if is_data and os.path.realpath(path).startswith(self.view.copy_from) and os.path.isfile(path):
-                found = self._local_copy(path)
-                _copy(path, found)
+        copy_from = self.view.copy_from
+        if copy_from and found is given and _is_data_file(path, copy_from):
+            found = self._local_copy(path)
+            _copy(path, found)
         return found
 
     def writable(self, given: Any, keep: bool = False) -> Any:
@@ -186,6 +218,7 @@ class Overlay:
         return upper
 
     def for_mode(self, given: Any, mode: str) -> Any:
+        """Where to open `given` with this mode of `open`."""
         if "w" in mode or "x" in mode:
             return self.writable(given)
         if "a" in mode or "+" in mode:
@@ -193,20 +226,28 @@ class Overlay:
         return self.readable(given)
 
     def for_flags(self, given: Any, flags: int) -> Any:
+        """Where to open `given` with these flags of `os.open`."""
         if flags & WRITING:
-            return self.writable(given, keep=not flags & (os.O_TRUNC | os.O_EXCL))
+            starts_empty = flags & (os.O_TRUNC | os.O_EXCL)
+            return self.writable(given, keep=not starts_empty)
         return self.readable(given)
 
     def scandir(self, given: Any = ".") -> Any:
+        """List a real folder without what is hidden, and with what the rerun has written there."""
         path = self._logical(given)
-        if path is None or not (self._gone or self.view.hide_after or os.path.isdir(self._upper(path))):
+        if path is None:
             return os.scandir(given)
+        may_differ = self._gone or self.view.hide_after or os.path.isdir(self._upper(path))
+        if not may_differ:
+            return os.scandir(given)
+
         entries = {entry.name: entry for entry in os.scandir(self.seen(given))}
         if not self._hidden(path):
             entries = {name: entry for name, entry in entries.items() if not self._hidden(os.path.join(path, name))}
         with suppress(FileNotFoundError):
             for entry in os.scandir(self._upper(path)):
-                if not (entry.name in entries and entry.is_dir(follow_symlinks=False)):
+                is_folder_in_both = entry.name in entries and entry.is_dir(follow_symlinks=False)
+                if not is_folder_in_both:
                     entries[entry.name] = entry
         return _Entries(list(entries.values()))
 
@@ -225,7 +266,7 @@ class Overlay:
             self._made.add(path)
 
     def remove(self, given: Any, *_: Any, **__: Any) -> None:
-        """Also for a folder, with all that it holds."""
+        """Remove a file, or a folder with all that it holds."""
         path = self._logical(given)
         target = given if path is None else self._upper(path)
         with suppress(FileNotFoundError):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Logger(NamedTuple):
+    """Functions of one module or class that a rerun silences."""
+
     module: str
     owner: str  # a class in it, or "" for the module itself
     functions: str  # a pattern for the names of those that do nothing in a rerun
@@ -57,6 +59,7 @@ class Inert:
 
 
 def inert_with(attributes: dict[str, Any]) -> Inert:
+    """Return an `Inert` that has these attributes."""
     made = Inert()
     vars(made).update(attributes)
     return made
@@ -77,13 +80,14 @@ class Config(dict[str, Any]):
 
 
 def wandb_run(settings: Any) -> Inert:
+    """Return a stand-in for a W&B run whose `config` holds these settings."""
     config = Config()
     config.update(settings)
     return inert_with({"config": config, "summary": Config(), "resumed": False, "step": 0})
 
 
 def wandb_init(assign: Callable[[str, Any], None]) -> Callable[..., Inert]:
-    """`assign` sets one of the module's variables."""
+    """Return what a rerun calls in place of `wandb.init`. `assign` sets one of the module's variables."""
 
     def init(*_: Any, config: Any = None, **__: Any) -> Inert:
         run = wandb_run(config)

@@ -16,13 +16,16 @@ DATABASE = "database"  # it is read and written, and may be a folder or a `file:
 
 
 class NativeFile(NamedTuple):
+    """A function that takes a path, and what it does to the file."""
+
     module: str
     function: str
     position: int  # of the path among the arguments
-    keyword: str
-    mode: str
+    keyword: str  # of the path, or "" if it has none
+    mode: str  # "r", "w", or one of the three above
 
 
+_IN_MEMORY_OR_READ_ONLY = re.compile(r"^file::memory:|[?&](mode=(ro|memory)|immutable=1)")  # SQLite's URIs
 _POLARS_FORMATS = ("parquet", "csv", "ipc", "ipc_stream", "ndjson", "json", "avro")
 NATIVE_FILES = (
     NativeFile("torch._C", "PyTorchFileWriter.__init__", 1, "file_name", "w"),  # torch.save, export and package
@@ -69,14 +72,11 @@ NATIVE_FILES = (
 
 
 def redirected(native: NativeFile, original: Callable[..., Any], overlay: Overlay) -> Callable[..., Any]:
+    """Return a form of `original` whose path goes through the overlay."""
+
     def call(*given: Any, **kwargs: Any) -> Any:
         args = list(given)
-        following = args[native.position + 1] if len(args) > native.position + 1 else None
-        mode = native.mode
-        if mode == AS_CALLED:
-            mode = kwargs.get("mode", following) or "r"
-        elif mode == IF_SHARED:
-            mode = "r+" if kwargs.get("shared", following) else "r"
+        mode = _mode_of_call(native, args, kwargs)
         if len(args) > native.position:
             args[native.position] = call_outside(_locate, overlay, args[native.position], mode)
         elif native.keyword in kwargs:
@@ -84,6 +84,16 @@ def redirected(native: NativeFile, original: Callable[..., Any], overlay: Overla
         return original(*args, **kwargs)
 
     return call
+
+
+def _mode_of_call(native: NativeFile, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    next_position = native.position + 1
+    after_path = args[next_position] if len(args) > next_position else None
+    if native.mode == AS_CALLED:
+        return kwargs.get("mode", after_path) or "r"
+    if native.mode == IF_SHARED:
+        return "r+" if kwargs.get("shared", after_path) else "r"
+    return native.mode
 
 
 def _locate(overlay: Overlay, path: Any, mode: str) -> Any:
@@ -98,7 +108,7 @@ def _locate(overlay: Overlay, path: Any, mode: str) -> Any:
 
 def _locate_database(overlay: Overlay, path: Any) -> Any:
     if isinstance(path, str):
-        if path in ("", ":memory:") or re.search(r"^file::memory:|[?&](mode=(ro|memory)|immutable=1)", path):
+        if path in ("", ":memory:") or _IN_MEMORY_OR_READ_ONLY.search(path):
             return path
         if path.startswith("file:"):
             name, mark, options = path.removeprefix("file:").partition("?")

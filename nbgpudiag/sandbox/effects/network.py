@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dis
+import re
 import socket
 import ssl
 import sys
 from collections.abc import Callable, Collection
+from types import FrameType
 from typing import Any, NoReturn
 
 from nbgpudiag.runtime import user_code
@@ -16,7 +18,10 @@ from nbgpudiag.sandbox.exceptions import NeedsNetwork, Refused
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _READING_REQUESTS = (b"GET ", b"HEAD ", b"OPTIONS ", b"CONNECT ")  # the last asks a proxy for a tunnel
 # What asyncio sends once it has encrypted a request, which was looked at before that.
+# Each record starts with its content type and then with 3, the protocol's major version.
 _TLS_RECORDS = tuple(bytes([kind, 3]) for kind in (20, 21, 22, 23))
+_HEAD_BYTES = 200  # enough for a request's method and the start of its path
+_SHOWN_BYTES = 12  # of a path: enough to recognize the service, and too few for a token
 _HTTP_CLIENTS = ("requests", "httpx", "urllib3", "urllib", "http")
 _DOWNLOADS = ("urlretrieve", "request_chunked", "endheaders")  # their result is in a file, or comes later
 _SENDERS = (
@@ -28,6 +33,7 @@ _WAY_OUT = "A rerun sends nothing. Move that line to another cell, or put it beh
 
 
 def install(replace: Callable[[Any, str, Callable[..., Any]], None]) -> None:
+    """Check all that the rerun sends. `replace` is `Containment.replace`."""
     for owner, names in _SENDERS:
         for name in names:
             if hasattr(owner, name):
@@ -52,7 +58,7 @@ def _head_of(data: Any) -> bytes:
     if isinstance(data, list | tuple) and data:
         data = data[0]
     try:
-        return bytes(memoryview(data).cast("B")[:200])
+        return bytes(memoryview(data).cast("B")[:_HEAD_BYTES])
     except TypeError:
         return b"?"
 
@@ -62,27 +68,35 @@ def _describe(head: bytes) -> str:
     method, _, rest = head.partition(b" /")
     if not (rest and method.isalpha()):
         return ""
-    first_name = rest.split(b" ")[0].split(b"/")[0].split(b"?")[0][:12]
+    first_name = re.split(rb"[ /?]", rest)[0][:_SHOWN_BYTES]
     return f" ({method.decode()} /{first_name.decode(errors='replace')}…)"
 
 
 def _check_answer_is_used(head: bytes) -> None:
     """Some webhooks are a GET. One whose answer the user's own line throws away is no read."""
-    called = None
+    called = None  # the outermost frame of a library's
     for frame in user_code.stack(sys._getframe()):
         if user_code.package_of(frame.f_code.co_filename) is None:
-            break
+            if called is not None and _returns_the_answer(called) and _discards_the_result(frame):
+                _block(f"{users_line()} calls a web address and ignores the answer{_describe(head)}. {_WAY_OUT}")
+            return
         called = frame
-    else:
-        return
-    if called is None or called.f_code.co_name in _DOWNLOADS:
-        return
-    module = str(called.f_globals.get("__name__"))
-    if module.partition(".")[0] not in _HTTP_CLIENTS or module == "http.client":
-        return
-    following = next((op for op in dis.get_instructions(frame.f_code) if op.offset > frame.f_lasti), None)
-    if following and following.opname == "POP_TOP":
-        _block(f"{users_line()} calls a web address and ignores the answer{_describe(head)}. {_WAY_OUT}")
+
+
+def _returns_the_answer(frame: FrameType) -> bool:
+    """Whether this is the frame of an HTTP client's function whose result is the server's answer."""
+    module = str(frame.f_globals.get("__name__"))
+    if frame.f_code.co_name in _DOWNLOADS or module == "http.client":
+        return False
+    return module.partition(".")[0] in _HTTP_CLIENTS
+
+
+def _discards_the_result(frame: FrameType) -> bool:
+    """Whether the call that this frame is making is a statement of its own."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti:
+            return instruction.opname == "POP_TOP"
+    return False
 
 
 def check_connection(connection: socket.socket, address: Any, ports: Collection[int] | None, scratch: str) -> None:
@@ -91,8 +105,13 @@ def check_connection(connection: socket.socket, address: Any, ports: Collection[
         is_own = isinstance(address, str) and (address.startswith(scratch) or "pymp-" in address)
         if not is_own:
             _block(f"{users_line()} talks to another program through the socket {address!r}. {_WAY_OUT}")
-    elif connection.type == socket.SOCK_STREAM and ports is not None and address[1] not in ports:
-        error = NeedsNetwork(f"{users_line()} connects to port {address[1]}.", address[1])
+        return
+    if connection.type != socket.SOCK_STREAM or ports is None:
+        return
+
+    port = address[1]
+    if port not in ports:
+        error = NeedsNetwork(f"{users_line()} connects to port {port}.", port)
         if _is_wanted_by_the_cell():
             refuse(error)
         _block(error)

@@ -12,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 _WRITERS = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_STANDARD_STREAMS = (0, 1, 2)
 
 
 def _identity(descriptor: int) -> tuple[int, int] | None:
     """Which regular file this is, if it is one and no standard stream."""
-    found = os.fstat(descriptor)
-    return (found.st_dev, found.st_ino) if descriptor > 2 and stat.S_ISREG(found.st_mode) else None
+    status = os.fstat(descriptor)
+    if descriptor in _STANDARD_STREAMS or not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def descriptors() -> dict[int, tuple[int, int]]:
-    """This process's open regular files."""
+    """Return the device and inode of each of this process's open regular files, by its descriptor."""
     found = {}
     with suppress(OSError):
         for path in Path("/dev/fd").iterdir():
@@ -32,12 +35,13 @@ def descriptors() -> dict[int, tuple[int, int]]:
 
 
 def readers() -> dict[int, str | None]:
-    """For each of those, its path if it is only read, and None if it is written to."""
+    """Return, for each of `descriptors`, its path if it is only read, and None if it is written to."""
     found: dict[int, str | None] = {}
     for descriptor in descriptors():
         link = Path(f"/proc/self/fd/{descriptor}")
         with suppress(OSError):
-            found[descriptor] = None if link.lstat().st_mode & stat.S_IWUSR else str(link.readlink())
+            is_writable = link.lstat().st_mode & stat.S_IWUSR  # the link's mode tells how the file was opened
+            found[descriptor] = None if is_writable else str(link.readlink())
     return found
 
 
@@ -45,12 +49,16 @@ def discard_writes(replace: Callable[[Any, str, Callable[..., Any]], None]) -> N
     """In the kernel's own process: a rerun's writes to the files that are open now go nowhere."""
     older = set(descriptors().values())
     write = os.write
-    replace(
-        os, "write", lambda descriptor, data: len(data) if _identity(descriptor) in older else write(descriptor, data)
-    )
+
+    def write_unless_older(descriptor: int, data: Any) -> int:
+        if _identity(descriptor) in older:
+            return len(data)
+        return write(descriptor, data)
+
+    replace(os, "write", write_unless_older)
     for file in [value for value in gc.get_objects() if type(value) in _WRITERS]:
         with suppress(OSError, ValueError):
             if file.writable() and _identity(file.fileno()):
-                replace(file, "write", len)
+                replace(file, "write", len)  # it reports that all was written
                 for name in ("writelines", "truncate", "close"):
                     replace(file, name, lambda *_: None)

@@ -40,7 +40,7 @@ class Scope:
         # Threads that Python did not start are autograd's, and run the hooks of whoever calls `backward`.
         self.outsiders = {thread for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
         self.outsiders.discard(threading.current_thread())
-        self.is_running = False  # the cell's code is
+        self.is_running = False  # whether the cell's own code is running, and so can be unwound
         _thread.outside = False
 
     def take_refusal(self) -> Refused | None:
@@ -55,9 +55,14 @@ class Scope:
         return self._owner == (os.getpid(), threading.get_ident())
 
     def owners_frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._owner[1]) if self._owner else None
+        """Return the current frame of the thread that runs the cell, or None in a process that is not the owner."""
+        if self._owner is None:
+            return None
+        _, thread_id = self._owner
+        return sys._current_frames().get(thread_id)
 
     def refuse(self, error: Refused) -> NoReturn:
+        """End the rerun without a result, even if the cell catches the error."""
         _leave(self._refusal_file, error)
         if self.on_owning_thread() and self.is_running:
             halt.unwind(RerunAborted(str(error)))
@@ -72,6 +77,7 @@ class Scope:
 
 
 def _leave(file: Path, error: Refused) -> None:
+    """Store an error for the owner to take, unless an earlier one is waiting."""
     with outside():
         if not file.exists():
             draft = file.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
@@ -127,9 +133,13 @@ def refuse(reason: str | Refused) -> NoReturn:
 
 def users_line() -> str:
     """The user's line that is running, as "Cell 4, line 7". For a library's thread it is the cell's own thread's."""
-    frames = [sys._getframe(), Scope.current and Scope.current.owners_frame()]
-    places = (call_outside(user_code.locate, frame) for frame in frames)
-    return str(next(filter(None, places), "The cell"))
+    frames: list[FrameType | None] = [sys._getframe()]
+    if Scope.current:
+        frames.append(Scope.current.owners_frame())
+    for frame in frames:
+        if location := call_outside(user_code.locate, frame):
+            return str(location)
+    return "The cell"
 
 
 def divert(original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:

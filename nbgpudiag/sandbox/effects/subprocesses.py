@@ -34,6 +34,7 @@ _READ_ONLY = re.compile(
     r"|git (rev-parse|describe|version)( .*)?"
 )
 _SHELLS = ("sh", "bash", "dash")
+_LONGEST_NAME = 60  # characters of a program's name, so that the refusal stays readable
 
 
 def check(event: str, arguments: tuple[Any, ...]) -> None:
@@ -42,7 +43,8 @@ def check(event: str, arguments: tuple[Any, ...]) -> None:
     command = "" if place is None else _as_text(arguments[place])
     if called_by_library(_TRUSTED_CALLERS) or _only_reads(command):
         return
-    program = f" ({command.split()[0][:60]})" if command.strip() else ""
+    words = command.split()
+    program = f" ({words[0][:_LONGEST_NAME]})" if words else ""
     refuse(
         f"{users_line()} starts a subprocess{program}, and what another program does cannot be redirected. "
         "Move that line to a cell of its own."
@@ -50,6 +52,7 @@ def check(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _as_text(command: Any) -> str:
+    """Return a command as a shell's line. Of `sh -c LINE`, that is just the line."""
     if isinstance(command, str | bytes | os.PathLike):
         return os.fsdecode(command)
     words = [os.fsdecode(word) for word in command] or [""]

@@ -20,13 +20,14 @@ from nbgpudiag.sandbox.deadline import Deadline
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.exceptions import Crashed
 from nbgpudiag.sandbox.process import main, supervisor
-from nbgpudiag.sandbox.process.main import LaunchOptions
+from nbgpudiag.sandbox.process.main import CopyIsWritten, LaunchOptions
 from nbgpudiag.sandbox.rerun import Answer, Rerun
 from nbgpudiag.sandbox.scratch import Scratch
 
 T = TypeVar("T")
 LOOK_EVERY_S = 0.05  # at Stop and the deadline
 ENDING_S = 1.0  # for the supervisor to kill everything; a process that waits for a dead mount takes longer
+LONGEST_CAUSE = 300  # characters of the log; a crash is reported in one sentence
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(int(sys.argv[1]), int(sys.argv[2]))"
 
@@ -65,7 +66,8 @@ class Supervisor:
 
     def end(self) -> int | None:
         """Kill all that it supervises, and return the exit status of the rerun's process. Safe to repeat."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is None:
             return None
         process.terminate()
@@ -80,7 +82,7 @@ class Supervisor:
 
 
 class Child:
-    """It starts importing at once, while the kernel writes the copy."""
+    """The rerun's process. It starts importing at once, while the kernel writes the copy."""
 
     def __init__(
         self, launch: LaunchOptions, copy_file: IO[bytes], environment: dict[str, str], deadline: Deadline
@@ -100,11 +102,12 @@ class Child:
 
     def prepare(self, manifest: Manifest, modules: list[str], compiles: bool) -> None:
         """Hand over the copy, and wait until the process can run tasks."""
-        self._send((manifest, modules, compiles))
+        self._send(CopyIsWritten(manifest, modules, compiles))
         while (message := self._receive()) != main.READY:
             self._is_starting_cuda = message == main.CUDA_STARTING
 
     def run(self, task: Callable[[Rerun], T], view: FileView) -> Answer[T]:
+        """Run a task on a fresh copy. Raises Crashed, and what the task or the deadline raises."""
         self._send((task, view))
         answer: Answer[T] | Exception = self._receive()
         if isinstance(answer, Exception):
@@ -129,16 +132,25 @@ class Child:
     def _crash(self) -> Crashed:
         time.sleep(LOOK_EVERY_S)  # a process closes its pipes just before it has an exit status
         status = self._supervisor.end()
-        lines = self._scratch.log.read_text(errors="replace").strip().splitlines()
-        if status is None or status == 128 + signal.SIGKILL:
-            cause = "it was killed, perhaps for lack of memory"
-        elif status > 128:
-            cause = signal.strsignal(status - 128) or f"signal {status - 128}"
-        else:
-            errors = [line for line in lines if "Error" in line] or lines or [f"exit status {status}"]
-            cause = errors[-1][:300]
+        cause = _cause_of_crash(status, self._scratch.log.read_text(errors="replace"))
         return CudaDidNotStart(cause) if self._is_starting_cuda else Crashed(cause)
 
     def close(self) -> None:
         self._supervisor.end()
         self._connection.close()
+
+
+def _cause_of_crash(status: int | None, log: str) -> str:
+    """Say why a process ended, from its exit status as a shell gives it and from its error output."""
+    if status is None or status == supervisor.SIGNALLED + signal.SIGKILL:
+        return "it was killed, perhaps for lack of memory"
+    if status > supervisor.SIGNALLED:
+        number = status - supervisor.SIGNALLED
+        return signal.strsignal(number) or f"signal {number}"
+
+    lines = log.strip().splitlines()
+    if not lines:
+        return f"exit status {status}"
+    errors = [line for line in lines if "Error" in line]
+    last_line = errors[-1] if errors else lines[-1]
+    return last_line[:LONGEST_CAUSE]

@@ -17,31 +17,49 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbgpudiag.sandbox.effects import compiler_caches
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.process import landlock
 from nbgpudiag.sandbox.scratch import Scratch
 
-CUDA_STARTING, CUDA_STARTED, READY = "CUDA is starting", "CUDA has started", "ready"
+if TYPE_CHECKING:  # these import PyTorch, which must wait until the process is confined
+    from nbgpudiag.sandbox.copying.file_format import Manifest
+    from nbgpudiag.sandbox.rerun import Stage
+
+# What the process tells the kernel while it starts.
+CUDA_STARTING = "CUDA is starting"
+CUDA_STARTED = "CUDA has started"
+READY = "ready"
+
+_REPORTED_FRAMES = 3  # the innermost ones of an error of our own, enough to find its place
 _SIGNAL_ON_PARENTS_DEATH = 1  # PR_SET_PDEATHSIG
 
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """The kernel's first message. The second is the manifest, and each later one a task."""
+    """The kernel's first message. The second is `CopyIsWritten`, and each later one a task."""
 
     scratch: Scratch
     landlock_version: int
-    writable: list[str]
-    ports: set[int]
+    writable: list[str]  # folders
+    ports: set[int]  # TCP ports that it may connect to
     gpu: int | None  # the one that the model is on
     current_gpu: int  # the one that "cuda" means
     cuda_first: bool  # start CUDA, and only then confine the process
-    modules: list[str]
-    open_files: dict[int, str | None]
+    modules: list[str]  # to import while the kernel writes the copy
+    open_files: dict[int, str | None]  # the kernel's; see `open_files.readers`
     caches: dict[str, str]  # the kernel's compiler caches
+
+
+@dataclass(frozen=True)
+class CopyIsWritten:
+    """The kernel's second message."""
+
+    manifest: Manifest
+    modules: list[str]  # to import, now that it is known what the copy refers to
+    compiles: bool  # the cell may compile code, and so needs the compilers' caches
 
 
 def post(scratch: Scratch, message: object) -> str:
@@ -60,6 +78,7 @@ def _receive(connection: Connection) -> Any:
 
 
 def main(channel: int, copy_file: int) -> None:
+    """Confine this process, and run the kernel's tasks until it is killed. Both arguments are file descriptors."""
     connection = Connection(channel)
     launch: LaunchOptions = _receive(connection)
     sys.dont_write_bytecode = True
@@ -70,7 +89,9 @@ def main(channel: int, copy_file: int) -> None:
         _start_cuda(launch, connection)
     if launch.landlock_version:
         landlock.confine([*launch.writable, *landlock.devices()], launch.ports, launch.landlock_version)
-    _serve(launch, connection, copy_file)
+    stage = _set_up_stage(launch, connection, copy_file)
+    connection.send(READY)
+    _serve(stage, connection)
 
 
 def _protect_the_kernel() -> None:
@@ -117,7 +138,8 @@ def _import(modules: Iterable[str]) -> None:
                 importlib.import_module(name)
 
 
-def _serve(launch: LaunchOptions, connection: Connection, copy_file: int) -> None:
+def _set_up_stage(launch: LaunchOptions, connection: Connection, copy_file: int) -> Stage:
+    """Contain this process for good, import what the cell needs, and wait for the copy."""
     caches = compiler_caches.private_folders(launch.caches, launch.scratch.compiler_caches)
     os.environ.update(caches)
     # The paths of its sockets are limited to about a hundred characters, so it gets no folder of its own.
@@ -131,23 +153,34 @@ def _serve(launch: LaunchOptions, connection: Connection, copy_file: int) -> Non
     containment = Containment(launch.scratch, [], launch.ports if has_port_rules else None)
     if not launch.cuda_first:
         _start_cuda(launch, connection)
+
     gc.disable()  # importing makes no garbage, and collecting takes a fifth of its time
     containment.open()
     _import(launch.modules)
-    manifest, more_modules, compiles = _receive(connection)
-    _import(more_modules)
+    written: CopyIsWritten = _receive(connection)
+    _import(written.modules)
     containment.scope.take_refusal()  # what a library does on import is not the cell's doing
     containment.scope.take_blocked()
-    if compiles:
+
+    if written.compiles:
         call_outside(compiler_caches.link_entries, launch.caches, caches)
-    values = manifest.settings.values
-    environment = values["environment"] | caches | {"MPLBACKEND": os.environ["MPLBACKEND"]}
-    manifest = replace(manifest, settings=replace(manifest.settings, values=values | {"environment": environment}))
+    own_environment = caches | {"MPLBACKEND": os.environ["MPLBACKEND"]}
+    manifest = _with_environment(written.manifest, own_environment)
     stage = Stage(os.fdopen(copy_file, "rb"), manifest, containment)
     stage.adopt_sources()
     gc.freeze()
     gc.enable()
-    connection.send(READY)
+    return stage
+
+
+def _with_environment(manifest: Manifest, variables: dict[str, str]) -> Manifest:
+    """Add environment variables to the kernel's, which each rerun starts with."""
+    values = dict(manifest.settings.values)
+    values["environment"] = values["environment"] | variables
+    return replace(manifest, settings=replace(manifest.settings, values=values))
+
+
+def _serve(stage: Stage, connection: Connection) -> None:
     own_pid = os.getpid()
     while True:
         task, view = _receive(connection)
@@ -156,7 +189,7 @@ def _serve(launch: LaunchOptions, connection: Connection, copy_file: int) -> Non
         except Refused as refusal:
             answer = refusal
         except BaseException as error:
-            answer = RuntimeError("".join(traceback.format_exception(error, limit=-3)).strip())
+            answer = RuntimeError("".join(traceback.format_exception(error, limit=-_REPORTED_FRAMES)).strip())
         if os.getpid() != own_pid:  # the cell has forked, and its child has come back here
             os._exit(0)
         connection.send(answer)
