@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+CANCELLING_S = 1.0  # for tasks that the cell has left running; one that ignores being cancelled must not hang it
+
 
 @dataclass(frozen=True)
 class Program:
+    """A cell's top-level statements, each compiled by itself."""
+
     statements: tuple[CodeType, ...]
 
     @property
@@ -31,6 +35,7 @@ class Program:
     async def run_async(
         self, namespace: dict[str, Any], local_variables: dict[str, Any], pinned: dict[str, Any]
     ) -> object:
+        """As `run`, in the event loop that is running."""
         value = None
         for code in self.statements:
             namespace.update(pinned)
@@ -65,4 +70,4 @@ def _cancel_tasks(loop: asyncio.AbstractEventLoop) -> None:
     for task in tasks:
         task.cancel()
     if tasks:
-        loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        loop.run_until_complete(asyncio.wait(tasks, timeout=CANCELLING_S))

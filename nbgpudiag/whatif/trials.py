@@ -27,9 +27,9 @@ from nbgpudiag.whatif.timing import Block, Pace
 WINDOW_S = 0.5  # of steady steps in each rerun; many short reruns in turn cancel drift better than a few long ones
 WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
 # Epochs up to either size are timed whole, since their ends matter. The run must have shown a few of them.
-SHORT_EPOCH_S = 0.8
-SHORT_EPOCH_STEPS = 4
-LEAST_EPOCHS = 3
+SHORT_EPOCH_S = 0.8  # about one warm-up and one window
+SHORT_EPOCH_STEPS = 4  # warm-up would take most of them
+LEAST_EPOCHS = 3  # the first is slow and the last may be cut short
 # With this share of the loop in rare pauses, reruns are made this many windows long, so that they meet some.
 STALLED_SHARE = 0.1
 STALLED_WINDOWS = 4

@@ -28,6 +28,7 @@ _WRITERS = {
     "a video writer": ("cv2.VideoWriter",),
     "an open connection": ("socket.socket", "ssl.SSL", "zmq."),
 }
+_WRITABLE_HDF5 = "an HDF5 file that is open for writing"
 # Objects that pass work to another thread or process.
 _CHANNELS = (
     *("queue.", "_queue.", "subprocess.Popen", "concurrent.futures.process."),
@@ -49,8 +50,10 @@ def _is_iterator(cls: type) -> bool:
     """Whether it has a position that cannot be wound back."""
     if issubclass(cls, torch.utils.data.dataloader._BaseDataLoaderIter):
         return True
+    if hasattr(cls, "readline"):  # a file, which can be opened again
+        return False
     base = contents.native_base(cls)
-    return not hasattr(cls, "readline") and any(name in vars(base) for name in ("__next__", "__anext__", "__await__"))
+    return any(name in vars(base) for name in ("__next__", "__anext__", "__await__"))
 
 
 def refusal(variable: str, value: Any) -> str | None:
@@ -82,22 +85,31 @@ def refusal(variable: str, value: Any) -> str | None:
 
 
 def _writer(value: Any) -> str | None:
+    """Say what this object is, such as "a video writer", if it writes where a rerun cannot follow."""
     name = class_name(type(value))
     if name.startswith("h5py._hl."):
-        return "an HDF5 file that is open for writing" if value and value.file.mode != "r" else None
+        is_writable = bool(value) and value.file.mode != "r"  # a closed one is false
+        return _WRITABLE_HDF5 if is_writable else None
     if name.startswith("tables.hdf5extension") or name == "tables.file.File":
-        return "an HDF5 file that is open for writing" if getattr(value, "mode", "w") != "r" else None
+        is_writable = getattr(value, "mode", "w") != "r"
+        return _WRITABLE_HDF5 if is_writable else None
     if name == "mmap.mmap":
-        return "a memory map that is open for writing" if not value.closed and not memoryview(value).readonly else None
-    if name.endswith(".Environment") and hasattr(type(value), "reader_check"):
-        return None if value.flags()["readonly"] else "an LMDB database that is open for writing"
+        is_writable = not value.closed and not memoryview(value).readonly
+        return "a memory map that is open for writing" if is_writable else None
+    is_lmdb = name.endswith(".Environment") and hasattr(type(value), "reader_check")
+    if is_lmdb:
+        is_writable = not value.flags()["readonly"]
+        return "an LMDB database that is open for writing" if is_writable else None
     if name == "torch.cuda.graphs.CUDAGraph":
         return "a CUDA graph, which works on your own tensors"
     return next((what for what, prefixes in _WRITERS.items() if name.startswith(prefixes)), None)
 
 
 def _holds_weights(value: Any) -> bool:
-    """Follows references, and the globals that functions name, but not into modules or classes."""
+    """Whether a parameter can be reached from this object.
+
+    It follows references, and the globals that functions name, but does not enter modules or classes.
+    """
     queue = deque([value])
     seen = {id(value), id(sys.modules)}
     while queue and len(seen) < MOST_REFERENTS:

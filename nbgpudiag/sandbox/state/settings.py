@@ -33,6 +33,8 @@ _PRECISION_CHILDREN = tuple((backend, op) for backend in ("cuda", "mkldnn") for 
 
 
 class Setting(NamedTuple):
+    """How to read and write one setting. Either may raise one of `_UNAVAILABLE`."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -49,7 +51,10 @@ def _attention_kernel(name: str) -> Setting:
 
 
 def _list_in_sys(name: str) -> Setting:
-    return Setting(lambda: list(getattr(sys, name)), lambda value: getattr(sys, name).__setitem__(slice(None), value))
+    def refill(items: list[str]) -> None:
+        getattr(sys, name)[:] = items  # in place, since libraries keep the list
+
+    return Setting(lambda: list(getattr(sys, name)), refill)
 
 
 def _own_precisions() -> dict[tuple[str, str], str]:
@@ -82,6 +87,11 @@ def _determinism() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
+def _set_determinism(mode: tuple[bool, bool]) -> None:
+    is_enabled, warn_only = mode
+    torch.use_deterministic_algorithms(is_enabled, warn_only=warn_only)
+
+
 def _default_device() -> torch.device | None:
     """None unless one was set. PyTorch's own getter would make a tensor there to find out."""
     context = getattr(vars(torch).get("_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
@@ -106,7 +116,7 @@ _SETTINGS = {
     "default device": Setting(_default_device, torch.set_default_device),
     "threads": Setting(torch.get_num_threads, torch.set_num_threads),
     "anomaly detection": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "determinism": Setting(_determinism, lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])),
+    "determinism": Setting(_determinism, _set_determinism),
     "swapping": _library(
         "torch.__future__", "get_swap_module_params_on_conversion", "set_swap_module_params_on_conversion"
     ),
@@ -127,7 +137,7 @@ _UNAVAILABLE = (AttributeError, RuntimeError, OSError)  # not in this version, o
 
 @dataclass(frozen=True)
 class Settings:
-    """Their values at one moment. They can be sent to another process."""
+    """The values of the process's settings at one moment. They can be sent to another process."""
 
     values: dict[str, Any]
     python_random: tuple[Any, ...]
@@ -143,10 +153,15 @@ class Settings:
             except _UNAVAILABLE:
                 if name in _OLDER_DEFAULTS:
                     values[name] = _OLDER_DEFAULTS[name]
-        return cls(values, random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes())
+        return cls(
+            values,
+            python_random=random.getstate(),
+            numpy_random=np.random.get_state(),
+            torch_random=torch.get_rng_state().numpy().tobytes(),
+        )
 
     def apply(self) -> None:
-        """Set those that differ."""
+        """Set the settings that differ, and the random state."""
         for name, value in self.values.items():
             setting = _SETTINGS[name]
             with suppress(*_UNAVAILABLE):

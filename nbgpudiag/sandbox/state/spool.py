@@ -46,11 +46,13 @@ class Spooled:
 
 
 class Spool:
+    """One cell's spooled values, up to `MOST_BYTES` in all."""
+
     def __init__(self) -> None:
         self._left_bytes = MOST_BYTES
 
     def keep(self, value: Any) -> Spooled | None:
-        """None if the value is no plain data on the host, or there is no room for it."""
+        """Write a value to a file. Returns None if it is no plain data on the host, or there is no room for it."""
         size_bytes = _size_bytes(value)
         if size_bytes is None or size_bytes > self._left_bytes:
             return None
