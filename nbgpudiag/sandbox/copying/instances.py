@@ -103,8 +103,9 @@ def reduce_by_own_hooks(value: Any, earlier: Contents | None) -> Any:
     reduced = reducer(value) if reducer else cls.__reduce_ex__(value, PROTOCOL)
     if isinstance(reduced, str):
         return reduced
-    omitted = [None] * (_REDUCED_LENGTH - len(reduced))
-    make, arguments, state, list_items, dict_items, set_state = (*reduced, *omitted)
+    parts: list[Any] = list(reduced)
+    parts += [None] * (_REDUCED_LENGTH - len(parts))
+    make, arguments, state, list_items, dict_items, set_state = parts
     if state is not None and set_state is None:
         set_state = _set_state
     return _rebuild, (class_name(cls), make, arguments), state, list_items, dict_items, set_state
