@@ -49,7 +49,9 @@ def test_the_cause_comes_first_and_the_fix_is_not_slower(name):
 def test_a_cause_that_computes_is_found_and_its_fix_is_measured(name):
     claim = CLAIMS[name]
     outcome = run(name)
-    if causes(outcome):  # a loop with no fault is called `cpu-bound` only if nothing else is found
+    # Any finding about the machine rules `cpu-bound` out, and has the loop's minor causes listed.
+    was_disturbed = causes(outcome) != outcome.findings
+    if not (was_disturbed and "cpu-bound" in claim.causes):
         assert set(causes(outcome)) & set(claim.causes), outcome
     assert bool(outcome.verdicts) == bool(claim.verdict)
     assert set(outcome.verdicts) <= {*NOT_SLOWER, "slower"}, outcome

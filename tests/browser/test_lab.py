@@ -127,7 +127,7 @@ def test_stopping_failing_and_rerunning(browser, lab):
         tab.shoot("stopped", tab.page.locator(".jp-Cell").nth(1))
 
         chart = tab.panel.locator("nbg-charts > div").last
-        box, zoom = chart.bounding_box(), "panel => panel.querySelector('nbg-charts').time.start"
+        box, zoom = chart.bounding_box(), "panel => panel.querySelector('nbg-charts').timeRange.start"
         left, middle, right = (box["x"] + share * box["width"] for share in (0.8, 0.85, 0.9))  # well after warm-up
         tab.page.mouse.move(left, box["y"] + 90)
         tab.page.mouse.down()

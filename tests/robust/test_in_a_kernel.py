@@ -31,8 +31,9 @@ def kernel(folder):
         started.client.stop_channels()  # a test may have replaced the client
 
 
-def same_as_plain(kernel):
-    return kernel.value(f"job.weights == Job().train().weights, {STEPS_COUNTED}") == (True, STEPS)
+def check_same_as_plain(kernel):
+    assert kernel.value("job.weights == Job().train().weights")
+    assert kernel.value(STEPS_COUNTED) == STEPS, kernel.value("run.record.notes")
 
 
 def test_the_disk_is_full_on_save(kernel, folder):
@@ -41,7 +42,7 @@ def test_the_disk_is_full_on_save(kernel, folder):
     kernel.check("full = unittest.mock.patch('os.fsync', side_effect=OSError(errno.ENOSPC, 'No space left on device'))")
     reply = kernel.check("%%gpudiag -o run --save run.json\njob = Job().train(full.start)")
     kernel.check("full.stop()")
-    assert same_as_plain(kernel)
+    check_same_as_plain(kernel)
     assert "No space left" in reply.twin["text/plain"] + reply.printed
     assert ((folder / "run.json").read_bytes(), set(folder.iterdir())) == (earlier, files)
 
@@ -82,7 +83,7 @@ def test_autoreload_changes_a_module_between_runs(kernel, folder):
     os.utime(module, (later, later))
     kernel.check(SAMPLE_BOTH)
     kernel.check("%autoreload 0")
-    assert same_as_plain(kernel)
+    check_same_as_plain(kernel)
     assert {IN_METHOD, IN_FUNCTION} <= set(kernel.value("list(run.lines['source'])"))
 
 
@@ -91,7 +92,7 @@ def test_the_extension_is_unloaded_in_the_middle_of_a_run(kernel, magic):
     unload = f"get_ipython().run_line_magic('{magic}', 'nbgpudiag')"
     kernel.check(f"%%gpudiag -o run\njob = Job().train(lambda: {unload})")
     kernel.check("%reload_ext nbgpudiag")
-    assert same_as_plain(kernel)
+    check_same_as_plain(kernel)
 
 
 def test_the_browser_goes_away(kernel, folder):
@@ -105,6 +106,6 @@ def test_the_browser_goes_away(kernel, folder):
     kernel.client.session.session = uuid.uuid4().hex  # or its messages would reuse the ids of earlier ones
     kernel.client.start_channels()
     kernel.client.wait_for_ready(front_end.PATIENCE_S)
-    assert same_as_plain(kernel)
+    check_same_as_plain(kernel)
     report = kernel.check("%gpudiag run").twin["text/plain"]
     assert kernel.value("run.findings[0].title") in " ".join(report.split())

@@ -245,7 +245,7 @@ def test_the_record_rules_changes_out(notebook):
             {"cuda", "cpu"},
         ),
     ],
-    ids=str,
+    ids=["pin_memory", "amp", "tf32", "cudnn_benchmark", "device"],
 )
 def test_changes_on_the_card(notebook, seen, changes, look, values):
     notebook.loop(each=f"see({look})")
