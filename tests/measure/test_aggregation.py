@@ -8,7 +8,7 @@ import pytest
 from nbgpudiag.measure.timing.aggregate import SPAN_SLOTS, Aggregator
 from nbgpudiag.measure.timing.cuda_events import Stamp
 from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, Invocation, Mark
-from nbgpudiag.measure.timing.window import StepWindow, Timing
+from nbgpudiag.measure.timing.window import Anchor, StepWindow, Timing
 
 
 class Moment(NamedTuple):
@@ -104,6 +104,22 @@ def test_untimed_steps_are_stretched_to_the_gpus_time_and_take_the_timed_steps_p
     assert list(aggregator.steps.timed) == [3]
     assert (span.steps, span.samples) == (4, 32)
     assert span.sampled == pytest.approx({"forward": 0.040})
+
+
+@pytest.mark.parametrize(
+    ("reached_ms", "expected_ms"),
+    [(40, [20, 20, 5, 5]), (4, [1, 1, 24, 24])],
+    ids=["the GPU was behind", "it was idle"],
+)
+def test_an_anchor_divides_untimed_steps_between_their_stages(reached_ms, expected_ms):
+    window = StepWindow(ends_at=0.050)
+    window.extend("training", [8, 8], [0.001, 0.001])
+    window.anchors[1] = Anchor(Stamp(reached_ms / 1000, False), GivenEvents(), recorded_at=0.004, host_end=0.002)
+    window.extend("evaluation", [8, 8], [0.024, 0.024])
+    aggregator = Aggregator(origin=0.0)
+    aggregator.add(window, mark_cost_s=0.0)
+
+    assert [1000 * seconds for seconds in aggregator.steps.seconds] == pytest.approx(expected_ms)
 
 
 def test_a_long_run_keeps_its_totals_in_a_bounded_number_of_spans():

@@ -103,6 +103,8 @@ class Dispatcher:
         if self._is_nested_call():
             return None
         loading = self._begin_loading()
+        if loading.on_training_thread:
+            self._mark_possible_stage_end()
         self.loaders.before_pass(args[0], worker_module)
         return loading
 
@@ -126,7 +128,9 @@ class Dispatcher:
         self.boundaries.fetched(batches)
         if not loading.on_training_thread:
             return
-        if not ended:
+        if ended:
+            self._mark_possible_stage_end()
+        else:
             self._fetches += 1
         if not self.unused_check.done:
             self.unused_check.after_fetch(batches, batch, ended, self.boundaries.step)
@@ -309,7 +313,17 @@ class Dispatcher:
         if at is None:
             self.tracker.enter(self.tracker.state)  # leaves a mark on the boundary
             at = self.tracker.since
+        if ended and ended.training != torch.is_grad_enabled():
+            self._mark_possible_stage_end()
         self._counter.step_ended(ended, at)
+
+    def _mark_possible_stage_end(self) -> None:
+        """Python may be many steps ahead of the GPU. Without an event here, the next stage would get their time."""
+        mark = self.tracker.lone_mark
+        step_end = self.boundaries.ends_at
+        is_marked = mark is not None and step_end is not None and mark.host >= step_end
+        if not is_marked:
+            self.tracker.mark_once()
 
     def _is_regular(self, step: Step) -> bool:
         """Whether the step that has just ended fits one of the fast path's patterns."""

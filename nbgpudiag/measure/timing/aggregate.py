@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation
-from nbgpudiag.measure.timing.segments import Segment, split_into_segments
+from nbgpudiag.measure.timing.segments import BACKLOG_S, Segment, split_into_segments
 from nbgpudiag.measure.timing.series import BoundedSeries
-from nbgpudiag.measure.timing.window import STEADY_STAGES, StepWindow, Timing
+from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, StepWindow, Timing
 from nbgpudiag.record.model import PHASES, Call, Span, Stage, Steps
 from nbgpudiag.record.totals import add_up
 from nbgpudiag.runtime import user_code
@@ -101,11 +101,15 @@ class Aggregator:
     def _time_rows(self, window: StepWindow) -> tuple[list[float], dict[int, _TimedStep]]:
         """Each row's seconds by the GPU's clock, and the timed steps by row.
 
-        The host may run far ahead of the GPU, so untimed rows are stretched to fill the time between timed ones.
+        The host may run far ahead of the GPU, so untimed rows are stretched to fill the time between events.
         """
         seconds: list[float] = []
         timed = {}
-        for row, timing in window.timings.items():
+        for row in sorted({*window.timings, *window.anchors}):
+            timing = window.timings.get(row)
+            if timing is None:
+                seconds += self._stretch(window.host_s[len(seconds) : row + 1], _gpu_end(window.anchors[row]))
+                continue
             reached_at = self._gpu_times(timing)
             seconds += self._stretch(window.host_s[len(seconds) : row], ends_at=reached_at[0])
             seconds.append(reached_at[-1] - self._until)
@@ -190,6 +194,12 @@ class Aggregator:
         totals.bytes += weight * call.bytes
         if call.pageable:
             totals.pageable_bytes += weight * call.bytes
+
+
+def _gpu_end(anchor: Anchor) -> float:
+    reached_at = anchor.events.read(anchor.stamp, anchor.recorded_at)
+    gpu_was_behind = reached_at - anchor.recorded_at > BACKLOG_S
+    return reached_at if gpu_was_behind else anchor.host_end
 
 
 def _stalls(window: StepWindow, stage: Stage, timed: list[_TimedStep]) -> dict[str, float]:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nbgpudiag.measure.timing.aggregate import Aggregator
-from nbgpudiag.measure.timing.phase_tracker import MIN_PAUSE_S, OTHER, SYNC, Pause, PhaseTracker
-from nbgpudiag.measure.timing.window import STEADY_STAGES, Memory, StepWindow, Timing
+from nbgpudiag.measure.timing.phase_tracker import MIN_PAUSE_S, OTHER, SYNC, TRANSFER, Mark, Pause, PhaseTracker
+from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, Memory, StepWindow, Timing
 from nbgpudiag.record.model import Stage
 
 BUDGET = 0.002  # of the run's time; the rest of the 1 % goal is for stack samples, NVML and the panel
@@ -66,6 +66,8 @@ class Bursts:
 
         self._window = StepWindow()
         self._unfinished: deque[StepWindow] = deque()  # the GPU has yet to reach their last event
+        # Whether the GPU was, after each of the latest bursts of training. One alone may end just after a wait.
+        self._behind_in_training: deque[bool] = deque(maxlen=2)
         self._stage: Stage = "outside"
         self._steps_to_switch = 1  # until a burst begins or ends
         self._switch_by = 0.0
@@ -93,6 +95,8 @@ class Bursts:
         if self._steps_to_switch > 0 and end <= self._switch_by:
             return
         self._switch_by = end + MAX_INTERVAL_S
+        if self._tracker.events:
+            self._tracker.events.follow_stream()  # a warm-up for CUDA graphs runs on another stream than the loop
         if self._tracker.marks is None:
             self._begin_burst()
         elif self._window.timings:
@@ -128,6 +132,7 @@ class Bursts:
         tracker = self._tracker
         self.finished = True
         code_ended_at = tracker.since
+        tracker.lone_mark = None
         if last:
             self._append(*last)
             # What the GPU still had to do when the loop ended was the steps' work.
@@ -149,6 +154,7 @@ class Bursts:
             window = self._unfinished.popleft()
             if not _has_readable_events(window):
                 window.timings.clear()
+                window.anchors.clear()
             self._aggregate(window)
 
     def _append(self, stage: Stage, training: bool, samples: int, end: float) -> None:
@@ -165,7 +171,19 @@ class Bursts:
                 self._timed_steps[stage] += 1
             elif pauses:
                 window.pauses[row] = pauses
+        if tracker.lone_mark:
+            self._add_anchor(tracker.lone_mark, end)
+            tracker.lone_mark = None
         self.step_start = end
+
+    def _add_anchor(self, mark: Mark, step_end: float) -> None:
+        tracker = self._tracker
+        if mark.host < step_end or mark.stamp is None or tracker.events is None:
+            return
+        # A call between the step's end and the mark may have waited for the step's kernels.
+        waits = [pause for pause in tracker.pauses if pause.state in (SYNC, TRANSFER) and pause.ended <= mark.host]
+        host_end = step_end + sum(pause.seconds for pause in waits)
+        self._window.anchors[self._window.rows - 1] = Anchor(mark.stamp, tracker.events, mark.host, host_end)
 
     def _close_window(self) -> None:
         self._unfinished.append(self._window)
@@ -190,6 +208,8 @@ class Bursts:
         while self._unfinished and self._unfinished[0].ready():
             self._aggregate(self._unfinished.popleft())
         self.aggregating_s += thread_cpu() - began
+        if self._stage == "training":
+            self._behind_in_training.append(bool(self._unfinished))
 
         skipped = self._steps_to_skip(window, now)
         if skipped <= 1:  # marking stays on. Long steps are aggregated one by one, to reach the panel sooner
@@ -199,7 +219,8 @@ class Bursts:
         self._steps_to_switch = skipped
         self._tracker.marks = None
         # While the GPU is behind, the probes cost nothing, and they must see where the host finally waits for it.
-        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished:
+        # An evaluation may have let it catch up, but then it falls behind again as soon as training goes on.
+        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished and not any(self._behind_in_training):
             self.detail_off = not self._switch_detail(False)
 
     def _steps_to_skip(self, window: StepWindow, now: float) -> int:

@@ -72,6 +72,7 @@ class PhaseTracker:
         self.state = OTHER
         self.since = clock.now()  # when the state was entered
         self.marks: list[Mark] | None = None  # None between bursts
+        self.lone_mark: Mark | None = None  # made between bursts, where the stage may change
         self.pauses: list[Pause] = []
         self.pause_s = MIN_PAUSE_S  # a longer stay is a pause
         self.events: EventTimer | None = None
@@ -106,9 +107,16 @@ class PhaseTracker:
         self.marks_made += 1
         return previous
 
+    def mark_once(self) -> None:
+        """Between bursts, record one event, from which the GPU's progress at this moment can be read later."""
+        if self.marks is None and self.events:
+            now = self._now()
+            self.lone_mark = Mark(self.state, now, 0.0, self.events.stamp(now), None)
+
     def use(self, events: EventTimer | None) -> None:
         """Change GPUs. Events of two GPUs cannot be compared, so the step under way keeps its host times only."""
         self.events = events
+        self.lone_mark = None
         if self.marks:
             self.marks = [mark._replace(stamp=None) for mark in self.marks]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing.cuda_events import EventTimer
+from nbgpudiag.measure.timing.cuda_events import EventTimer, Stamp
 from nbgpudiag.measure.timing.phase_tracker import Mark, Pause
 from nbgpudiag.record.model import Stage
 
@@ -21,6 +21,15 @@ class Timing(NamedTuple):
     pause_s: float  # a longer segment is a rare pause, and stands for no other step
 
 
+class Anchor(NamedTuple):
+    """An event that was recorded just after an untimed step, and shows when the GPU finished that step."""
+
+    stamp: Stamp
+    events: EventTimer
+    recorded_at: float
+    host_end: float  # the step's end if the GPU had no work left at the event
+
+
 @dataclass
 class StepWindow:
     """A row for each step, or for the time outside the loop. Rows are kept by column, which is cheap to extend."""
@@ -30,7 +39,8 @@ class StepWindow:
     samples: list[int] = field(default_factory=list)  # -1 where unknown
     host_s: list[float] = field(default_factory=list)
     timings: dict[int, Timing] = field(default_factory=dict)  # of the timed steps, by row
-    pauses: dict[int, list[Pause]] = field(default_factory=dict)  # of the other steps, by row
+    anchors: dict[int, Anchor] = field(default_factory=dict)  # of untimed steps that may end a stage, by row
+    pauses: dict[int, list[Pause]] = field(default_factory=dict)  # of the untimed steps, by row
     ends_at: float | None = None  # when the GPU finished the window, where that is known without an event
     memory: Memory = (None, None)
 
@@ -54,6 +64,9 @@ class StepWindow:
 
     def ready(self) -> bool:
         """Whether the GPU has reached the window's last event, so that all of its events can be read."""
+        last_anchor = next(reversed(self.anchors.values()), None)
+        if last_anchor and not last_anchor.events.done(last_anchor.stamp):
+            return False
         for timing in reversed(self.timings.values()):
             for mark in reversed(timing.marks):
                 if mark.stamp and timing.events:
