@@ -213,7 +213,7 @@ class Model:
 
     device: str | None = None  # "cpu", "cuda:0", "mps:0"
     parameters: int | None = None
-    autocast: bool = False
+    autocast: bool = False  # it computes in half precision, through autocast or with such weights
     compiled: bool = False
     gpu_peak_bytes: int | None = None  # reserved by PyTorch's allocator
     called_at: Location | None = None

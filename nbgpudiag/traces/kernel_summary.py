@@ -26,9 +26,9 @@ _MATRIX_KERNEL = re.compile("gemm|conv(?!ert)|[dw]grad|fprop|winograd|scudnn|xmm
 _MATRIX_OPERATOR = re.compile(
     r"aten::(linear|\w*conv(?!ert).*|\w*mm|matmul|einsum|\w*attention\w*|\w*(rnn|lstm|gru)\w*)"
 )
-# cuBLAS and cuDNN put the type in a kernel's name: fp16, bf16, f16f16, h884gemm, s16816gemm, nvjet_hsh, e4m3.
+# cuBLAS and cuDNN put the type in a kernel's name: fp16, bf16, f16f16, h884gemm, s16816gemm, nvjet_sm90_tst, e4m3.
 _HALF_PRECISION = re.compile(
-    r"half|f16|fp16|bfloat|hgemm|hcudnn|[hs]884|h1688|16816|nvjet_[htq]|e4m3|fp8|flash", re.IGNORECASE
+    r"half|f16|fp16|bfloat|hgemm|hcudnn|[hs]884|h1688|16816|nvjet_(sm\d+_)?[htq]|e4m3|fp8|flash", re.IGNORECASE
 )
 _FIRST_CAPABILITY_WITH_TENSOR_CORES = 7  # Volta
 

@@ -111,6 +111,8 @@ def test_each_card_has_its_own_readings(load):
     [
         ({}, True, "worth a try"),
         ({"name": made_up.HALF}, False, "already in use"),
+        ({"name": "nvjet_sm90_tst_128x256_64x4_2x1_v_bz_coopA_NTN"}, False, "already in use"),
+        ({"name": "nvjet_sm90_sss_128x256_64x4_2x1_v_bz_coopA_NTN"}, True, "worth a try"),
         ({"capability": 6}, False, "no tensor cores"),
         ({"load": 90_000, "item": True}, False, "Fix that first"),
         ({"layers": 0}, False, "would gain little"),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.data import batches
-from nbgpudiag.measure.model import debug_flags
+from nbgpudiag.measure.model import debug_flags, half_precision
 from nbgpudiag.measure.model.growth import GrowthDetector
 from nbgpudiag.measure.model.memory import MemoryInUse, MemoryMeter
 from nbgpudiag.record.model import Model, Observation
@@ -20,6 +20,7 @@ from nbgpudiag.runtime import guard, module_tree, passive, user_code
 # Counting a module's parameters walks its whole tree. The limit bounds that cost in a loop that keeps making modules,
 # and leaves room for the few models and losses of any other.
 MAX_MODULES = 64
+MAX_GRAPHS = 4  # to search for half precision: enough for a loop with several losses, which keeps its precision
 LOOKS = 2  # at each module, since lazy parameters get their shape only during its first call
 
 
@@ -30,6 +31,7 @@ class ModelInspector:
         self.model = Model()
         self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
         self._looks: Counter[int] = Counter()  # by a module's id
+        self._graphs_left = MAX_GRAPHS
         self._memory = MemoryMeter()
         self._growth = GrowthDetector()
 
@@ -41,6 +43,7 @@ class ModelInspector:
             tensor = next(module_tree.parameters(subject), None)
         else:
             tensor = next(batches.tensors(subject), None)
+            self._inspect_graph(tensor)
         if tensor is not None:
             self._update_device(tensor)
         self._observe_debug_flags(frame)
@@ -67,10 +70,21 @@ class ModelInspector:
         if torch.is_autocast_enabled() and not self.model.autocast:
             self.model = replace(self.model, autocast=True)
 
+    def _inspect_graph(self, loss: torch.Tensor | None) -> None:
+        """Accelerate and the Trainer turn autocast on inside `forward`, where only its results can be seen."""
+        if loss is None or self.model.autocast or self._graphs_left <= 0:
+            return
+        self._graphs_left -= 1
+        if half_precision.in_graph(loss):
+            self.model = replace(self.model, autocast=True)
+
     def _measure_module(self, module: torch.nn.Module, frame: FrameType) -> None:
         """Take the module for the model if it is the largest so far."""
-        parameters = _count_parameters(_find_whole_model(module, frame))
+        whole_model = _find_whole_model(module, frame)
+        parameters = _count_parameters(whole_model)
         is_largest = parameters > (self.model.parameters or 0)
+        if is_largest and half_precision.in_weights(whole_model):
+            self.model = replace(self.model, autocast=True)
         if is_largest or not self.model.called_at:
             called_at = user_code.locate(_skip_forward_frames(frame))
             self.model = replace(self.model, parameters=parameters or None, called_at=called_at)

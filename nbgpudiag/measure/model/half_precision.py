@@ -1,0 +1,63 @@
+"""Whether a model already computes in half precision, judged by its weights or by its autograd graph."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nbgpudiag.measure.data import batches
+from nbgpudiag.runtime import module_tree, passive
+
+MAX_NODES = 500  # of the graph, nearest the loss: several layers of any model, and about a millisecond to visit
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+# How autograd names the operations that half precision speeds up.
+_MATRIX_NODES = ("Addmm", "Mm", "Bmm", "Baddbmm", "Convolution", "CudnnRnn")
+
+
+def in_weights(module: torch.nn.Module) -> bool:
+    """Whether most of the module's weights are of a half-precision type."""
+    half = 0
+    total = 0
+    with batches.without_subclass_code():
+        for parameter in module_tree.parameters(module):
+            if torch.nn.parameter.is_lazy(parameter):
+                continue
+            size = torch.Tensor.numel(parameter)
+            total += size
+            if passive.attribute(parameter, "dtype") in _HALF_TYPES:
+                half += size
+    return half > total / 2
+
+
+def in_graph(loss: torch.Tensor) -> bool:
+    """Whether most of the matrix products and convolutions that led to `loss` gave half-precision results."""
+    with batches.without_subclass_code():
+        root = passive.attribute(loss, "grad_fn")
+    matrix_nodes = [node for node in _nodes(root) if type(node).__name__.startswith(_MATRIX_NODES)]
+    half = sum(1 for node in matrix_nodes if _result_type(node) in _HALF_TYPES)
+    return half > len(matrix_nodes) / 2
+
+
+def _nodes(root: Any) -> Iterator[Any]:
+    """The graph's nodes, breadth first."""
+    if root is None:
+        return
+    seen = {id(root): root}  # each is held, so that its id stays its own
+    waiting = deque([root])
+    while waiting and len(seen) < MAX_NODES:
+        node = waiting.popleft()
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None and id(child) not in seen:
+                seen[id(child)] = child
+                waiting.append(child)
+
+
+def _result_type(node: Any) -> torch.dtype | None:
+    """A node's input, in the backward pass, is the gradient of its operation's result, and has the same type."""
+    inputs = getattr(node, "_input_metadata", None)
+    return inputs[0].dtype if inputs else None
