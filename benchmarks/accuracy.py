@@ -35,6 +35,8 @@ STEPS = 80  # 1.5 s of kernels, or seven of NVML's periods
 TIME_LIMIT_S = 600  # only a hang takes this long
 FIRST_FINDINGS = {
     "hot": "throttled",
+    "at its power cap": "gpu-bound",
+    "lowered power limit": "throttled",
     "container": "gpu-bound",
     "busy neighbour": "shared-gpu",
     "idle neighbour": "gpu-bound",

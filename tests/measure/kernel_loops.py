@@ -19,6 +19,8 @@ CALIBRATION_CYCLES = 50_000_000
 # The simulator's variables for each card.
 ODD_CARDS = {
     "hot": {"SIMGPU_NVML": "hot"},
+    "at its power cap": {"SIMGPU_NVML": "power-cap"},
+    "lowered power limit": {"SIMGPU_NVML": "power-lowered"},
     "container": {"SIMGPU_NVML": "host-pids"},
     "busy neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "50"},
     "idle neighbour": {"SIMGPU_NEIGHBOUR_PERCENT": "0.1"},

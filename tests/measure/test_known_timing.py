@@ -117,7 +117,8 @@ def test_odd_cards_are_read_as_they_are():
     cards = {name: record.cards[0] for name, record in records.items()}
     for name, record in records.items():
         assert cards[name].other_processes == int("neighbour" in name), name
-        assert {reading.throttled for reading in record.readings} == {float(name == "hot")}, name
+        throttled = name in ("hot", "lowered power limit")
+        assert {reading.throttled for reading in record.readings} == {float(throttled)}, name
     assert cards["hot"].max_clock_mhz == 1400
     assert records["hot"].readings[0].clock_mhz == pytest.approx(600)
     assert cards["busy neighbour"].other_load == pytest.approx(0.5)

@@ -18,8 +18,9 @@ _HARDWARE_THERMAL_SLOWDOWN = 0x40
 _POWER_BRAKE = 0x80
 _HEAT_OR_BRAKE = _HARDWARE_SLOWDOWN | _SOFTWARE_THERMAL_SLOWDOWN | _HARDWARE_THERMAL_SLOWDOWN | _POWER_BRAKE
 
-# The power cap is active under most healthy heavy loads, so it counts as throttling only below this share of the
-# maximum clock rate. A higher share would report healthy GPUs, and a lower one would miss a tight cap.
+# The power cap is active under most healthy heavy loads: a stock T4 then runs at under 60 % of its maximum clock rate.
+# So a cap counts as throttling only if it has been lowered, and the clock rate is below this share of the maximum.
+# A higher share would report the mild caps that many sites set, and a lower one would miss a tight cap.
 LOW_CLOCK_SHARE = 0.7
 # How far back to ask for other processes' utilization: two of NVML's longest averaging periods.
 PROCESS_HISTORY_S = 2
@@ -160,8 +161,13 @@ class NvmlDevice:
             return True
         max_clock_mhz = self.gpu.max_clock_mhz
         if reasons & _POWER_CAP and clock_mhz and max_clock_mhz:
-            return clock_mhz < LOW_CLOCK_SHARE * max_clock_mhz
+            return clock_mhz < LOW_CLOCK_SHARE * max_clock_mhz and self._power_limit_is_lowered()
         return False
+
+    def _power_limit_is_lowered(self) -> bool:
+        enforced_mw = self._query("nvmlDeviceGetEnforcedPowerLimit")
+        default_mw = self._query("nvmlDeviceGetPowerManagementDefaultLimit")
+        return bool(enforced_mw and default_mw and enforced_mw < default_mw)
 
     def _read_load(self, wanted_pids: set[int], all_pids: set[int]) -> float | None:
         since_us = int((time.time() - PROCESS_HISTORY_S) * 1e6)
@@ -225,5 +231,5 @@ def _query(function_name: str, *args: Any) -> Any:
     """Call an NVML function. The result is None if the call fails, or if this pynvml lacks the function."""
     try:
         return getattr(pynvml, function_name)(*args)
-    except (pynvml.NVMLError, AttributeError):
+    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # driver 555 under WSL gives a garbled name
         return None
