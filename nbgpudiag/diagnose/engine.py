@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
 from nbgpudiag.diagnose.preconditions import check_preconditions
 from nbgpudiag.diagnose.rule import Tier
 from nbgpudiag.diagnose.rules import RULES
@@ -18,9 +19,6 @@ from nbgpudiag.record.vocabulary import FindingKind
 
 MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
 MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
-# A GPU that works less than this is not called the limit while even a minor cause is left. A higher value would
-# report minor causes in more loops that are near their best.
-MIN_HEALTHY_BUSY_SHARE = 0.6
 
 # Where two findings claim the same time, the deeper cause should lead, so a cause is ranked by its share times its
 # weight. The sizes are a judgement: further from 1, they would also reorder causes that have nothing in common.
@@ -98,10 +96,12 @@ def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) ->
         findings += causes
 
     # A rule that failed might have found something, so then the loop is not called healthy.
-    is_healthy = not (has_mistakes or findings or runner.failures)
+    found_nothing = not (has_mistakes or findings or runner.failures)
     findings += runner.apply(Tier.OUTSIDE_LOOP, context)
-    if is_healthy:
-        findings += runner.apply(Tier.HEALTHY, context)
+    if found_nothing:
+        findings += runner.apply(Tier.NO_CAUSE, context)
+        if not is_mostly_computing(context):
+            findings += causes  # too small to explain the loop, but a start
     return findings
 
 
@@ -115,10 +115,16 @@ def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
 
 
 def _are_worth_reporting(causes: list[Finding], context: Context) -> bool:
-    """Return whether these causes keep a loop with no other problem from being called healthy."""
+    """Return whether these causes make the verdict on a loop with no other problem."""
     if any(_is_major(cause) for cause in causes):
         return True
-    return context.record.on_gpu and context.busy < MIN_HEALTHY_BUSY_SHARE
+    # Two causes may claim the same time, and together they cannot cost more than the time spent not computing.
+    not_computing = 1 - computing_share(context)
+    together = min(sum(cause.share or 0.0 for cause in causes), not_computing)
+    if together >= MAJOR_SHARE:
+        return True
+    explain_most = together >= not_computing / 2
+    return explain_most and not is_mostly_computing(context)
 
 
 def _is_major(cause: Finding) -> bool:

@@ -56,6 +56,8 @@ class FindingKind(PlainStrEnum):
     # A healthy loop
     GPU_BOUND = "gpu-bound"
     CPU_BOUND = "cpu-bound"
+    # Not healthy, but with no cause that a rule can name
+    UNEXPLAINED = "unexplained"
     # No verdict
     NO_TRAINING = "no-training"
     TOO_SHORT = "too-short"  # also any other run that cannot be judged, such as one on an unsupported device

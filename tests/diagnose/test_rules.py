@@ -82,8 +82,6 @@ SUCCESSORS = {
     "slow-loading": {"loader-overhead"},  # for a data set of plain tensors
     "sync-stall": {"host-code"},  # the lines that make the calls
 }
-# With no stack samples, `launch-bound` takes all the idle time between the phases for a fixed cost of the step.
-BLAMED_ON_SMALL_STEPS = {("checkpoint_every_step", "samples"), ("generator_over_network_files", "samples")}
 
 
 def without(record, field):
@@ -104,12 +102,10 @@ def test_rules_abstain_without_their_evidence(field):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("field", NEEDED_BY)
-def test_missing_evidence_invents_no_cause(request, name, field):
-    if (name, field) in BLAMED_ON_SMALL_STEPS:
-        request.applymarker(pytest.mark.xfail(reason="launch-bound does not abstain without samples", strict=True))
+def test_missing_evidence_invents_no_cause(name, field):
     found_with = set(kinds(recorded(name)))
     found_without = set(kinds(without(recorded(name), field)))
-    allowed = found_with | HEALTHY_KINDS
+    allowed = found_with | HEALTHY_KINDS | {"unexplained"}
     for lost in found_with - found_without:
         allowed |= SUCCESSORS.get(lost, set())
     assert found_without <= allowed

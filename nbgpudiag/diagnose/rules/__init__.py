@@ -25,6 +25,7 @@ from nbgpudiag.diagnose.rules import (
     straggler,
     sync_stall,
     throttled,
+    unexplained,
     unused_batch,
     worker_restarts,
 )
@@ -52,5 +53,6 @@ RULES: tuple[Rule, ...] = (
     Rule(host_code_in_trace.host_code_in_trace, Tier.CAUSE),
     Rule(communication.communication, Tier.CAUSE),
     Rule(outside_loop.outside_loop, Tier.OUTSIDE_LOOP),
-    Rule(healthy.healthy, Tier.HEALTHY),
+    Rule(healthy.healthy, Tier.NO_CAUSE),
+    Rule(unexplained.unexplained, Tier.NO_CAUSE),
 )

@@ -1,8 +1,9 @@
-"""`gpu-bound` and `cpu-bound`: the verdict for a loop in which no other rule found a problem."""
+"""`gpu-bound` and `cpu-bound`: the verdict for a loop with no problem that spends its time computing."""
 
 from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.health import is_mostly_computing
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
@@ -11,8 +12,10 @@ from nbgpudiag.record.vocabulary import FindingKind
 MIN_FEEDING_SHARE = 0.05  # in loading and copying; a smaller gain would be lost in the noise between two runs
 
 
-def healthy(context: Context) -> Finding:
+def healthy(context: Context) -> Finding | None:
     """Name the GPU, or the CPU where there is no GPU, as the limit, and say what could still help."""
+    if not is_mostly_computing(context):
+        return None
     loop = context.loop
     compute_share = loop.share(*COMPUTE_PHASES)
     evidence = (
@@ -42,7 +45,7 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
     elif model.autocast:
         advice = "Try torch.compile, or a faster card."
     else:
-        advice = "Mixed precision often helps, though it changes the numerics; so may torch.compile."
+        advice = "Try torch.compile, or mixed precision, which changes the numerics."
         command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
     return Finding(
         FindingKind.GPU_BOUND,

@@ -24,8 +24,10 @@ def launch_bound(context: Context) -> Finding | None:
     if idle_s < MIN_IDLE_SHARE * compute_s:
         return None
     # A framework's bookkeeping, and the loop's many small lines, are also a fixed cost of each step.
-    bookkeeping_s = context.idle_s("other") - host_work.notable_lines_s(context)
-    idle_s += max(0.0, bookkeeping_s)
+    # Without stack samples they cannot be told from one slow line.
+    if context.samples or context.record.from_trace:
+        bookkeeping_s = context.idle_s("other") - host_work.notable_lines_s(context)
+        idle_s += max(0.0, bookkeeping_s)
     share = context.share(idle_s)
     return Finding(
         FindingKind.LAUNCH_BOUND,

@@ -1,0 +1,62 @@
+"""A loop is called healthy only on evidence, on made-up records."""
+
+import pytest
+
+from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.record.model import LineSample, Loader, Location, Model, Record, Span
+
+
+def record(device, compute_s, lines_s=(), data_s=0.0, activity=""):
+    """A loop whose computation keeps its device busy. `lines_s` are the seconds of its other lines."""
+    compute = {"forward": compute_s / 3, "backward": 2 * compute_s / 3}
+    phases = {**compute, "other": sum(lines_s), "data": data_s}
+    seconds = sum(phases.values())
+    samples = [
+        LineSample(Location("Cell 1", number, f"work_{number}()"), "training", "other", activity, line_s, line_s)
+        for number, line_s in enumerate(lines_s, 1)
+    ]
+    return Record(
+        seconds,
+        spans=(Span("training", 0.0, seconds, steps=100, samples=3200, sampled=phases, busy=compute),),
+        samples=tuple(samples),
+        loaders=(Loader("Rows", 32, 0, training=True, batches=100, wait_s=data_s),),
+        model=Model(device),
+        utilization_estimated=True,
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_time_that_is_spread_over_many_small_lines_is_unexplained(device):
+    (finding,) = diagnose(record(device, compute_s=2.0, lines_s=[0.25] * 29 + [0.3, 0.45]))
+
+    assert finding.id == "unexplained"
+    assert "20 %" in finding.title.replace("\xa0", " ")
+    assert "other 80" in finding.evidence
+    assert finding.location.source == "work_31()"
+    assert finding.share == pytest.approx(0.8)
+
+
+def test_time_inside_a_framework_is_unexplained():
+    (finding,) = diagnose(record("cuda:0", compute_s=2.0, lines_s=[8.0], activity="lightning"))
+    assert finding.id == "unexplained"
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", "cpu-bound"), ("cuda:0", "gpu-bound")])
+def test_one_minor_cause_leaves_a_loop_healthy(device, expected):
+    findings = diagnose(record(device, compute_s=8.8, lines_s=[1.2]))
+    assert [finding.id for finding in findings] == [expected]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_minor_causes_that_add_up_to_a_noticeable_gain_are_reported_together(device):
+    findings = diagnose(record(device, compute_s=7.7, lines_s=[1.2], data_s=1.1))
+    assert [finding.id for finding in findings] == ["host-code", "slow-loading"]
+
+
+@pytest.mark.parametrize(
+    ("compute_s", "small_lines", "expected"),
+    [(7.0, 4, ["host-code"]), (2.2, 20, ["unexplained", "host-code"])],
+)
+def test_a_minor_cause_leads_only_if_it_explains_most_of_the_lost_time(compute_s, small_lines, expected):
+    findings = diagnose(record("cuda:0", compute_s, lines_s=[1.8] + [0.3] * small_lines))
+    assert [finding.id for finding in findings] == expected
