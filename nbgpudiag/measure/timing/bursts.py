@@ -220,7 +220,8 @@ class Bursts:
         self._tracker.marks = None
         # While the GPU is behind, the probes cost nothing, and they must see where the host finally waits for it.
         # An evaluation may have let it catch up, but then it falls behind again as soon as training goes on.
-        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished and not any(self._behind_in_training):
+        will_fall_behind = self._stage == "evaluation" and any(self._behind_in_training)
+        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished and not will_fall_behind:
             self.detail_off = not self._switch_detail(False)
 
     def _steps_to_skip(self, window: StepWindow, now: float) -> int:
