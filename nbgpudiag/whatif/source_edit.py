@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.main_loader import main_loader
@@ -80,6 +81,18 @@ class CallSite:
         place = Location(self.file, first, self._lines[first - 1].decode().strip())
         return Snippet(textwrap.dedent(text.decode()).rstrip(), place)
 
+    def whole_statement(self) -> Snippet | None:
+        """Return the call's statement, or None if that is a block or shares its lines with other code."""
+        statement = self.statement
+        if hasattr(statement, "body"):
+            return None
+        lines = self._lines[statement.lineno - 1 : statement.end_lineno]
+        before = lines[0][: statement.col_offset].strip()
+        after = lines[-1][statement.end_col_offset :].strip(b" \t\r\n;")
+        if before or (after and not after.startswith(b"#")):
+            return None
+        return self.edited({})
+
     def _shown_lines(self) -> tuple[int, int | None]:
         """Return the first and last line to show: the whole statement, but of a loop or a block only the call."""
         if hasattr(self.statement, "body"):
@@ -89,7 +102,7 @@ class CallSite:
     def _edits(self, arguments: Arguments, positions: Mapping[str, int]) -> list[_Edit]:
         keywords = {keyword.arg: keyword for keyword in self.node.keywords}
         edits = []
-        added = []
+        added = {}
         for key, value in arguments.items():
             if value is None:
                 if key in keywords:
@@ -99,10 +112,23 @@ class CallSite:
             elif key in positions and positions[key] < len(self.node.args):
                 edits.append(self._replacement(self.node.args[positions[key]], value))
             else:
-                added.append(f"{key}={value}")
-        if added:
-            edits.append(self._addition(", ".join(added)))
+                added[key] = value
+        if not added:
+            return edits
+        unpacked = keywords.get(None)
+        if unpacked:
+            edits.append(self._merge_into(unpacked.value, added))
+        else:
+            edits.append(self._addition(", ".join(f"{key}={value}" for key, value in added.items())))
         return edits
+
+    def _merge_into(self, mapping: ast.expr, arguments: Mapping[str, str]) -> _Edit:
+        """A mapping passed with `**` may hold the same keys, and a keyword that is given twice is an error."""
+        entries = "".join(f', "{key}": {value}' for key, value in arguments.items())
+        old = ast.get_source_segment(self.source, mapping)
+        is_atom = isinstance(mapping, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Dict)
+        operand = old if is_atom else f"({old})"
+        return self._replacement(mapping, f"{{**{operand}{entries}}}")
 
     def _replacement(self, old: ast.expr, text: str) -> _Edit:
         return _Edit(self._start(old), self._end(old), text)
@@ -132,6 +158,16 @@ class CallSite:
         return self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
 
 
+class _LoaderEvidence(NamedTuple):
+    """The signs that a call made the training loader, the strongest first."""
+
+    ran_there: bool
+    assigns_its_name: bool
+    size_fits: bool
+    looks_like_training: bool
+    in_a_cell: bool
+
+
 class Sources:
     """The user's code that led up to the profiled run."""
 
@@ -157,14 +193,27 @@ class Sources:
         """Return the last call whose whole name matches this regular expression."""
         return next((call for call in reversed(self.calls) if re.fullmatch(pattern, call.name)), None)
 
+    def statement_at(self, place: Location) -> Snippet | None:
+        """Return the whole statement of the call on a line, if it can be replaced by itself."""
+        if place.file not in self.texts:
+            return Snippet(place.source, place) if _is_simple_statement(place.source) else None
+        for call in reversed(self.calls):  # so a block's body comes before its header
+            if call.file == place.file and call.node.lineno <= place.line <= (call.node.end_lineno or 0):
+                return call.whole_statement()
+        return None
+
     @cached_property
     def loader_call(self) -> CallSite | None:
         """The call that made the training loader: known if a rerun ran it, and otherwise the latest likely one."""
         calls = [call for call in self.calls if call.name.endswith("Loader") and (call.node.args or call.node.keywords)]
-        return max(reversed(calls), key=self._evidence, default=None)
+        best = max(reversed(calls), key=self._evidence, default=None)
+        if best is None:
+            return None
+        evidence = self._evidence(best)
+        # A library may have made the loader, and the user's only call be for some other one.
+        return best if evidence.ran_there or evidence.assigns_its_name or evidence.size_fits else None
 
-    def _evidence(self, call: CallSite) -> tuple[bool, ...]:
-        """Return the signs that a call made the training loader, the strongest first."""
+    def _evidence(self, call: CallSite) -> _LoaderEvidence:
         made_at = self.facts.made_at
         lines = range(call.node.lineno, (call.node.end_lineno or 0) + 1)
         ran_there = made_at is not None and made_at.file == call.file and made_at.line in lines
@@ -180,7 +229,15 @@ class Sources:
 
         words = f"{call.function} {ast.unparse(call.node)} {targets}"
         looks_like_training = re.search("train|shuffle=True", words) is not None
-        return ran_there, assigns_its_name, size_fits, looks_like_training, call.file in self.cells
+        return _LoaderEvidence(ran_there, assigns_its_name, size_fits, looks_like_training, call.file in self.cells)
+
+
+def _is_simple_statement(line: str) -> bool:
+    try:
+        statements = ast.parse(line).body
+    except SyntaxError:
+        return False
+    return len(statements) == 1 and not hasattr(statements[0], "body")
 
 
 def _calls_in(file: str, source: str, node: ast.AST, statement: ast.stmt, function: str) -> Iterator[CallSite]:

@@ -128,6 +128,20 @@ def test_lazy_parameters_are_counted_once_they_have_a_shape():
     assert session.run.record.model.parameters == (3 * 5 + 5) + (5 * 2 + 2)
 
 
+@pytest.mark.parametrize("evaluations", [1, 20])
+def test_the_models_line_is_the_one_that_trains_even_if_the_cell_evaluates_first(evaluations):
+    model = torch.nn.Linear(3, 1)
+    x = torch.ones(2, 3)
+    with nbgpudiag.profile() as session:
+        with torch.no_grad():
+            for _ in range(evaluations):
+                model(x)  # evaluation
+        for _ in range(4):
+            model(x).sum().backward()  # training
+
+    assert session.run.record.model.called_at.source.endswith("# training")
+
+
 def test_a_dataloaders_warning_points_where_it_would_without_us():
     def place_of_warning():
         with pytest.warns(UserWarning, match="worker processes") as caught:

@@ -30,7 +30,8 @@ class ModelInspector:
     def __init__(self) -> None:
         self.model = Model()
         self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
-        self._looks: Counter[int] = Counter()  # by a module's id
+        self._looks: Counter[tuple[int, bool]] = Counter()  # by a module's id, and whether gradients were on
+        self._called_with_gradients = False  # at the model's `called_at`
         self._graphs_left = MAX_GRAPHS
         self._memory = MemoryMeter()
         self._growth = GrowthDetector()
@@ -63,10 +64,11 @@ class ModelInspector:
         return reading
 
     def _inspect_module(self, module: torch.nn.Module, frame: FrameType) -> None:
-        has_room = id(module) in self._looks or len(self._looks) < MAX_MODULES
-        if has_room and self._looks[id(module)] < LOOKS:
+        use = (id(module), torch.is_grad_enabled())
+        has_room = use in self._looks or len(self._looks) < MAX_MODULES
+        if has_room and self._looks[use] < LOOKS:
             self._measure_module(module, frame)
-            self._looks[id(module)] += 1
+            self._looks[use] += 1
         if torch.is_autocast_enabled() and not self.model.autocast:
             self.model = replace(self.model, autocast=True)
 
@@ -85,7 +87,11 @@ class ModelInspector:
         is_largest = parameters > (self.model.parameters or 0)
         if is_largest and half_precision.in_weights(whole_model):
             self.model = replace(self.model, autocast=True)
-        if is_largest or not self.model.called_at:
+        # A cell may evaluate before it trains, but advice belongs on the line that trains.
+        with_gradients = torch.is_grad_enabled()
+        now_trains = with_gradients and not self._called_with_gradients and parameters == self.model.parameters
+        if is_largest or now_trains or not self.model.called_at:
+            self._called_with_gradients = with_gradients
             called_at = user_code.locate(_skip_forward_frames(frame))
             self.model = replace(self.model, parameters=parameters or None, called_at=called_at)
         if not self.model.compiled and guard.is_compiled(module):

@@ -57,7 +57,7 @@ class StepCounter:
     def step_ended(self, step: Step | None, at: float) -> None:
         """The next step is about to compute. With no `step`, the next one is the first."""
         ended = self._count(step, at) if step else EndedStep("outside", False, 0, at)
-        self.inspection_due = at > self._inspect_at
+        self.inspection_due = at > self._inspect_at or ended.stage == "warm-up"  # the next stage has begun
         if self.inspection_due and ended.stage in STEADY_STAGES:
             self._inspect_at = at + INSPECT_EVERY_S
         if self._lines.sampler.tally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,10 +72,12 @@ class MixedPrecision(Switch):
             return [Snippet("# remove torch.autocast")]
         place = sources.record.model.called_at
         dtype = _half_type(value, sources.record)
-        lines = [f'with torch.autocast("cuda", {dtype}):', f"    {place.source if place else 'loss = ...'}"]
+        statement = sources.statement_at(place) if place else None
+        body = statement or Snippet("loss = ...  # a sketch: put your forward pass and loss here", place)
+        lines = [f'with torch.autocast("cuda", {dtype}):', textwrap.indent(body.text, "    ")]
         if dtype == torch.float16:
             lines.append('# and scale the loss with torch.amp.GradScaler("cuda")')
-        return [Snippet("\n".join(lines), place)]
+        return [Snippet("\n".join(lines), body.place)]
 
     def framework_value(self, value: bool | str, record: Record) -> bool | str:
         if not value:
