@@ -11,6 +11,7 @@ _native: Any = torch._C
 
 # Every `torch.cuda.synchronize()` goes through this attribute, even if the program imported the function by name.
 SYNCHRONIZE = (_native, "_cuda_synchronize")
+EMPTY_CACHE = (_native, "_cuda_emptyCache")  # likewise. It frees memory, for which CUDA waits for the GPU
 
 
 def active_device() -> int | None:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import own_cards
 import pytest
+import torch
 from kernel_loops import BACKWARD_S, FORWARD_S, KERNELS_S, LOADING_S, ODD_CARDS, launch_kernel, pause_at, train
 from under_load import join_profiler_threads, record_so_far, wait_until
 
@@ -47,6 +48,18 @@ def test_item_exposes_loading_and_is_not_charged_for_kernels():
     (call,) = (call for call in run.record.calls if call.phase == "sync")
     assert (call.name, call.location.source) == ("item", "loss.item()")
     assert 0 < call.blocked_s <= call.host_s
+
+
+@on_gpu
+def test_a_wait_inside_empty_cache_is_tied_to_its_line():
+    def free_memory(_):
+        torch.empty(1 << 22, device="cuda")  # leaves a block in the cache
+        torch.cuda.empty_cache()
+
+    run = train(item=False, steps=STEPS, loading_s=LOADING_S, after=free_memory).run
+    (call,) = (call for call in run.record.calls if call.phase == "sync")
+    assert (call.name, call.location.source) == ("empty_cache", "torch.cuda.empty_cache()")
+    assert call.blocked_s > 0
 
 
 @on_gpu

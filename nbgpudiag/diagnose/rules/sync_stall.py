@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
@@ -16,7 +18,29 @@ _CALL_WORDS = {
     "__int__": "int()",
     "__repr__": "printing a tensor",
     "synchronize": "synchronize()",
+    "empty_cache": "empty_cache()",
 }
+
+
+class _Remedy(NamedTuple):
+    cause: str
+    advice: str
+    command: str | None
+
+
+_READING_BACK = _Remedy(
+    cause="Reading results back from the GPU",
+    advice=(
+        "Keep running sums and counts as tensors on the GPU, work on whole batches, "
+        "and call .item(), .cpu() or print only once in many steps."
+    ),
+    command="total += loss.detach()  # and total.item() after the loop",
+)
+_EMPTYING_CACHE = _Remedy(
+    cause="Emptying PyTorch's cache on the GPU",
+    advice="Remove this call: PyTorch reuses freed memory by itself.",
+    command=None,
+)
 
 
 def sync_stall(context: Context) -> Finding | None:
@@ -30,20 +54,18 @@ def sync_stall(context: Context) -> Finding | None:
     call_words = _CALL_WORDS.get(longest.name, f".{longest.name}()")
     step_calls = round(context.calls_per_step("sync"), 1)
     how_often = "once" if step_calls == 1 else counted(step_calls, "time")
+    remedy = _EMPTYING_CACHE if longest.name == "empty_cache" else _READING_BACK
     return Finding(
         FindingKind.SYNC_STALL,
-        title=f"Reading results back from the GPU leaves it idle {percent(share)} of the time",
+        title=f"{remedy.cause} leaves it idle {percent(share)} of the time",
         evidence=(
             f"Python stops to wait for the GPU {how_often} a step, mostly in {call_words}. "
             f"Each time the GPU runs out of work: {duration(context.per_step(idle_s))} a step in all."
         ),
-        advice=(
-            "Keep running sums and counts as tensors on the GPU, work on whole batches, "
-            "and call .item(), .cpu() or print only once in many steps."
-        ),
+        advice=remedy.advice,
         share=share,
         location=longest.location,
-        command="total += loss.detach()  # and total.item() after the loop",
+        command=remedy.command,
     )
 
 

@@ -49,6 +49,9 @@ class CudaProbes:
         before = functools.partial(self._before_sync, "synchronize")
         for owner, name in (cuda.SYNCHRONIZE, (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "synchronize")):
             yield owner, name, self._factory.around(getattr(owner, name), before, self._after_call)
+        owner, name = cuda.EMPTY_CACHE
+        before = functools.partial(self._before_sync, "empty_cache")
+        yield owner, name, self._factory.around(getattr(owner, name), before, self._after_call)
 
     def _tensor_method(self, name: str, before: Callable[..., Any], descriptor: type[InstanceMethod]) -> Any:
         original = getattr(torch.Tensor, name)
