@@ -7,7 +7,7 @@ import traceback
 from types import FrameType
 
 from nbgpudiag.errors import describe_error
-from nbgpudiag.record.model import Failure, Location
+from nbgpudiag.record.model import Failure
 from nbgpudiag.runtime import user_code
 
 # As PyTorch's CUDA and CPU allocators word it.
@@ -28,12 +28,12 @@ def describe_failure(error: BaseException) -> Failure:
     """Plain data that keeps neither the traceback nor any variable of the user's alive."""
     type_name = type(error).__name__
     message = describe_error(error).removeprefix(type_name).removeprefix(": ")
-    frames = list(traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return Failure(
         type=type_name,
         message=message,
-        phase=_phase([frame for frame, _ in frames]),
-        location=_innermost_user_line(frames),
+        phase=_phase(frames),
+        location=user_code.raised_at(error),
         requested_bytes=_requested_bytes(message),
     )
 
@@ -43,14 +43,6 @@ def _phase(frames: list[FrameType]) -> str | None:
     for prefix, phase in _PHASE_OF_MODULE:
         if any(module.startswith(prefix) for module in modules):
             return phase
-    return None
-
-
-def _innermost_user_line(frames: list[tuple[FrameType, int]]) -> Location | None:
-    for frame, line in reversed(frames):
-        filename = frame.f_code.co_filename
-        if line and user_code.package_of(filename) is None:
-            return user_code.location((filename, line))
     return None
 
 

@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
@@ -215,6 +216,15 @@ def forget_sources() -> None:
 def locate(frame: FrameType | None) -> Location | None:
     """The location of the innermost line of the user's code on this stack, or None."""
     return location(user_line(frame))
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The innermost line of the user's in an error's traceback."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        filename = frame.f_code.co_filename
+        if number and package_of(filename) is None:
+            return location((filename, number))
+    return None
 
 
 @lru_cache(maxsize=4096)

@@ -20,7 +20,7 @@ from nbgpudiag.sandbox.effects.containment import Containment
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.effects.scope import outside
 from nbgpudiag.sandbox.process.child import Supervisor
-from nbgpudiag.sandbox.rerun import Answer, Rerun, Stage
+from nbgpudiag.sandbox.rerun import Answer, Rerun, TaskRunner
 from nbgpudiag.sandbox.scratch import Scratch
 from nbgpudiag.sandbox.state.cell_start import RerunnableCell
 
@@ -35,10 +35,10 @@ class InKernel:
         self._cell = cell
         self._deadline = deadline
         self._containment = Containment(scratch, compiler_caches.real_folders(), ports=None)
-        self._stage = Stage(copy.file, manifest, self._containment)
-        self._stage.shared = copy.shared
-        self._stage.in_kernel = True
-        self._stage.between_steps = self._between_steps
+        self._runner = TaskRunner(copy.file, manifest, self._containment)
+        self._runner.shared = copy.shared
+        self._runner.in_kernel = True
+        self._runner.between_steps = self._between_steps
         self._supervisor = Supervisor(scratch)
         self._is_watchdogs_signal = False
         gc.collect()  # old garbage may have files to flush, and must not do that inside
@@ -55,7 +55,7 @@ class InKernel:
                 self._containment.open()
                 with outside(), self._thawed():
                     open_files.discard_writes(self._containment.replace)
-                return self._stage.perform(task, view)
+                return self._runner.perform(task, view)
         finally:
             self._deadline.check()
 

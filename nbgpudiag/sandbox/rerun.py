@@ -5,14 +5,13 @@ from __future__ import annotations
 import gc
 import linecache
 import re
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, Generic, TypeVar
 
 from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
-from nbgpudiag.record.model import Failure, Location, Record
+from nbgpudiag.record.model import Failure, Record
 from nbgpudiag.runtime import halt, user_code
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox import shell
@@ -46,7 +45,7 @@ class Answer(Generic[T]):
 class Rerun:
     """What a task works with. Nothing in it is the user's own, apart from objects that have no copy."""
 
-    def __init__(self, loaded: LoadedCopy, patches: Patches, stage: Stage) -> None:
+    def __init__(self, loaded: LoadedCopy, patches: Patches, runner: TaskRunner) -> None:
         self.namespace = vars(loaded.context.main)
         self.values = loaded.values  # the copies of those that the sandbox was given
         self.tensors = loaded.context.tensors
@@ -54,7 +53,7 @@ class Rerun:
         self.patches = patches  # undone when the rerun ends
         self.failure: Failure | None = None  # the cell's error, once `run` has returned
         self._program = loaded.program
-        self._stage = stage
+        self._runner = runner
 
     def replace(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
         """Until the rerun ends, its threads call `instead`."""
@@ -62,22 +61,22 @@ class Rerun:
 
     def run(self, on_step: OnStep, pinned: dict[str, Any] | None = None) -> Record:
         """Run the cell until it ends or `on_step` raises Halt. An error of the cell's is in the record."""
-        stage = self._stage
+        runner = self._runner
 
         def after_step(training: bool, samples: int) -> None:
-            stage.between_steps()
+            runner.between_steps()
             on_step(training, samples)
 
         recorder = DistributedRecorder(on_step=after_step)
         try:
             with recorder:
-                stage.manifest.settings.apply_random_state()
+                runner.manifest.settings.apply_random_state()
                 try:
-                    stage.containment.scope.is_running = True
-                    stage.between_steps()
+                    runner.containment.scope.is_running = True
+                    runner.between_steps()
                     self._program.run(self.namespace, self.namespace, pinned or {})
                 finally:
-                    stage.containment.scope.is_running = False
+                    runner.containment.scope.is_running = False
         except RerunAborted:
             raise
         except BaseException as error:
@@ -94,15 +93,7 @@ def _whole_failure(error: BaseException) -> Failure:
     message = ""
     with suppress(Exception):
         message = str(error)
-    return Failure(type(error).__name__, message, location=_innermost_users_line(error))
-
-
-def _innermost_users_line(error: BaseException) -> Location | None:
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        filename = frame.f_code.co_filename
-        if user_code.package_of(filename) is None:
-            return user_code.location((filename, number))
-    return None
+    return Failure(type(error).__name__, message, location=user_code.raised_at(error))
 
 
 def text_of(failure: Failure) -> str:
@@ -110,7 +101,7 @@ def text_of(failure: Failure) -> str:
     return f"{failure.type}: {failure.message}".removesuffix(": ")
 
 
-class Stage:
+class TaskRunner:
     """Runs tasks one after another, each on a fresh copy. `containment` must be open meanwhile."""
 
     def __init__(self, file: IO[bytes], manifest: Manifest, containment: Containment) -> None:

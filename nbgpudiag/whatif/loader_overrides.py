@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset
 
 from nbgpudiag.measure.data.datasets import core_dataset
 from nbgpudiag.measure.data.lengths import length_of
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime.passive import attribute
@@ -91,7 +92,7 @@ class Loaders:
         """Alter the `existing` loaders, and hook DataLoader until the caller undoes `replace` and `patches`."""
         self._installed = True
         index_sampler = vars(DataLoader)["_index_sampler"].fget
-        reset = dataloader._BaseDataLoaderIter._reset
+        reset = BASE_ITERATOR._reset
 
         def ordered_sampler(loader: Any) -> Any:
             return self._ordered(loader, index_sampler(loader))
@@ -107,7 +108,7 @@ class Loaders:
 
         patches.set(DataLoader, "_index_sampler", property(ordered_sampler))
         patches.set(DataLoader, "__init_subclass__", classmethod(init_subclass))
-        replace(dataloader._BaseDataLoaderIter, "_reset", restart)
+        replace(BASE_ITERATOR, "_reset", restart)
         for cls in _with_subclasses(DataLoader):
             self._hook(cls, replace)
         for loader in existing:

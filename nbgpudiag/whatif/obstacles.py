@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset
 
 from nbgpudiag.measure.data.datasets import core_dataset
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.runtime.passive import attribute, attributes, is_a, items
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.user_objects import is_users
@@ -74,7 +75,7 @@ def watch(patches: Patches, found: dict[str, Found]) -> None:
 
     The hook is on the iterators' base class, which torchdata's and fastai's loaders use too.
     """
-    original = dataloader._BaseDataLoaderIter.__init__
+    original = BASE_ITERATOR.__init__
 
     def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -84,7 +85,7 @@ def watch(patches: Patches, found: dict[str, Found]) -> None:
                 found[name] = of_loader(loader)
         original(iterator, loader, *args, **kwargs)
 
-    patches.set(dataloader._BaseDataLoaderIter, "__init__", __init__)
+    patches.set(BASE_ITERATOR, "__init__", __init__)
 
 
 def of_loader(loader: Any) -> Found:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.sandbox.placeholder import class_name
 from nbgpudiag.sandbox.state import contents
 
@@ -48,7 +49,7 @@ def _has_base(cls: type, prefixes: tuple[str, ...]) -> bool:
 
 def _is_iterator(cls: type) -> bool:
     """Whether it has a position that cannot be wound back."""
-    if issubclass(cls, torch.utils.data.dataloader._BaseDataLoaderIter):
+    if issubclass(cls, BASE_ITERATOR):
         return True
     if hasattr(cls, "readline"):  # a file, which can be opened again
         return False

@@ -26,7 +26,7 @@ from nbgpudiag.sandbox.scratch import Scratch
 
 if TYPE_CHECKING:  # these import PyTorch, which must wait until the process is confined
     from nbgpudiag.sandbox.copying.file_format import Manifest
-    from nbgpudiag.sandbox.rerun import Stage
+    from nbgpudiag.sandbox.rerun import TaskRunner
 
 # What the process tells the kernel while it starts.
 CUDA_STARTING = "CUDA is starting"
@@ -89,9 +89,9 @@ def main(channel: int, copy_file: int) -> None:
         _start_cuda(launch, connection)
     if launch.landlock_version:
         landlock.confine([*launch.writable, *landlock.devices()], launch.ports, launch.landlock_version)
-    stage = _set_up_stage(launch, connection, copy_file)
+    runner = _set_up_runner(launch, connection, copy_file)
     connection.send(READY)
-    _serve(stage, connection)
+    _serve(runner, connection)
 
 
 def _protect_the_kernel() -> None:
@@ -138,7 +138,7 @@ def _import(modules: Iterable[str]) -> None:
                 importlib.import_module(name)
 
 
-def _set_up_stage(launch: LaunchOptions, connection: Connection, copy_file: int) -> Stage:
+def _set_up_runner(launch: LaunchOptions, connection: Connection, copy_file: int) -> TaskRunner:
     """Contain this process for good, import what the cell needs, and wait for the copy."""
     caches = compiler_caches.private_folders(launch.caches, launch.scratch.compiler_caches)
     os.environ.update(caches)
@@ -147,7 +147,7 @@ def _set_up_stage(launch: LaunchOptions, connection: Connection, copy_file: int)
 
     from nbgpudiag.sandbox.effects.containment import Containment
     from nbgpudiag.sandbox.effects.scope import call_outside
-    from nbgpudiag.sandbox.rerun import Stage
+    from nbgpudiag.sandbox.rerun import TaskRunner
 
     has_port_rules = launch.landlock_version >= landlock.NETWORK_VERSION
     containment = Containment(launch.scratch, [], launch.ports if has_port_rules else None)
@@ -166,11 +166,11 @@ def _set_up_stage(launch: LaunchOptions, connection: Connection, copy_file: int)
         call_outside(compiler_caches.link_entries, launch.caches, caches)
     own_environment = caches | {"MPLBACKEND": os.environ["MPLBACKEND"]}
     manifest = _with_environment(written.manifest, own_environment)
-    stage = Stage(os.fdopen(copy_file, "rb"), manifest, containment)
-    stage.adopt_sources()
+    runner = TaskRunner(os.fdopen(copy_file, "rb"), manifest, containment)
+    runner.adopt_sources()
     gc.freeze()
     gc.enable()
-    return stage
+    return runner
 
 
 def _with_environment(manifest: Manifest, variables: dict[str, str]) -> Manifest:
@@ -180,12 +180,12 @@ def _with_environment(manifest: Manifest, variables: dict[str, str]) -> Manifest
     return replace(manifest, settings=replace(manifest.settings, values=values))
 
 
-def _serve(stage: Stage, connection: Connection) -> None:
+def _serve(runner: TaskRunner, connection: Connection) -> None:
     own_pid = os.getpid()
     while True:
         task, view = _receive(connection)
         try:
-            answer: object = stage.perform(task, view)
+            answer: object = runner.perform(task, view)
         except Refused as refusal:
             answer = refusal
         except BaseException as error:
