@@ -5,7 +5,8 @@ Python that runs between PyTorch's operations finds the CPU's caches cold, so fo
 exits to the full path, which is handed the notes, so the counts are the same either way.
 
 A call through `guard.guarded` would cost as much as the notes do. So each function that the user's loop calls
-has a `try` of its own, and is `skipped` to keep `torch.compile` from tracing it.
+has a `try` of its own, and is `skipped` to keep `torch.compile` from tracing it. For the same reason the usual case is
+written out in those functions, and not split into smaller ones.
 """
 
 from __future__ import annotations
@@ -155,7 +156,21 @@ class FastPath:
                 on_failed_fetch(iterator, batches, began)
                 raise
             try:
-                self._note_batch(batches, batch, began)
+                size = batches.sizes.popleft() if batches.sizes else UNKNOWN_SIZE
+                if size < 0 or not batches.exact:
+                    is_whole_batch = not batches.batch_size and type(batch) is torch.Tensor
+                    if is_whole_batch and not batch.is_nested and batch.dim():
+                        size = batch.shape[0] or UNKNOWN_SIZE
+                    else:
+                        size = self._sample_count(batch, batches.batch_size) or UNKNOWN_SIZE
+                batches.pending.append(size)
+                if size > 0:
+                    self._fetched_samples += size
+                tracker.since = self._now()
+                self._fetch_s.append(tracker.since - began)
+                self._fetched_at = began
+                tracker.state = FAST_PATH
+                gate.open = True
             except Exception as error:
                 self._fail(error)
             return batch
@@ -187,32 +202,21 @@ class FastPath:
         return run_backward
 
     @skipped
-    def _note_batch(self, batches: Pass, batch: Any, fetch_began: float) -> None:
-        size = batches.sizes.popleft() if batches.sizes else UNKNOWN_SIZE
-        if size < 0 or not batches.exact:
-            if not batches.batch_size and _is_plain_batch(batch):
-                size = batch.shape[0] or UNKNOWN_SIZE
-            else:
-                size = self._sample_count(batch, batches.batch_size) or UNKNOWN_SIZE
-        batches.pending.append(size)
-        if size > 0:
-            self._fetched_samples += size
-        now = self._now()
-        self._fetch_s.append(now - fetch_began)
-        self._fetched_at = fetch_began
-        self._tracker.since = now
-        self._tracker.state = FAST_PATH
-        gate.open = True
-
-    @skipped
     def _begin_forward(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool | None:
         """The gate's `begin`. In training the gate stays closed until the backward pass, so `end` is not asked for."""
         try:
             if get_ident() != self._thread:
                 return self._full_begin(module, args, kwargs)
-            if _grad_enabled() == self._training and self._note_forward(module, args):
-                gate.open = False
-                return not self._training
+            training = self._training
+            if _grad_enabled() == training:
+                step_is_complete = (self._backwards > 0) == training
+                may_open_step = step_is_complete and id(module) == self._module_id
+                if may_open_step and self._fetched_at and self._batches:
+                    self._open_step(self._fetched_at, self._batches.pending.popleft())
+                    return not training
+                if self._note_call_without_fetch(module, args, may_open_step):
+                    gate.open = False
+                    return not training
         except Exception as error:
             self._fail(error)
             return False
@@ -220,24 +224,17 @@ class FastPath:
         return gate.begin(module, args, kwargs)
 
     @skipped
-    def _note_forward(self, module: torch.nn.Module, args: Args) -> bool:
-        """Note a call of the outermost module if it fits the pattern, and return whether it does."""
+    def _note_call_without_fetch(self, module: torch.nn.Module, args: Args, may_open_step: bool) -> bool:
+        """Note a call of the outermost module that no fetch came before. Returns whether it fits the pattern."""
         batches = self._batches
-        if batches and not self._fetched_at:  # a further call on the same batch
-            if not batches.alive or self._further_calls >= MAX_UPDATES:
+        if batches:  # a further call on the same batch
+            if self._fetched_at or not batches.alive or self._further_calls >= MAX_UPDATES:
                 return False
             if self._training:
                 self._further_calls += 1
             return True
 
-        step_is_complete = (self._backwards > 0) == self._training
-        if id(module) != self._module_id or not step_is_complete:
-            return False
-        if batches and self._fetched_at:
-            self._open_step(self._fetched_at, batches.pending.popleft())
-            return True
-
-        if not args or not _is_plain_batch(args[0]):
+        if not may_open_step or not args or not _is_plain_batch(args[0]):
             return False
         now = self._now()
         if now > self._deadline or len(self._ends) >= self._max_steps or self._counter.stop_reason:
