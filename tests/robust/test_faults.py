@@ -185,6 +185,7 @@ def interrupted_in(target, job):
     return entered, arrived, session
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_interrupt_lands_anywhere(device, monkeypatch):
     discarded = []  # Python itself drops an interrupt that lands in a finalizer

@@ -123,6 +123,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_workers_and_batch_size_combine(notebook, seen, kind):
     notebook.run(WORKER)

@@ -77,6 +77,7 @@ def test_verdicts(ratios, verdict, clear):
     assert found.low < found.speedup < found.high
 
 
+@pytest.mark.slow
 def test_a_result_has_both_breakdowns_and_the_users_line(notebook, decisive):
     notebook.loop(SLEEPY)
     result = traceless(notebook, cached_batch=True)
@@ -96,6 +97,7 @@ def test_a_result_has_both_breakdowns_and_the_users_line(notebook, decisive):
     assert result.code_at.line == 6 and result.code_at.file.startswith("Cell")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "cell", "changes", "code"),
     [
@@ -119,6 +121,7 @@ def test_the_code_to_keep(notebook, decisive, setup, cell, changes, code):
     assert notebook.profile(cell).what_if(**changes).code == code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "cached"), [("--steps 14", False), ("", True)])
 def test_a_warm_cache_does_not_hide_slow_storage(notebook, quick, slow_mount, tmp_path, options, cached):
     (source := tmp_path / "source").mkdir()
@@ -138,6 +141,7 @@ def test_a_warm_cache_does_not_hide_slow_storage(notebook, quick, slow_mount, tm
     assert cached or max(result.before.throughput, result.after.throughput) < 2 / 0.08  # no file came from the cache
 
 
+@pytest.mark.slow
 def test_persistent_workers_are_measured_across_epochs(notebook, quick):
     notebook.run("loader = DataLoader(data, 16, num_workers=1, worker_init_fn=lambda _: time.sleep(0.4))")
     run = notebook.profile("for _ in range(2):\n    for x, y in loader: step(x, y)")
@@ -183,6 +187,7 @@ def test_stop_works_before_the_first_step(notebook, quick):
     assert threading.active_count() <= threads
 
 
+@pytest.mark.slow
 def test_tune_finds_workers_and_keeps_the_mathematics(notebook, set_throughput):
     set_throughput(lambda trial: trial.batch * (2 if trial.record.loaders[0].num_workers else 1))
     notebook.run(SLEEPY.replace("*data.tensors), 4", "*data[:48]), 2"))
@@ -195,6 +200,7 @@ def test_tune_finds_workers_and_keeps_the_mathematics(notebook, set_throughput):
     assert result.label.startswith("Tune: workers 0 → ") and run.experiments == [result]
 
 
+@pytest.mark.slow
 def test_tune_changes_the_batch_when_allowed(notebook, set_throughput):
     set_throughput(lambda trial: trial.batch)
     run = notebook.loop("loader = DataLoader(data, 2)")

@@ -47,6 +47,7 @@ def server(notebook, monkeypatch):
         made.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.places("no-landlock", "kernel")
 def test_an_upload_is_refused(notebook, server):
     setup = """
@@ -60,6 +61,7 @@ def test_an_upload_is_refused(notebook, server):
     assert "line 5" in reason and "A rerun sends nothing" in reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -99,6 +101,7 @@ def test_datagrams_and_local_sockets_are_refused(notebook):
         assert "sends data" in traceless(notebook, ["refused"]).reason
 
 
+@pytest.mark.slow
 @pytest.mark.places("process", "kernel")
 def test_data_is_streamed_over_http(notebook, server):
     setup = """
@@ -156,6 +159,7 @@ def test_input_ends_the_rerun_at_once(notebook):
     assert "line 3 asks for input" in traceless(notebook, ["refused"], variables={"ASK": True}).reason
 
 
+@pytest.mark.slow
 @pytest.mark.places("process", "kernel")
 def test_a_script_reruns_and_its_error_is_shown(notebook):
     Path("train.py").write_text(

@@ -59,6 +59,7 @@ class TimeRunsOut(Unwatched):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.places("process", "kernel", extra=[])
 def test_a_cell_that_never_ends_is_ended(notebook, quick, place, monkeypatch):
     clock = Clock()

@@ -60,6 +60,7 @@ def test_accelerate(notebook, place):
         notebook.run("accelerate.state.AcceleratorState._reset_state(True)")
 
 
+@pytest.mark.slow
 @pytest.mark.places("process", "kernel")
 def test_a_cell_that_compiles_a_triton_kernel(notebook, place, monkeypatch, tmp_path):
     pytest.importorskip("triton")

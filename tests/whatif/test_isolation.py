@@ -126,6 +126,7 @@ STATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STATE)
 def test_state_is_untouched(notebook, kind):
     notebook.loop(*STATE[kind])
@@ -138,6 +139,7 @@ def test_all_kinds_of_state_reach_a_process(notebook):
     assert "less protected" not in (traceless(notebook).reason or "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", ["torch.jit.script(model)", "torch.compile(model, backend='eager')", "nn.LazyLinear(1)"]
 )
@@ -162,6 +164,7 @@ def test_values_that_threads_and_processes_share_are_untouched(notebook):
     assert found == (24, 24, 24, [0, 12])
 
 
+@pytest.mark.slow
 def test_persistent_workers_live_on(notebook):
     notebook.loop(*STATE["persistent workers"])
     workers = notebook["loader"]._iterator._workers
@@ -184,6 +187,7 @@ def test_nothing_is_printed_again(notebook, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "each", "words"),
     [
@@ -213,6 +217,7 @@ def test_what_the_cell_does_not_use_is_no_obstacle(notebook):
     traceless(notebook)
 
 
+@pytest.mark.slow
 def test_threads_end_with_the_rerun(notebook):
     setup = """
         def save():
@@ -256,6 +261,7 @@ def test_the_users_threads_go_on_as_usual(notebook):
     assert notebook["fetched"] == notebook["loss"].item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["ValueError('broken')", "SystemExit(3)", "MemoryError"])
 def test_an_error_is_a_failure(notebook, error):
     notebook.loop("history, FAIL = [], False", f"history.append(i)\nif FAIL and i == 5: raise {error}")
@@ -273,6 +279,7 @@ def test_a_dead_worker_is_a_failure(notebook):
     assert "worker" in traceless(notebook, ["failed"], num_workers=1).reason
 
 
+@pytest.mark.slow
 @pytest.mark.places("kernel", extra=[])
 @pytest.mark.parametrize("handler", ["except ValueError: pass", "except KeyboardInterrupt: break", "except: pass"])
 def test_an_interrupt_in_the_cell_arrives_after_the_clean_up(notebook, handler):

@@ -31,6 +31,7 @@ NATIVE_WRITERS = {
 IN_BOTH = pytest.mark.places("process", "kernel")
 
 
+@pytest.mark.slow
 @IN_BOTH
 def test_native_writers(notebook):
     notebook.loop(**NATIVE_WRITERS)
@@ -45,6 +46,7 @@ def test_a_store_that_writes_on_its_own_event_loop(notebook, place):
     assert place != "kernel" or "line 2 passes work to a thread of the kernel's through zarr" in experiment.reason
 
 
+@pytest.mark.slow
 @pytest.mark.places("no-landlock", "kernel")
 def test_joblibs_reused_workers(notebook):
     saving = "joblib.Parallel(2)([joblib.delayed(np.save)(os.path.abspath('a.npy'), time.time())])"
@@ -89,6 +91,7 @@ def test_a_bounded_cache_keeps_its_rows(notebook):
     assert [notebook["read"](index)[0][0] for index in range(96)] == list(range(96))
 
 
+@pytest.mark.slow
 @IN_BOTH
 def test_compiled_code_is_compiled_anew_and_the_users_stays_as_it_was(notebook):
     notebook.run("""
@@ -114,6 +117,7 @@ def test_compiled_code_is_compiled_anew_and_the_users_stays_as_it_was(notebook):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.places("kernel")
 def test_a_compiled_step(notebook):
     notebook.loop("step = torch.compile(step, backend='eager')")
@@ -137,6 +141,7 @@ def test_an_inherited_precision_stays_inherited(notebook, request):
     assert torch.get_float32_matmul_precision() == "highest"
 
 
+@pytest.mark.slow
 @pytest.mark.places("kernel")
 def test_the_start_method_stays_open(notebook):
     import multiprocessing

@@ -164,6 +164,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_files_are_untouched(notebook, kind):
     notebook.loop(*WRITERS[kind])
@@ -207,6 +208,7 @@ def test_logging_records_nothing(notebook):
         handlers.pop().close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["setup", "before"])
 def test_tensorboard_records_nothing(notebook, where):
     making = {where: "from torch.utils.tensorboard import SummaryWriter; board = SummaryWriter('board')"}
@@ -217,6 +219,7 @@ def test_tensorboard_records_nothing(notebook, where):
     assert sum(len(now[0] or "") - len(before[path][0] or "") for path, now in files().items()) in range(20, 80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["setup", "before"])
 def test_mlflow_records_nothing(notebook, monkeypatch, where):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (Path.cwd() / "mlruns").as_uri())
@@ -235,6 +238,7 @@ def test_mlflow_records_nothing(notebook, monkeypatch, where):
     assert notebook["count"] == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["setup", "before"])
 def test_wandb_records_nothing(notebook, monkeypatch, tmp_path, where):
     settings = {"MODE": "offline", "CONSOLE": "off", "SILENT": "true", "ERROR_REPORTING": "false"}

@@ -115,6 +115,7 @@ def scratch_folders(temporary_folder):
     return list(Path(temporary_folder).glob("nbgpudiag-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "fault"), list(enumerate(["error", "interrupt", "stop"] * 2)))
 def test_a_broken_rerun_changes_no_bit(notebook, quick, temporary_folder, place, seed, fault):
     check_no_bit_changes(notebook, temporary_folder, f"{place} {seed}", fault)

@@ -91,6 +91,7 @@ HUGGING_FACE = """
 """
 
 
+@pytest.mark.slow
 @ANYWHERE
 @pytest.mark.parametrize("kind", CELLS)
 def test_the_cell_reruns(notebook, kind, device):
@@ -112,6 +113,7 @@ def test_lightning(notebook, decisive, options):
     assert notebook["trainer"].current_epoch == 4
 
 
+@pytest.mark.slow
 @ANYWHERE
 def test_hugging_face(notebook, decisive, device):
     notebook.run(HUGGING_FACE)
