@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.samples import top_line
+from nbgpudiag.diagnose.wording import STOP_FREEING_MEMORY
 from nbgpudiag.record.model import LineSample
 from nbgpudiag.record.vocabulary import Activity, package_name
 
@@ -35,7 +36,7 @@ _CHORES = (
     ),
     _Chore(
         pattern=r"empty_cache|gc\.collect",
-        advice="Remove this call: PyTorch reuses freed memory by itself.",
+        advice=STOP_FREEING_MEMORY,
     ),
     _Chore(
         pattern=r"randperm|shuffle|permutation|choice",

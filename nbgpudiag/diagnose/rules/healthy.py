@@ -1,4 +1,4 @@
-"""`gpu-bound` and `cpu-bound`: the verdict for a loop with no problem that spends its time computing."""
+"""`gpu-bound` and `cpu-bound`: the verdict for a loop that mostly computes, and in which no rule found a problem."""
 
 from __future__ import annotations
 

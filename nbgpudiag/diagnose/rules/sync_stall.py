@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
+from nbgpudiag.diagnose.wording import STOP_FREEING_MEMORY
 from nbgpudiag.record.model import Call
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
@@ -38,7 +39,7 @@ _READING_BACK = _Remedy(
 )
 _EMPTYING_CACHE = _Remedy(
     cause="Emptying PyTorch's cache on the GPU",
-    advice="Remove this call: PyTorch reuses freed memory by itself.",
+    advice=STOP_FREEING_MEMORY,
     command=None,
 )
 

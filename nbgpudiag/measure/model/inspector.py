@@ -20,7 +20,9 @@ from nbgpudiag.runtime import guard, module_tree, passive, user_code
 # Counting a module's parameters walks its whole tree. The limit bounds that cost in a loop that keeps making modules,
 # and leaves room for the few models and losses of any other.
 MAX_MODULES = 64
-MAX_GRAPHS = 4  # to search for half precision: enough for a loop with several losses, which keeps its precision
+# Only the first backward passes are searched for half precision. A loop may have several losses, but its precision
+# does not change later.
+MAX_GRAPHS = 4
 LOOKS = 2  # at each module, since lazy parameters get their shape only during its first call
 
 
