@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -89,6 +90,18 @@ class LineProfiler:
 
     def glance(self) -> float:
         """Look at the training thread from the watching thread. Returns the seconds until the next call is due."""
+        # Before Python 3.12, reading `f_back` can start a garbage collection. A finalizer may then let the training
+        # thread run and leave the frame that is being read, which crashes the process.
+        pauses_collector = sys.version_info < (3, 12) and gc.isenabled()
+        try:
+            if pauses_collector:
+                gc.disable()
+            return self._look_at_training_thread()
+        finally:
+            if pauses_collector:
+                gc.enable()
+
+    def _look_at_training_thread(self) -> float:
         frame = sys._current_frames().get(self._training_thread)
         age_s = self._phase_tracker.clock.now() - self.sampler.origin
         if self._sampling_from_thread:
