@@ -48,6 +48,8 @@ class FindingKind(PlainStrEnum):
     WORKER_RESTARTS = "worker-restarts"
     SLOW_TRANSFER = "slow-transfer"
     SYNC_STALL = "sync-stall"
+    RECOMPILING = "recompiling"
+    PYTHON_LOOP = "python-loop"
     LAUNCH_BOUND = "launch-bound"
     SHARED_GPU = "shared-gpu"
     THROTTLED = "throttled"
