@@ -13,6 +13,7 @@ from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Machine
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind
 from nbgpudiag.whatif.changes import predict
+from tests.workloads.check import accepted
 
 FINDINGS_PAGE = Path(__file__).parents[2] / "docs" / "findings.md"
 PLACEHOLDER = re.compile(r"n/a|None|\bnan\b|failed")
@@ -30,8 +31,9 @@ def text_of(finding):
 def test_cause_and_line(name):
     first, *others = diagnose(recorded(name))
     expect = expected(name)
-    assert first.id == expect["finding"]
-    assert expect.get("line", "") in (first.location.source if first.location else "")
+    assert first.id in accepted(expect["finding"])
+    source = first.location.source if first.location else ""
+    assert any(part in source for part in accepted(expect.get("line", "")))
     assert not (first.id in HEALTHY_KINDS and others)
     assert not PLACEHOLDER.search(text_of(first))
 

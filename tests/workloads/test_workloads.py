@@ -9,7 +9,7 @@ import pytest
 from tests.workloads.check import HEALTHY, HERE, accepted, all_workloads, changed_by_hand, faults, read_cells
 
 KEYS = {"finding", "line", "phase", "steps", "samples", "by_hand", "no_gain", "what_if", "faster"}
-KEYS |= {"env", "slow_ms", "read_ms"}
+KEYS |= {"never", "env", "slow_ms", "read_ms"}
 
 
 @pytest.mark.parametrize("path", all_workloads(), ids=lambda path: path.stem)
@@ -17,7 +17,7 @@ def test_a_workload_is_well_formed(path):
     text = path.read_text()
     expect, setup, train = read_cells(text)
     assert "finding" in expect and set(expect) <= KEYS
-    assert expect.get("line", "") in setup + train
+    assert all(part in setup + train for part in accepted(expect.get("line", "")))
     if "by_hand" in expect:
         changed, *cells = read_cells(changed_by_hand(text))
         assert (changed.get("env"), *cells) != (expect.get("env"), setup, train)
@@ -33,6 +33,7 @@ def test_at_least_five_workloads_are_healthy():
     ("wrong", "complaint"),
     [
         ({"finding": "slow-loading"}, "finding is"),
+        ({"findings": ["host-code", "evaluation"]}, "reports"),
         ({"steps": 79}, "steps is"),
         ({"line": "loss.backward()"}, "points at"),
         ({"utilization": 0.7}, "utilization is"),
@@ -40,8 +41,10 @@ def test_at_least_five_workloads_are_healthy():
     ],
 )
 def test_the_judge_notices(wrong, complaint):
-    text = "# %% expect\ndict(finding='host-code', steps=80, line='save')\n# %% setup\n# %% train\n"
+    expect = dict(finding="host-code", never="evaluation", steps=80, line=("dump", "save"))
+    text = f"# %% expect\n{expect}\n# %% setup\n# %% train\n"
     right = dict(finding="host-code", steps=80, line="torch.save(x)", busy_seconds=1, wall_s=2, utilization=0.52)
+    right["findings"] = ["host-code"]
     assert not list(faults(text, right))
     (fault,) = faults(text, right | wrong)
     assert fault.startswith(complaint)
