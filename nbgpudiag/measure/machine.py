@@ -36,10 +36,13 @@ _REMOTE_FILE_SYSTEMS = {
     "panfs": "PanFS",
     "wekafs": "WekaFS",
     "afs": "AFS",
+    "dvs": "DVS",
     "9p": "9P",
     "virtiofs": "virtiofs",
     "fuse": "FUSE",
 }
+# FUSE drivers that only stack or unpack local files, as for the root of a rootless container.
+_LOCAL_FUSE_DRIVERS = ("fuse-overlayfs", "squashfuse", "squashfuse_ll", "fuse2fs")
 # Where schedulers and sites name a job's node-local folder, the most specific first.
 _SCRATCH_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS", "TMPDIR")
 _SHARED_MEMORY = Path("/dev/shm")
@@ -161,7 +164,7 @@ def mount_of(path: str | os.PathLike[str]) -> Storage:
             folder=str(resolved),
             mount=str(folder),
             kind=f"{name} ({driver})" if driver else name,
-            remote=kind in _REMOTE_FILE_SYSTEMS,
+            remote=kind in _REMOTE_FILE_SYSTEMS and driver not in _LOCAL_FUSE_DRIVERS,
         )
     return Storage(folder=str(resolved), mount=None, kind=None, remote=False)
 

@@ -67,6 +67,13 @@ def test_storage_prefers_a_remote_mount_and_then_the_one_with_most_files(tmp_pat
     assert storage == Storage(str(tmp_path / "data"), str(tmp_path / "data"), "FUSE (sshfs)", remote=True)
 
 
+@pytest.mark.parametrize(("file_system", "remote"), [("fuse.fuse-overlayfs", False), ("fuse", True), ("dvs", True)])
+def test_a_containers_own_root_is_not_a_network_drive(file_system, remote, tmp_path, monkeypatch):
+    partition = SimpleNamespace(mountpoint=str(tmp_path), fstype=file_system)
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [partition])
+    assert storage_of([str(tmp_path)]).remote == remote
+
+
 @pytest.mark.simulator
 def test_renumbered_gpus_are_matched():
     code = """

@@ -5,7 +5,7 @@ from dataclasses import fields
 import pytest
 
 from nbgpudiag.measure.gpu import monitor, nvml, utilization
-from nbgpudiag.measure.gpu.meter import IDLE_POLL_INTERVAL_S, IDLE_WATCH_S, UtilizationMeter
+from nbgpudiag.measure.gpu.meter import IDLE_POLL_INTERVAL_S, UtilizationMeter
 from nbgpudiag.record.model import PHASES, Gpu, Model, Reading, Record
 from nbgpudiag.record.totals import Totals
 
@@ -91,7 +91,19 @@ def test_watching_a_shared_gpu_ends_in_time_with_the_neighbours_load():
     meter = busy_meter(clock)
     meter.watch_idle(lambda: 0.3)
     assert meter.lowest == 0.3
-    assert IDLE_WATCH_S <= clock.now <= IDLE_WATCH_S + 2 * IDLE_POLL_INTERVAL_S
+    assert 2.0 <= clock.now <= 2.0 + 3 * IDLE_POLL_INTERVAL_S
+
+
+def test_the_jobs_own_load_is_waited_out_on_a_gpu_with_a_long_period():
+    clock = FakeClock()
+    meter = busy_meter(clock)
+    meter.watch_idle(lambda: 0.92 if clock.now < 1.9 else 0.0)
+    assert meter.lowest == 0
+
+
+def test_readings_that_change_quickly_shorten_the_watch():
+    meter = metered(lambda time_s: time_s // 0.25 % 2, seconds=10)
+    assert meter.idle_watch_s == pytest.approx(0.5 + IDLE_POLL_INTERVAL_S)
 
 
 # NVML's figure against the events'
@@ -137,7 +149,7 @@ def test_the_events_estimate_stands_in_and_a_note_says_why(meter, gpu_fields, re
 
 def test_a_neighbours_unknown_load_is_what_this_job_cannot_explain():
     record = reconciled(steady(0.9), busy_s=3, missed_s=1, ended=False, other_processes=1)
-    assert record.cards[0].other_load == pytest.approx(0.9 - 0.3 - 0.1 - 0.02)
+    assert record.cards[0].other_load == pytest.approx(0.9 - 0.3 - 0.1 - 0.1)
     assert record.utilization_estimated
 
 

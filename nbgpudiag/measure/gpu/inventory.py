@@ -90,8 +90,11 @@ class GpuInventory:
         self._from_nvml = {device.index: device.gpu for device in devices}
 
 
-def explain_no_cuda(driver: nvml.Driver) -> str | None:
-    """Say why PyTorch cannot use a GPU that NVML shows, or return None if no obstacle is known."""
+def explain_no_cuda(driver: nvml.Driver, visible_count: int) -> str | None:
+    """Say why PyTorch cannot use a GPU that NVML shows, or return None if no obstacle is known.
+
+    `visible_count` must be NVML's. For a MIG slice, PyTorch's own count starts CUDA, which breaks later forks.
+    """
     needed_cuda = torch.version.cuda
     if not needed_cuda:
         return f"this PyTorch ({torch.__version__}) was built without CUDA"
@@ -99,7 +102,7 @@ def explain_no_cuda(driver: nvml.Driver) -> str | None:
     if driver.cuda_major and driver.cuda_major < int(needed_major):
         return f"this PyTorch needs CUDA {needed_cuda}, and the driver supports only CUDA {driver.cuda_major}"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and not torch.cuda.device_count():
+    if visible is not None and not visible_count and not torch.cuda.is_initialized():
         return f'CUDA_VISIBLE_DEVICES is "{visible}", which hides every card'
     return None
 

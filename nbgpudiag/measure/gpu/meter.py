@@ -19,7 +19,6 @@ COVERAGE_SLACK_S = 0.5  # readings lag the run by a poll or more, which is a lar
 # they cause is accepted in return for a measurement in place of an estimate.
 NEGLIGIBLE_LOAD = 0.05
 
-IDLE_WATCH_S = 0.42  # two of NVML's shortest periods and one poll, so that a whole period passes without this job
 IDLE_POLL_INTERVAL_S = 0.02  # short, since the report waits until a low reading is seen
 
 
@@ -69,6 +68,16 @@ class UtilizationMeter:
         """NVML's averaging period, estimated from how quickly the readings have changed."""
         return max(SHORTEST_PERIOD_S, self._shortest_change_s or 0.0)
 
+    @property
+    def longest_period_s(self) -> float:
+        """The longest that NVML's period can be. Readings that have stayed the same rule out no length."""
+        return max(SHORTEST_PERIOD_S, self._shortest_change_s or LONGEST_PERIOD_S)
+
+    @property
+    def idle_watch_s(self) -> float:
+        """How long after this job's work a reading is sure to describe a whole period without it."""
+        return 2 * self.longest_period_s + IDLE_POLL_INTERVAL_S
+
     def mean(self, wall_s: float) -> float | None:
         """Compute the mean utilization of a run of `wall_s`, or None if the readings cannot stand for the run.
 
@@ -88,8 +97,8 @@ class UtilizationMeter:
         return min(1.0, max(0.0, share))
 
     def watch_idle(self, read_utilization: Callable[[], float | None]) -> None:
-        """After the run, read on for up to `IDLE_WATCH_S`, so that `lowest` falls to the load of other processes."""
-        deadline = self._clock() + IDLE_WATCH_S
+        """After the run, read on for up to `idle_watch_s`, so that `lowest` falls to the load of other processes."""
+        deadline = self._clock() + self.idle_watch_s
         while self.lowest > NEGLIGIBLE_LOAD and self._clock() < deadline:
             self._sleep(IDLE_POLL_INTERVAL_S)
             utilization = read_utilization() or 0.0  # a failed reading is no evidence of load

@@ -10,7 +10,7 @@ from time import perf_counter, process_time, thread_time
 from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.gpu import nvml
 from nbgpudiag.measure.gpu.inventory import GpuInventory, explain_no_cuda
-from nbgpudiag.measure.gpu.meter import IDLE_WATCH_S, UtilizationMeter
+from nbgpudiag.measure.gpu.meter import UtilizationMeter
 from nbgpudiag.measure.timing.series import BoundedSeries
 from nbgpudiag.record.model import Gpu, Reading
 
@@ -34,7 +34,7 @@ MAX_SENSOR_INTERVAL_S = 2.0
 NEIGHBOUR_INTERVAL_S = nvml.PROCESS_HISTORY_S  # so that each reading covers the time since the one before
 
 # How long the report waits for the thread. A longer wait would spare a slow NVML, and delay the report if NVML hangs.
-HUNG_AFTER_S = 0.2
+HUNG_AFTER_S = 1.0
 MIN_READING_S = 1e-6  # a reading's length is a divisor, so it must not be zero
 
 _AVERAGED_FIELDS = ("utilization", *nvml.Sensors._fields, "cpu_cores")
@@ -70,7 +70,8 @@ class GpuMonitor:
         self._cpu_clock = cpu_clock
         self._inventory = GpuInventory()
         self._stopping = threading.Event()
-        self._watching_idle_gpu = False
+        self._has_started = False
+        self._idle_watch_s = 0.0  # how long the thread may go on after its last poll
         self._sensors: dict[int, nvml.Sensors] = {}  # the latest, by GPU index
         self._sensors_due_s = 0.0
         self._neighbours_due_s = 0.0
@@ -90,18 +91,22 @@ class GpuMonitor:
         self._stopping.set()
         if self.thread.is_alive():
             self.thread.join(HUNG_AFTER_S)
-        if self._watching_idle_gpu:
-            self.thread.join(IDLE_WATCH_S)
-        if self.thread.is_alive():
+        if self._idle_watch_s:
+            self.thread.join(self._idle_watch_s)
+        if not self.thread.is_alive():
+            return
+        if self._has_started:
             self._note("NVML stopped answering, so the GPU's readings are incomplete.")
+        else:
+            self._note("NVML was still starting when the run ended, so there are no readings of the GPU.")
 
     def find_devices(self) -> None:
         """Read the driver's version and NVML's list of GPUs. NVML must have been started."""
         driver = nvml.read_driver()
         self.driver = driver.version
-        if nvml.gpu_count():
-            self.no_cuda_reason = explain_no_cuda(driver)
         self._inventory.ask_nvml()
+        if nvml.gpu_count():
+            self.no_cuda_reason = explain_no_cuda(driver, visible_count=len(self._inventory.devices))
 
     def poll(self, last: bool = False) -> float:
         """Take a reading of each GPU, or of the CPU alone if there is none. Returns the seconds to the next poll."""
@@ -127,6 +132,7 @@ class GpuMonitor:
             nvml_started = nvml.start()
             if nvml_started:
                 self.find_devices()
+            self._has_started = True
             self._poll_until_stopped()
             self._watch_idle_gpu()
         except Exception as error:
@@ -179,7 +185,7 @@ class GpuMonitor:
         for device in self._inventory.devices:
             meter = self.meters[device.index]
             if self._inventory.has_unknown_load(device.index) and meter.latest is not None:
-                self._watching_idle_gpu = True
+                self._idle_watch_s = meter.idle_watch_s
                 meter.watch_idle(device.read_utilization)
                 return
 

@@ -24,6 +24,7 @@ _HEAT_OR_BRAKE = _HARDWARE_SLOWDOWN | _SOFTWARE_THERMAL_SLOWDOWN | _HARDWARE_THE
 LOW_CLOCK_SHARE = 0.7
 # How far back to ask for other processes' utilization: two of NVML's longest averaging periods.
 PROCESS_HISTORY_S = 2
+_MPS_SERVER = "nvidia-cuda-mps-server"  # the process of NVIDIA's Multi-Process Service
 
 
 class Driver(NamedTuple):
@@ -100,7 +101,7 @@ class NvmlDevice:
         return Sensors(
             memory_bytes=memory.used if memory else None,
             power_w=None if power_mw is None else power_mw / 1000,
-            temperature_c=self._query("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU),
+            temperature_c=self._read_temperature_c(),
             clock_mhz=clock_mhz,
             throttled=None if throttled is None else float(throttled),
         )
@@ -114,9 +115,12 @@ class NvmlDevice:
         if pids.isdisjoint(own_pids):
             # In a container NVML gives the host's process ids. One of them is this process, but which is unknown.
             return Neighbours(processes=max(0, len(pids) - 1), load=None)
-        other_pids = pids - own_pids
+        server_pids = set(filter(_is_mps_server, pids - own_pids))
+        other_pids = pids - own_pids - server_pids
         if not other_pids:
             return Neighbours(processes=0, load=0.0)
+        if server_pids:  # NVML gives the load of all of its clients, this job included, as the server's
+            return Neighbours(processes=len(other_pids), load=None)
         return Neighbours(processes=len(other_pids), load=self._read_load(other_pids, pids))
 
     def _query(self, function_name: str, *args: Any) -> Any:
@@ -150,6 +154,12 @@ class NvmlDevice:
             return None
         major, minor = capability
         return float(major + minor / 10)
+
+    def _read_temperature_c(self) -> float | None:
+        temperature_c: float | None = self._query("nvmlDeviceGetTemperatureV", pynvml.NVML_TEMPERATURE_GPU)
+        if temperature_c is None:  # older drivers have only the function that CUDA 14 removes
+            temperature_c = self._query("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU)
+        return temperature_c
 
     def _is_throttled(self, clock_mhz: int | None) -> bool | None:
         reasons = self._query("nvmlDeviceGetCurrentClocksEventReasons")
@@ -199,6 +209,11 @@ def visible_devices() -> list[NvmlDevice]:
     if setting is not None:
         handles = _select_handles(setting, handles)
     return [NvmlDevice(index, handle) for index, handle in enumerate(handles) if handle]
+
+
+def _is_mps_server(pid: int) -> bool:
+    program: str = _query("nvmlSystemGetProcessName", pid) or ""
+    return program.endswith(_MPS_SERVER)
 
 
 def _select_handles(setting: str, handles: list[Any]) -> list[Any]:

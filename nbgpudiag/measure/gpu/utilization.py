@@ -33,10 +33,10 @@ def add_to(record: Record, meters: dict[int, UtilizationMeter], totals: Totals, 
 
     # Events see the GPU as busy only while work is queued, so they miss kernels too short to build a backlog.
     missed_share = totals.idle_s(*COMPUTE_PHASES) / totals.seconds
-    unread_share = meter.period_s / record.wall_s  # no reading covers the run's last period
 
     if gpu.other_processes and gpu.other_load is None:
-        unexplained_load = measured - estimate - missed_share - unread_share
+        earlier_share = meter.longest_period_s / record.wall_s  # these readings may show the previous cell's work
+        unexplained_load = measured - estimate - missed_share - earlier_share
         remaining_load = meter.lowest if ended else 0.0  # still there after this job's work had ended
         gpu = replace(gpu, other_load=max(0.0, unexplained_load, remaining_load))
         record = _replace_gpu(record, gpu)
@@ -45,6 +45,7 @@ def add_to(record: Record, meters: dict[int, UtilizationMeter], totals: Totals, 
 
     if missed_share < MAX_MISSED_SHARE:
         # Events are more exact at the run's two ends, so move towards the estimate as far as NVML can be wrong there.
+        unread_share = meter.period_s / record.wall_s  # no reading covers the run's last period
         margin = unread_share * _worst_error(meter)
         return replace(record, gpu_utilization=_clamp(estimate, measured - margin, measured + margin))
     return replace(record, gpu_utilization=measured)
