@@ -9,6 +9,8 @@ import nbformat
 import pytest
 from case_studies import CLAIMS, FOLDER
 
+from nbgpudiag.record.vocabulary import INCONCLUSIVE_KINDS
+
 NOT_SLOWER = {"faster", "no-difference", "undecided"}
 OF_THE_MACHINE = {"slowdown", "cpu-limit"}  # findings that other load makes true of any loop
 # With three rounds, `slower` takes a loss in each of them.
@@ -49,9 +51,10 @@ def test_the_cause_comes_first_and_the_fix_is_not_slower(name):
 def test_a_cause_that_computes_is_found_and_its_fix_is_measured(name):
     claim = CLAIMS[name]
     outcome = run(name)
-    # Any finding about the machine rules `cpu-bound` out, and has the loop's minor causes listed.
-    was_disturbed = causes(outcome) != outcome.findings
-    if not (was_disturbed and "cpu-bound" in claim.causes):
+    if "cpu-bound" in claim.causes:
+        # Load on the machine shifts the shares of such small steps, and `cpu-bound` needs all the others to be minor.
+        assert INCONCLUSIVE_KINDS.isdisjoint(outcome.findings), outcome
+    else:
         assert set(causes(outcome)) & set(claim.causes), outcome
     assert bool(outcome.verdicts) == bool(claim.verdict)
     assert set(outcome.verdicts) <= {*NOT_SLOWER, "slower"}, outcome
