@@ -35,6 +35,34 @@ class Arm:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """Whole lines of the user's source, and the lines to put in their place.
+
+    Both texts have their indentation, and no line break at the end. Code for which no place was found has no
+    `location` and an empty `old`.
+    """
+
+    location: Location | None  # of the first line of `old`
+    old: str
+    new: str
+
+    def apply(self, source: str) -> str:
+        """Return a cell's or file's text with the edit made. Raises ValueError if it lacks the old lines.
+
+        Where they occur twice, those nearest to `location` are replaced. So make a source's last edit first.
+        """
+        lines = source.split("\n")
+        old = self.old.split("\n")
+        starts = [index for index in range(len(lines)) if lines[index : index + len(old)] == old]
+        if self.location is None or not starts:
+            raise ValueError(f"The source does not have the lines {self.old!r}.")
+        expected = self.location.line - 1
+        start = min(starts, key=lambda index: abs(index - expected))
+        lines[start : start + len(old)] = self.new.split("\n")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
 class Experiment:
     """Reruns with `changes`, compared with baseline reruns. `low` and `high` bound the interval of `speedup`."""
 
@@ -45,12 +73,16 @@ class Experiment:
     high: float | None = None
     predicted: float | None = None  # the speedup that was expected beforehand
     reason: str | None = None  # why it failed or was refused, or what to know about the result
-    code: str | None = None  # the user's own line with the change made
+    code: str | None = None  # the new lines of all `edits`, as one text
     label: str = ""  # "workers 0 → 6"
     code_at: Location | None = None
     before: Arm | None = None
     after: Arm | None = None
     seconds: float | None = None  # the time that it was allowed
+    edits: tuple[Edit, ...] = ()  # that keep the change; those of one cell or file are in the order of their lines
+    checked: bool = False  # the edited source was run, and had the change's effect and about its speed
+    sketch: str | None = None  # why the code is not checked
+    run_again: tuple[str, ...] = ()  # after pasting: the files to import and the earlier cells to run, in order
 
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"
