@@ -154,6 +154,8 @@ class Loader:
     unused: bool = False  # over several steps its batches never reached the loss
     used_at: Location | None = None  # the loop that reads it
     reads_at: Location | None = None  # the data set's own method
+    batch_tensors: int | None = None  # in one batch, however they are nested
+    batch_read_bytes: int | None = None  # read from files to make one batch; measured only where that is slow
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,14 @@ class Activity(PlainStrEnum):
     OWN_WORK = ""  # the line itself; false in a condition, like any empty string
     IMPORT = "import"
     CHECKPOINT = "checkpoint"  # `torch.save`, or safetensors' equivalent
+    SLEEP = "sleep"
     # The stages of loading
     READ = "read"
     NETWORK = "network"
     DECODE = "decode"
+    DECOMPRESS = "decompress"
+    PARSE = "parse"  # of text such as CSV or JSON
+    CONVERT = "convert"  # between lists, arrays, Arrow and tensors, or between data types
     TOKENIZE = "tokenize"
     TRANSFORMS = "transforms"  # from a trace, which does not give the transform's class
     INDEX = "index"
@@ -97,9 +101,13 @@ ACTIVITY_WORDS: dict[str, str] = {
     Activity.OWN_WORK: "your own code",
     Activity.IMPORT: "importing modules",
     Activity.CHECKPOINT: "saving to a file",
+    Activity.SLEEP: "sleeping",
     Activity.READ: "reading files",
     Activity.NETWORK: "waiting for the network",
     Activity.DECODE: "decoding",
+    Activity.DECOMPRESS: "decompressing",
+    Activity.PARSE: "parsing text",
+    Activity.CONVERT: "converting formats",
     Activity.TOKENIZE: "tokenizing",
     Activity.TRANSFORMS: "transforms",
     Activity.INDEX: "fetching rows",
