@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbgpudiag.record.kernels import Kernels
+from nbgpudiag.record.memory import GpuMemory
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "sync", "other", "communication")
 COMPUTE_PHASES = ("forward", "backward", "optimizer")
@@ -217,7 +218,7 @@ class Model:
     parameters: int | None = None
     autocast: bool = False  # it computes in half precision, through autocast or with such weights
     compiled: bool = False
-    gpu_peak_bytes: int | None = None  # reserved by PyTorch's allocator
+    gpu_peak_bytes: int | None = None  # this run's peak, with the cache that the run itself made PyTorch reserve
     called_at: Location | None = None
 
 
@@ -276,6 +277,8 @@ class Failure:
     phase: str | None = None  # the loop's phase when it was raised
     location: Location | None = None  # the innermost line of the user's own in its traceback
     requested_bytes: int | None = None  # the size of the allocation, if that is what failed
+    out_of_memory: bool = False  # the GPU's memory ran out, in this error or in one that it wraps
+    called_at: Location | None = None  # the user's line that called the model, if the model raised it
 
 
 @dataclass(frozen=True)
@@ -306,6 +309,7 @@ class Record:
     ranks: tuple[Rank, ...] = ()  # every rank, once their records have been merged
     notes: tuple[str, ...] = ()  # what could not be measured, and why, in plain sentences
     failure: Failure | None = None
+    memory: GpuMemory | None = None  # once the run has ended, if it used a GPU
     cell: CellIdentity | None = None  # None unless `%%gpudiag` made the run
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
 
