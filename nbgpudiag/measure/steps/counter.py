@@ -42,6 +42,7 @@ class StepCounter:
         self.on_step = on_step
         self.stop_reason: str | None = None
         self.inspection_due = True  # the model and its device are to be looked at in the step under way
+        self.warms_up = False  # the step under way pays for set-up, such as compiling, however late it comes
         self._inspect_at = 0.0
         self._counts: dict[Stage, int] = dict.fromkeys(STEADY_STAGES, 0)
 
@@ -103,6 +104,7 @@ class StepCounter:
         training = step.training
         stage: Stage = "training" if training else "evaluation"
         self._counts[stage] += 1
-        if self._counts[stage] <= WARM_UP_STEPS[stage]:
+        if self._counts[stage] <= WARM_UP_STEPS[stage] or self.warms_up:
             stage = "warm-up"
+        self.warms_up = False
         return EndedStep(stage, training, step.samples, at)
