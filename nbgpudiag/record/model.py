@@ -232,6 +232,44 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class PythonLoop:
+    """A loop of the user's that repeats tensor operations within a training step. The counts are from one step."""
+
+    location: Location  # the line in its body that makes the most operations
+    lines: tuple[Location, ...]  # all lines whose time is the loop's, also in the functions that it calls
+    repeats: int  # how often `location` ran
+    operations: int
+    gpu_operations: int = 0
+    mean_elements: float = 0.0  # of an operation's result
+    graph_share: float = 0.0  # its part of the nodes that the step added to the autograd graph
+    follows_batch: bool | None = None  # `repeats` grows with the batch size
+    over_parameters: bool = False
+    complete: bool = True  # false if counting ended before the step did, so that the counts are too low
+
+
+RecompileCause = Literal["shape", "value", "object"]
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """What `torch.compile` did during the run. The steps in which it compiled count as warm-up."""
+
+    seconds: float = 0.0
+    graphs: int = 0  # from the first compile of each function
+    graph_operations: int = 0  # in those graphs together
+    recompiles: int = 0  # later steps that compiled a function again, other than for a switch to or from evaluation
+    recompile_s: float = 0.0
+    cause: RecompileCause | None = None  # of most recompiles: a tensor's shape, a Python value or a new object
+    reason: str | None = None  # in Dynamo's words
+    called_at: Location | None = None  # the line whose call was compiled again
+    limit_reached: bool = False  # Dynamo has stopped compiling a function, and runs new cases of it as plain Python
+    breaks: int = 0  # places at which a graph ends early
+    skipped_functions: int = 0  # that run as plain Python because of such a break
+    break_reason: str | None = None
+    break_at: Location | None = None
+
+
+@dataclass(frozen=True)
 class RankId:
     """One process's place in a `torch.distributed` job."""
 
@@ -311,6 +349,8 @@ class Record:
     failure: Failure | None = None
     memory: GpuMemory | None = None  # once the run has ended, if it used a GPU
     cell: CellIdentity | None = None  # None unless `%%gpudiag` made the run
+    python_loops: tuple[PythonLoop, ...] = ()  # empty also if no step's operations were counted
+    compiling: Compiling | None = None  # None if nothing was compiled, or if PyTorch does not say
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
 
     @property
