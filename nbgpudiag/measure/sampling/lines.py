@@ -59,6 +59,7 @@ class LineProfiler:
         self.sampler = Sampler(self._classify, self._on_error, clock=clock.now, cpu_clock=clock.thread_cpu)
         self.loop_code: set[CodeType] = set()  # the functions that run the training loop
         self.has_loader: Callable[[], bool] = lambda: False  # whether a DataLoader has been used
+        self.on_stack: Callable[[FrameType | None, str], None] | None = None  # is shown each sampled stack and state
         self._phase_tracker = phase_tracker
         self._files = files
         self._note = note
@@ -142,6 +143,8 @@ class LineProfiler:
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot:
         """The spot of one stack sample. Runs in the signal handler, or else on the watching thread."""
         state = self._phase_tracker.state
+        if self.on_stack:
+            self.on_stack(leaf, state)
         user = user_code.user_frame(leaf)
         line = user_code.user_line(user)
 
