@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
-from nbgpudiag.frameworks import accelerate, fastai, huggingface, ignite, lightning
-from nbgpudiag.frameworks.framework import Framework
+from nbgpudiag.frameworks import accelerate, fastai, huggingface, ignite, keras, lightning, skorch
+from nbgpudiag.frameworks.framework import Framework, LoaderView
 
 # Where a loop runs in several, the first whose settings are found in the user's code gets the changes.
 FRAMEWORKS: tuple[Framework, ...] = (
@@ -13,6 +14,8 @@ FRAMEWORKS: tuple[Framework, ...] = (
     lightning.LIGHTNING,
     accelerate.ACCELERATE,
     fastai.FASTAI,
+    keras.KERAS,
+    skorch.SKORCH,
     ignite.IGNITE,
 )
 
@@ -20,6 +23,17 @@ FRAMEWORKS: tuple[Framework, ...] = (
 def in_use(packages: Collection[str]) -> list[Framework]:
     """Return the frameworks that run a loop, given the top-level packages on the loop's stack."""
     return [framework for framework in FRAMEWORKS if any(name in packages for name in framework.packages)]
+
+
+def named(name: str) -> Framework | None:
+    """Return the framework of this name. A saved run may name one that this version does not know."""
+    return next((framework for framework in FRAMEWORKS if framework.name == name), None)
+
+
+def view_loader(stand_in: Any) -> LoaderView | None:
+    """Return the loader behind a framework's stand-in for a DataLoader and its data set, or None for other objects."""
+    views = (framework.view_loader(stand_in) for framework in FRAMEWORKS if framework.view_loader)
+    return next(filter(None, views), None)
 
 
 def loop_packages() -> tuple[str, ...]:

@@ -4,10 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from nbgpudiag.frameworks.parts import Part
+from nbgpudiag.record.model import Loader
 
 Arguments = dict[str, str | None]  # source text by keyword; None removes the argument
 Setting = Callable[[Any], Arguments]  # from a what-if's value to the arguments that keep it
+
+
+class LoaderView(NamedTuple):
+    """The settings of a framework's loader that is no DataLoader, and hands PyTorch's iterators a stand-in."""
+
+    dataset: Any
+    rows: int
+    batch_size: int | None
+    drop_last: bool
+
+    @property
+    def length(self) -> int:
+        """The batches in an epoch."""
+        full, rest = divmod(self.rows, self.batch_size or 1)
+        return full + 1 if rest and not self.drop_last else full
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,42 @@ class Framework:
     shared_state_classes: tuple[str, ...] = ()
     # The modules that start programs only to look at the machine. A rerun lets them.
     machine_probing_modules: tuple[str, ...] = ()
+    # Reads such a stand-in without running any code. It returns None for any other object.
+    view_loader: Callable[[Any], LoaderView | None] | None = None
+
+    # The split of its time. Patterns are regular expressions for the end of a frame's "path:function".
+    # A frame that is on the stack while it trains. None if the user writes the loop.
+    fit_frames: str | None = None
+    # The frames that call callbacks, loggers or metrics, each with the variable that holds the object.
+    dispatchers: Mapping[str, str] = field(default_factory=dict)
+    # The names of the classes of such objects that every loop needs. Their time is the loop's own.
+    essential_classes: tuple[str, ...] = ()
+    # Where a stack shows several, the outermost counts, since that one decides how often the others run.
+    parts: tuple[Part, ...] = ()
+
+    # Advice in its terms.
+    # The name of `settings_call` in a command, such as "TrainingArguments".
+    settings_name: str | None = None
+    # Whether it makes the DataLoader: True, False, or only for the data sets with these class names.
+    own_loaders: bool | tuple[str, ...] = False
+    # Why its own loaders can have neither workers nor pinned memory, with the way out.
+    without_workers: str | None = None
+    # The code that turns mixed precision on, where that is none of its `settings`.
+    precision_command: str | None = None
+    # A sentence on how to evaluate less often, or in larger batches.
+    evaluation_advice: str | None = None
+    # For a loop that waits because the framework itself reads the loss back in every step.
+    reading_back_advice: str | None = None
+
+    def made(self, loader: Loader | None) -> bool:
+        """Whether the framework made this loader, so that the user has no DataLoader call to edit."""
+        if loader is None or isinstance(self.own_loaders, bool):
+            return loader is not None and self.own_loaders is True
+        return loader.dataset in self.own_loaders
+
+    def part(self, kind: str) -> Part | None:
+        """Return its part of this kind, if it has one."""
+        return next((part for part in self.parts if part.kind == kind), None)
 
     def arguments_for(self, key: str, value: Any) -> Arguments:
         """Return the arguments of `settings_call` that keep a what-if, or none if the framework has no such setting."""

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from nbgpudiag.frameworks import parts
 from nbgpudiag.frameworks.framework import Arguments, Framework, keyword
+from nbgpudiag.frameworks.parts import Interval, IntervalReader, Part, interval_at, stored
+
+_TRAINER = r"transformers/trainer\.py"
 
 
 def _precision(half_type: bool | str) -> Arguments:
@@ -10,6 +16,55 @@ def _precision(half_type: bool | str) -> Arguments:
         return {"bf16": "True"}
     return {"fp16": repr(half_type == "float16")}
 
+
+def _steps_of(action: str) -> IntervalReader:
+    """Read `logging_steps` or `save_steps`, which count only under the strategy "steps"."""
+    read_steps = interval_at(f"state.{action}_steps", f"{action}_steps")  # the state has a ratio as a number of steps
+
+    def read(trainer: Any) -> Interval | None:
+        strategy = stored(trainer, f"args.{action}_strategy")
+        return read_steps(trainer) if "steps" in (strategy, stored(strategy, "_value_")) else None
+
+    return read
+
+
+_PARTS = (
+    Part(
+        parts.CHECKPOINTS,
+        "Save less often, or leave the optimizer's state out with `save_only_model=True`.",
+        'TrainingArguments(..., save_strategy="steps", save_steps=1000)',
+        frames=rf"{_TRAINER}:_save_checkpoint",
+        read_interval=_steps_of("save"),
+        interval_call="TrainingArguments",
+    ),
+    Part(
+        parts.LOGGING,
+        "Log less often, or to fewer places (`report_to`).",
+        'TrainingArguments(..., logging_strategy="steps", logging_steps=500)',
+        frames=rf"{_TRAINER}:log",
+        read_interval=_steps_of("logging"),
+        interval_call="TrainingArguments",
+    ),
+    Part(
+        "emptying the GPU's cache",
+        "Leave `torch_empty_cache_steps` out: PyTorch reuses freed memory by itself.",
+        "TrainingArguments(..., torch_empty_cache_steps=None)",
+        frames=r"accelerate/utils/memory\.py:clear_device_cache",
+    ),
+    Part(
+        parts.METRICS,
+        "Evaluate less often (`eval_steps`), or hand `compute_metrics` less: `preprocess_logits_for_metrics` can "
+        "reduce the logits on the GPU.",
+        calls_users_function=rf"{_TRAINER}:evaluation_loop",
+    ),
+    Part(
+        parts.PROGRESS_BAR,
+        "Turn the progress bar off.",
+        "TrainingArguments(..., disable_tqdm=True)",
+        classes=("ProgressCallback", "NotebookProgressCallback"),
+    ),
+    parts.callbacks("TrainerCallback", "on_epoch_end"),
+)
 
 HUGGING_FACE = Framework(
     name="Hugging Face Trainer",
@@ -26,4 +81,12 @@ HUGGING_FACE = Framework(
         "prefetch_factor": keyword("dataloader_prefetch_factor"),
         "tf32": keyword("tf32"),
     },
+    fit_frames=rf"{_TRAINER}:(train|evaluate|predict)",
+    dispatchers={r"transformers/trainer_callback\.py:call_event": "callback"},
+    essential_classes=("DefaultFlowCallback",),
+    parts=_PARTS,
+    settings_name="TrainingArguments",
+    own_loaders=True,
+    evaluation_advice="In TrainingArguments, `eval_steps` sets how often, and `per_device_eval_batch_size` the batch.",
+    reading_back_advice="The Trainer tests the loss for NaN in every step: `logging_nan_inf_filter=False` ends that.",
 )

@@ -68,6 +68,18 @@ class Span:
 
 
 @dataclass(frozen=True)
+class FrameworkPart:
+    """The part of a training framework's loop that a stack sample was in."""
+
+    framework: str  # such as "Lightning"
+    kind: str  # such as "callbacks", "logging", "metrics" or "checkpoints"
+    name: str | None = None  # the class of the callback, logger or metric
+    below_line: bool = True  # the user's line called it; false if that line runs inside it, as in their own callback
+    argument: str | None = None  # the framework's argument for how often it runs,
+    every: int | None = None  # and that argument's value
+
+
+@dataclass(frozen=True)
 class LineSample:
     """The sum of the stack samples that found one line in one phase and activity.
 
@@ -83,6 +95,7 @@ class LineSample:
     mean_time_s: float = 0.0  # when in the run this time was spent, on average
     loading: bool = False  # in a DataLoader, or in a generator or data set that the loop reads itself
     worker: bool = False  # in a DataLoader worker, so in parallel with the cell
+    part: FrameworkPart | None = None  # inside a training framework
 
 
 @dataclass(frozen=True)

@@ -40,5 +40,7 @@ def outside_loop(context: Context) -> Finding | None:
 def _is_users_work_outside_loop(sample: LineSample) -> bool:
     if sample.stage != "outside" or sample.phase != "other" or sample.location is None:
         return False
+    if sample.part:  # it runs inside a framework's `fit()`, and cannot be moved to another cell
+        return False
     is_pytorch = package_name(sample.activity) in _PYTORCH_PACKAGES
     return not is_pytorch and not is_framework_or_import(sample)
