@@ -1,6 +1,6 @@
 # A hand-made recurrent network: the loop calls the model forty times for each batch.
 # %% expect
-dict(finding="launch-bound", steps=120, samples=1920, by_hand=("split(16)", "split(128)"))
+dict(finding="python-loop", line="state = cell(", steps=120, samples=1920, by_hand=("split(16)", "split(128)"))
 # %% setup
 import torch
 from torch import nn

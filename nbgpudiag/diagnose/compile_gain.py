@@ -1,0 +1,26 @@
+"""Whether a model that was given to `torch.compile` still runs much as plain Python does."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.health import is_mostly_computing
+
+MIN_BREAKS = 3  # one or two, such as a logged value, leave most of a model in one piece
+# Entering a compiled graph costs about as much as launching this many operations, so a smaller graph gains nothing.
+MAX_USELESS_GRAPH_OPERATIONS = 8
+
+
+def is_fragmented(context: Context) -> bool:
+    """Return whether graph breaks leave only tiny graphs, in a loop that is not limited by its GPU anyway."""
+    compiling = context.record.compiling
+    if not compiling or not context.loop.steps or (context.record.on_gpu and is_mostly_computing(context)):
+        return False
+    # A break within a loop counts once, but makes Dynamo skip the whole function.
+    breaks_often = compiling.breaks >= MIN_BREAKS or (compiling.breaks > 0 and compiling.skipped_functions > 0)
+    return breaks_often and compiling.graph_operations <= MAX_USELESS_GRAPH_OPERATIONS * compiling.graphs
+
+
+def is_in_vain(context: Context) -> bool:
+    """Return whether compiling fails to cut the launches, so that `recompiling` explains an idle GPU."""
+    compiling = context.record.compiling
+    return bool(compiling and compiling.limit_reached) or is_fragmented(context)

@@ -1,0 +1,141 @@
+"""Counting the tensor operations of one step, with a torch function mode that passes each one on unchanged."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.model.call_tree import CallTree, Operation
+from nbgpudiag.runtime import passive
+from nbgpudiag.runtime.guard import guarded, skipped
+from nbgpudiag.runtime.patches import Patches
+
+MAX_OPERATIONS = 20_000  # bounds the cost to about half a second, in a step that takes about as long
+# Reading these is no work on a tensor. `__get__` and `__set__` stand for attributes, such as `shape` and `grad`.
+_METADATA = frozenset({"__get__", "__set__", "size", "dim", "numel", "__len__"})
+
+_overrides: Any = torch.overrides
+_graph_nodes_made = torch._C._autograd._get_sequence_nr
+
+
+def any_mode_is_active() -> bool:
+    """Whether this thread has a torch function mode, whose `with` block would pop ours in place of its own."""
+    return bool(_overrides._get_current_function_mode_stack())
+
+
+class OperationCounter(TorchFunctionMode):
+    """Fills `tree` between `start` and `finish`, which one thread must call. `is_loading` tells when a loader runs."""
+
+    def __init__(self, is_loading: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.tree = CallTree()
+        self.cost_s = 0.0
+        self._is_counting = False
+        self._is_loading = is_loading
+        self._thread = get_ident()
+        self._note = guarded(self._note_operation, on_error)
+        self._patches = Patches()
+        self._push_mode = _overrides._push_mode
+        self._has_torch_function = _overrides.has_torch_function
+        self._parameter_read: int | None = None  # the id of one whose `data` or `grad` the next operation may get
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no operation was left out for the limit's sake."""
+        return self.tree.operations < MAX_OPERATIONS
+
+    def start(self) -> None:
+        self._patches.set(_overrides, "has_torch_function", self._has_torch_function_without_mode)
+        self._patches.set(_overrides, "_push_mode", self._push_unless_finished)
+        self._is_counting = True
+        self._push_mode(self)
+
+    def finish(self, within_loop: bool = False) -> None:
+        """Stop counting, and leave the stack of modes. Safe to repeat.
+
+        `within_loop`, this may be called from a function that the mode handles, such as `backward`. PyTorch has then
+        taken the mode off the stack, and the patches stay until it tries to put it back.
+        """
+        self._is_counting = False
+        self.tree.release()
+        modes = _overrides._get_current_function_mode_stack()
+        if self in modes:
+            for _ in modes:
+                _overrides._pop_mode()
+            for mode in modes:
+                if mode is not self:
+                    self._push_mode(mode)
+        elif within_loop:
+            return
+        self._patches.undo()
+
+    @skipped
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or not self._is_counting:
+            return func(*args, **kwargs)
+        nodes_before = _graph_nodes_made()
+        result = func(*args, **kwargs)
+        self._note(sys._getframe(1), func, args, result, _graph_nodes_made() - nodes_before)
+        return result
+
+    def _note_operation(self, caller: FrameType, func: Any, args: Any, result: Any, graph_nodes: int) -> None:
+        if not self._is_counting or get_ident() != self._thread or self._is_loading():
+            return
+        began = time.perf_counter()
+        if getattr(func, "__name__", "") in _METADATA:
+            if args and type(args[0]) is torch.nn.Parameter:
+                self._parameter_read = id(args[0])
+            return
+        with batches.without_subclass_code():
+            operation = _describe(args, result, graph_nodes)
+        if operation:
+            self.tree.add(caller, operation._replace(parameter=operation.parameter or self._parameter_read))
+        self._parameter_read = None
+        if not self.is_complete:
+            self.finish(within_loop=True)
+        self.cost_s += time.perf_counter() - began
+
+    @skipped
+    def _has_torch_function_without_mode(self, values: Any) -> bool:
+        """Attention leaves its fast path for inference if this is true, and would then round differently."""
+        if _overrides._get_current_function_mode() is not self:
+            return bool(self._has_torch_function(values))
+        _overrides._pop_mode()
+        try:
+            return bool(self._has_torch_function(values))
+        finally:
+            self._push_mode(self)
+
+    @skipped
+    def _push_unless_finished(self, mode: Any) -> None:
+        if mode is self and not self._is_counting:
+            self._patches.undo()
+        else:
+            self._push_mode(mode)
+
+
+def _describe(args: Any, result: Any, graph_nodes: int) -> Operation | None:
+    """None for a call that involves no tensor, such as switching gradients off."""
+    inputs = [value for value in args if passive.is_a(value, torch.Tensor)]
+    outputs = result if type(result) is tuple else (result,)
+    subject = next((value for value in (*outputs[:1], *inputs) if passive.is_a(value, torch.Tensor)), None)
+    if subject is None:
+        return None
+    parameter = next((value for value in inputs if type(value) is torch.nn.Parameter), None)
+    return Operation(
+        shape=() if subject.is_nested else tuple(subject.shape),
+        on_gpu=subject.is_cuda,
+        graph_nodes=graph_nodes,
+        parameter=None if parameter is None else id(parameter),
+        is_layer=len(inputs) > 1 and any(not value.is_leaf for value in inputs if value is not result),
+    )
