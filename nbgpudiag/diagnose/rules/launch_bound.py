@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbgpudiag.diagnose import compile_gain, host_work, loop_work
+from nbgpudiag.diagnose import compile_gain, framework_time, host_work, loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, top_line
 from nbgpudiag.record.model import COMPUTE_PHASES, Location
@@ -22,6 +22,7 @@ def launch_bound(context: Context) -> Finding | None:
         return None
     loops = loop_work.costs(context)
     idle_s = context.compute_idle_s - host_work.idle_in_forward_s(context) - context.blocked_s
+    idle_s -= framework_time.notable_parts_s(context, *COMPUTE_PHASES)
     idle_s -= sum(cost.in_model_s + cost.backward_s for cost in loops)
     if idle_s < MIN_IDLE_SHARE * compute_s:
         return None

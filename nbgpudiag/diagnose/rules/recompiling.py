@@ -9,7 +9,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.model import Compiling, RecompileCause
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import stage_totals
-from nbgpudiag.record.units import counted, duration, number, percent
+from nbgpudiag.record.units import counted, duration, percent
 from nbgpudiag.record.vocabulary import FindingKind
 
 # A healthy model is compiled again for a dimension that turns out to vary, and perhaps for a last batch of one.
@@ -95,12 +95,14 @@ def _graph_breaks(context: Context) -> Finding | None:
     compiling = context.record.compiling
     if not compiling or not compile_gain.is_fragmented(context):
         return None
-    evidence = f"The graph breaks in {counted(compiling.breaks, 'place')}, first here ({compiling.break_reason})."
+    evidence = f"The graph breaks at this line: {compiling.break_reason}."
+    if compiling.breaks > 1:
+        evidence += f" It breaks in {counted(compiling.breaks - 1, 'more place')} too."
     if compiling.graphs:
-        size = number(compiling.graph_operations / compiling.graphs)
-        evidence += f" That leaves {counted(compiling.graphs, 'graph')}, of {size} operations on average."
+        size = counted(compiling.graph_operations / compiling.graphs, "operation")
+        evidence += f" A compiled piece holds only {size} on average."
     if compiling.skipped_functions:
-        evidence += f" It also leaves {counted(compiling.skipped_functions, 'function')} uncompiled."
+        evidence += f" Dynamo leaves {counted(compiling.skipped_functions, 'function')} uncompiled."
     return Finding(
         FindingKind.RECOMPILING,
         title="torch.compile breaks the model into pieces too small to gain anything",

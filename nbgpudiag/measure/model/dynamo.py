@@ -20,6 +20,13 @@ _GUARD_PATTERNS: dict[Cause, str] = {
     "shape": r"(size|stride|rank) mismatch|\.(size|stride)\(\)",
     "object": r"BACKEND_MATCH|check_current_backend|check_(obj|type)_id|ID_MATCH|invalidated|deallocated",
 }
+# Plain words for the commonest graph breaks. Any other keeps Dynamo's.
+_BREAK_WORDS = {
+    r"generic_jump|[Dd]ata.dependent (branching|jump)": "it branches on a tensor's value",
+    r"Tensor\.(item|tolist)": "it reads a tensor's value into Python",
+    r"[Dd]ynamic shape operator": "the shape of a result depends on the data",
+    r"[Bb]uiltin.*\bprint\b": "it prints",
+}
 _LIMIT_PATTERN = re.compile(r"recompile.limit|cache.size.limit", re.IGNORECASE)
 _COMPILE_ID = re.compile(r"^[\d/!-]+: ")
 _SCOPE = re.compile(r"\b[LG]\['(\w+)'\]")
@@ -73,7 +80,7 @@ class DynamoLog:
     def graph_breaks(self) -> list[GraphBreak]:
         known = set(map(id, self._earlier_breaks))
         new = [entry for entry in _graph_breaks() if id(entry) not in known]
-        return [GraphBreak(_users_line(entry.user_stack), _headline(entry.reason)) for entry in new]
+        return [GraphBreak(_users_line(entry.user_stack), _describe_break(entry.reason)) for entry in new]
 
     def limit_reached(self) -> bool:
         return _times_limit_reached() > self._earlier_limits
@@ -135,6 +142,13 @@ def _latest_failed_guard(entry: Any) -> str | None:
         if guards and (code.co_filename, code.co_name) == (entry.co_filename, entry.co_name):
             return str(guards[-1])
     return None
+
+
+def _describe_break(reason: str) -> str:
+    for pattern, words in _BREAK_WORDS.items():
+        if re.search(pattern, reason):
+            return words
+    return f'Dynamo says "{_headline(reason)}"'
 
 
 def _headline(message: str) -> str:
