@@ -46,10 +46,11 @@ class Recorder:
         seconds: float | None = None,
         sampler: str | None = None,
         on_step: OnStep | None = None,
+        counts_operations: bool = True,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         """`on_step` is called as each step ends, and may raise `Halt` to end the block."""
-        options = RecorderOptions(steps, seconds, "timer" if sampler is None else sampler, on_step)
+        options = RecorderOptions(steps, seconds, "timer" if sampler is None else sampler, on_step, counts_operations)
         self.measurement = Measurement(options, clock, self._inspect)
         self.record = Record(0.0, "interrupted")
         self._pid = os.getpid()

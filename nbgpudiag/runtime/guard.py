@@ -57,6 +57,11 @@ def guarded(function: Callable[..., Any], on_error: Callable[[Exception], None])
     return skipped(call)
 
 
+def is_tracing() -> bool:
+    """Whether this thread is inside the compiler, which runs modules and backward passes of its own on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_compiled(thing: object) -> bool:
     """Whether this is a compiled function, or a module with a compiled part."""
     if issubclass(type(thing), torch.nn.Module):

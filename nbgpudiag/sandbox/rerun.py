@@ -67,7 +67,7 @@ class Rerun:
             runner.between_steps()
             on_step(training, samples)
 
-        recorder = DistributedRecorder(on_step=after_step)
+        recorder = DistributedRecorder(on_step=after_step, counts_operations=False)
         try:
             with recorder:
                 runner.manifest.settings.apply_random_state()

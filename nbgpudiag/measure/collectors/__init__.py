@@ -1,11 +1,13 @@
 """The sources of measurements. Each runs one subsystem through a run, and adds its results to the record."""
 
 from nbgpudiag.measure.collectors.collector import Collector
+from nbgpudiag.measure.collectors.compiling import CompileCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.job_limits import LimitsCollector
 from nbgpudiag.measure.collectors.loading import LoadingCollector
 from nbgpudiag.measure.collectors.loop import LoopCollector
 from nbgpudiag.measure.collectors.model_info import ModelCollector
+from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
 from nbgpudiag.measure.collectors.stacks import StackCollector
 
 # Each method is called on the collectors in this order, so one may rely on those above it.
@@ -14,6 +16,8 @@ COLLECTORS: tuple[type[Collector], ...] = (
     ModelCollector,
     LoopCollector,
     StackCollector,
+    PythonLoopCollector,
+    CompileCollector,
     LoadingCollector,
     GpuCollector,
 )

@@ -26,7 +26,7 @@ from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
 from nbgpudiag.measure.timing import phase_tracker as states
 from nbgpudiag.measure.timing.bursts import Bursts
 from nbgpudiag.measure.timing.phase_tracker import PhaseTracker
-from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime import guard, user_code
 
 RAISED: Any = object()  # stands for the result of a call that raised
 MAX_CHILD_MARKS = 32  # with forward() called directly, marking each of many children would slow the step down
@@ -179,7 +179,7 @@ class Dispatcher:
         kind = type(module)
         if kind not in self._is_model:
             self._is_model[kind] = not kind.__module__.startswith(_NOT_MODELS)
-        if not self._is_model[kind] or _is_jit_tracing():
+        if not self._is_model[kind] or _is_jit_tracing() or guard.is_tracing():
             return False
         if get_ident() != self.thread and not self._take_over():
             return False
@@ -215,7 +215,7 @@ class Dispatcher:
     def before_backward(self, args: Args, kwargs: Kwargs) -> bool | None:
         if get_ident() != self.thread and not self._take_over():
             return None
-        if self.tracker.state == states.BACKWARD:
+        if self.tracker.state == states.BACKWARD or guard.is_tracing():
             return None
         self.fast_path.exit()
         if self._inside:
