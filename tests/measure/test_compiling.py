@@ -29,10 +29,11 @@ class Scaled(nn.Linear):
 
 
 def train(model, sizes, before_step=lambda step: None):
+    loader = torch.utils.data.DataLoader([torch.ones(size, 4) for size in sizes], batch_size=None)
     with Recorder() as recorder:
-        for step, size in enumerate(sizes):
+        for step, x in enumerate(loader):
             before_step(step)
-            model(torch.ones(size, 4)).sum().backward()
+            model(x).sum().backward()
     assert whole(recorder.record).steps == len(sizes)
     return recorder.record
 
@@ -46,7 +47,7 @@ def test_new_shapes_are_counted_up_to_the_limit_and_only_in_their_own_run():
     record = train(model, range(2, 32))
     compiling = record.compiling
     assert (compiling.recompiles, compiling.cause, compiling.limit_reached) == (7, "shape", True)
-    assert "model(torch.ones" in compiling.called_at.source
+    assert "model(x)" in compiling.called_at.source
     assert "recompiling" in kinds(record)
     assert train(model, [2] * 20).compiling is None
 

@@ -11,7 +11,7 @@ dict(
 import torch
 from torch import nn
 
-batches = [torch.randn(512, 1024, device=DEVICE)] * 30
+loader = torch.utils.data.DataLoader([torch.randn(512, 1024, device=DEVICE)] * 30, batch_size=None)
 model = nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 1024)).to(DEVICE)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -24,7 +24,7 @@ def annealed_loss(x):
 # %% train
 for epoch in range(6):
     model.epoch = epoch
-    for x in batches:
+    for x in loader:
         optimizer.zero_grad()
         annealed_loss(x).backward()
         optimizer.step()

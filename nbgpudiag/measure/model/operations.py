@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.model.call_tree import CallTree, Operation
-from nbgpudiag.runtime import passive
+from nbgpudiag.runtime import passive, user_code
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.patches import Patches
 
@@ -23,12 +23,16 @@ MAX_OPERATIONS = 20_000  # bounds the cost to about half a second, in a step tha
 _METADATA = frozenset({"__get__", "__set__", "size", "dim", "numel", "__len__"})
 
 _overrides: Any = torch.overrides
+_HANDLER_CODE = _overrides.handle_torch_function.__code__
 _graph_nodes_made = torch._C._autograd._get_sequence_nr
 
 
 def any_mode_is_active() -> bool:
     """Whether this thread has a torch function mode, whose `with` block would pop ours in place of its own."""
-    return bool(_overrides._get_current_function_mode_stack())
+    if _overrides._get_current_function_mode_stack():
+        return True
+    # A mode is off the stack during a call that it handles, such as `backward`.
+    return any(frame.f_code is _HANDLER_CODE for frame in user_code.stack(sys._getframe()))
 
 
 class OperationCounter(TorchFunctionMode):
