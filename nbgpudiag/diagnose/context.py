@@ -85,13 +85,20 @@ class Context:
         return [sample for sample in self.samples if sample.phase == phase]
 
     def calls(self, phase: Literal["transfer", "sync"]) -> list[Call]:
-        """Return the copies or the synchronizing calls of the whole loop. A `Call` does not tell its stage."""
-        return [call for call in self.record.calls if call.phase == phase]
+        """Return the copies or the synchronizing calls of the judged steps, and those whose stage is unknown."""
+        calls = [call for call in self.record.calls if call.phase == phase]
+        return [call for call in calls if self.judges_evaluation or call.stage != "evaluation"]
+
+    @cached_property
+    def unprobed_waits(self) -> list[LineSample]:
+        """The stack samples of waits for the GPU that no probe has timed, such as indexing with a mask."""
+        probed = {call.location for call in self.calls("sync")}
+        return [sample for sample in self.samples_in("sync") if sample.callee and sample.location not in probed]
 
     def calls_per_step(self, phase: Literal["transfer", "sync"]) -> float:
-        """Return how many of those calls a step of the loop makes."""
+        """Return how many of those calls a judged step makes."""
         count = sum(call.count for call in self.calls(phase))
-        return count / max(1, self.loop.steps)
+        return count / max(1, self.judged.steps)
 
     @property
     def slowest_loader(self) -> Loader | None:
@@ -181,7 +188,10 @@ class Context:
     @property
     def blocked_s(self) -> float:
         """The seconds in which synchronizing calls made Python wait for the GPU, where it could have run ahead."""
-        return sum(call.blocked_s for call in self.calls("sync"))
+        probed_s = sum(call.blocked_s for call in self.calls("sync"))
+        sampled_s = sum(sample.seconds for sample in self.unprobed_waits)
+        gpu_work_s = self.busy * self.judged.seconds  # no wait outlasts the work that it waits for
+        return probed_s + min(sampled_s, max(0.0, gpu_work_s - probed_s))
 
     @property
     def _queued_work_s(self) -> float:

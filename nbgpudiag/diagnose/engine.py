@@ -24,8 +24,10 @@ MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only o
 # weight. The sizes are a judgement: further from 1, they would also reorder causes that have nothing in common.
 _RANKING_WEIGHTS = {
     FindingKind.CPU_LIMIT: 1.6,  # too few cores lead over whatever runs slowly on them
-    FindingKind.SYNC_STALL: 0.8,  # slow host work leads over the `.item()` that fails to hide it
+    FindingKind.SYNC_STALL: 1.15,  # where removing a wait gains about as much as faster loading, it is less work
 }
+# Slow host work may need the very values that were waited for. So it leads over the wait that fails to hide it.
+_SYNC_WEIGHT_BESIDE_HOST_CODE = 0.8
 # Under these two the GPU looks busy, so a small share must not let the loop pass as healthy.
 _ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED)
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU,)
@@ -111,7 +113,8 @@ def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
     if causes:  # otherwise the evaluation's time would be reported a second time, under another cause
         context = context.without_evaluation()
     causes += runner.apply(Tier.CAUSE, context)
-    return sorted(filter(_is_listed, causes), key=_importance, reverse=True)
+    listed = [cause for cause in causes if _is_listed(cause)]
+    return sorted(listed, key=lambda cause: _importance(cause, listed), reverse=True)
 
 
 def _are_worth_reporting(causes: list[Finding], context: Context) -> bool:
@@ -135,8 +138,12 @@ def _is_listed(cause: Finding) -> bool:
     return cause.id in _ALWAYS_LISTED or (cause.share or 0.0) >= MINOR_SHARE
 
 
-def _importance(cause: Finding) -> float:
-    return (cause.share or 0.0) * _RANKING_WEIGHTS.get(cause.id, 1.0)
+def _importance(cause: Finding, causes: list[Finding]) -> float:
+    weight = _RANKING_WEIGHTS.get(cause.id, 1.0)
+    has_host_code = any(other.id == FindingKind.HOST_CODE and _is_major(other) for other in causes)
+    if cause.id == FindingKind.SYNC_STALL and has_host_code:
+        weight = _SYNC_WEIGHT_BESIDE_HOST_CODE
+    return (cause.share or 0.0) * weight
 
 
 def _is_crowded_unexplained(context: Context, findings: list[Finding]) -> bool:

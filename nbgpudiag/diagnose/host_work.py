@@ -1,22 +1,27 @@
-"""The user's own CPU work that leaves the GPU idle, between the phases or inside `forward`."""
+"""The user's own CPU work that leaves the GPU idle, between the phases or inside the forward and backward passes."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from nbgpudiag import frameworks
+from nbgpudiag.diagnose import framework_time
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP, NOTABLE_LINE_SHARE
-from nbgpudiag.record.model import LineSample
-from nbgpudiag.record.vocabulary import Activity, package_name
+from nbgpudiag.record.model import COMPUTE_PHASES, LineSample
+from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, Activity, Operands, package_name
 
 MAX_NOTABLE_LINES = 8  # time that is spread over more lines is a fixed cost of the step, not a few lines to mend
+# Stack samples and phases are measured apart, and differ by chance. Scaled up further, a few samples would stand
+# for time that was spent somewhere else.
+MAX_SCALE = 1.5
 
-_CPU_ONLY_PACKAGES = ("numpy", "scipy", "sklearn", "pandas", "PIL", "cv2", "matplotlib")
-_CPU_ONLY_CALL = re.compile(r"\b(np\.|cv2\.|sleep\()")  # compiled code leaves no frame, so the line's text must tell
-_SAVING_OR_LOGGING_CALL = re.compile(r"save_|\.log\w*\(")
+# Methods of `nn.Module` that work on the model without training it.
+_HOUSEKEEPING = frozenset(
+    f"torch.nn.modules.module.{name}"
+    for name in ("state_dict", "load_state_dict", "to", "cuda", "cpu", "train", "eval")
+)
 
 
 def is_framework_or_import(sample: LineSample) -> bool:
@@ -32,23 +37,26 @@ def idle_between_phases(context: Context) -> list[LineSample]:
     A line that makes many synchronizing calls is left out, since `sync-stall` reports it.
     """
     samples = context.samples_in("other")
-    sampled_s = total_s(samples)
-    scale = context.idle_s("other") / sampled_s if sampled_s else 0.0
-    many_calls = MANY_CALLS_A_STEP * context.loop.steps
+    many_calls = MANY_CALLS_A_STEP * context.judged.steps
     synchronizing = {call.location for call in context.calls("sync") if call.count >= many_calls}
     own = [sample for sample in samples if _is_users_work(sample) and sample.location not in synchronizing]
-    return _scale_seconds(own, scale)
+    scale = context.idle_s("other") / total_s(samples) if own else 0.0
+    return _scale_seconds(own, min(scale, MAX_SCALE))
 
 
 def notable_lines_s(context: Context) -> float:
-    """Return the GPU's idle seconds between the phases that fall to a few lines of the user's."""
+    """Return the GPU's idle seconds between the phases that fall to a few lines, or to a few parts of a framework."""
     lines = sum_by_line(idle_between_phases(context))[:MAX_NOTABLE_LINES]
-    return sum(line.seconds for line in lines if context.share(line.seconds) >= NOTABLE_LINE_SHARE)
+    lines_s = sum(line.seconds for line in lines if context.share(line.seconds) >= NOTABLE_LINE_SHARE)
+    return lines_s + framework_time.notable_parts_s(context, "other")
 
 
 def idle_in_forward(context: Context) -> list[LineSample]:
-    """Return the samples of `forward` that plainly launch no GPU work, scaled to the seconds that they held it up."""
-    samples = _cpu_only_in_forward(context)
+    """Return the samples of the compute phases that launch no GPU work, scaled to the seconds that they held it up.
+
+    Hooks and custom functions in the backward pass count too.
+    """
+    samples = _cpu_only_in_compute(context)
     if not samples:
         return []
     return _scale_seconds(samples, idle_in_forward_s(context) / total_s(samples))
@@ -56,30 +64,48 @@ def idle_in_forward(context: Context) -> list[LineSample]:
 
 def idle_in_forward_s(context: Context) -> float:
     """Return the total seconds of `idle_in_forward`."""
-    return min(total_s(_cpu_only_in_forward(context)), context.compute_idle_s)
+    return min(total_s(_cpu_only_in_compute(context)), _idle_within_reach_s(context))
+
+
+def _idle_within_reach_s(context: Context) -> float:
+    """Return the GPU's idle seconds that work inside the compute phases may have caused."""
+    # A rare long pause in an untimed step counts as `other` wherever it was, but leaves no stack samples there.
+    misplaced_s = max(0.0, context.idle_s("other") - total_s(context.samples_in("other")))
+    by_events_s = context.compute_idle_s + misplaced_s
+    utilization = None if context.record.utilization_estimated else context.mean_reading("utilization")
+    if utilization is None or not context.judges_evaluation:
+        return by_events_s
+    # Events take a phase that ends with a backlog to have kept the GPU busy from its start. NVML knows better.
+    elsewhere_s = context.idle_s("data") + context.idle_s("transfer") + context.idle_s("sync") + context.idle_s("other")
+    return max(by_events_s, (1 - utilization) * context.loop.seconds - elsewhere_s)
 
 
 def _is_users_work(sample: LineSample) -> bool:
-    """A framework's work is the user's only where the user's line asks it to save or log."""
-    if sample.location is None:
+    if sample.location is None or framework_time.is_frameworks_own(sample):
         return False
-    if is_framework_or_import(sample):
-        return _SAVING_OR_LOGGING_CALL.search(sample.location.source) is not None
-    return True
+    return not is_framework_or_import(sample) and not _is_training(sample)
 
 
-def _cpu_only_in_forward(context: Context) -> list[LineSample]:
+def _is_training(sample: LineSample) -> bool:
+    """Return whether PyTorch worked on the model: a loss, clipping, a scheduler or an update written by hand."""
+    if sample.operands != Operands.TRAINING or sample.activity not in (Activity.OWN_WORK, "torch"):
+        return False
+    callee = sample.callee
+    is_logging = callee is not None and callee.startswith(("torch.utils.tensorboard.", "builtins.print"))
+    return not is_logging and callee not in _HOUSEKEEPING
+
+
+def _cpu_only_in_compute(context: Context) -> list[LineSample]:
     if not context.record.on_gpu:
         return []
-    return [sample for sample in context.samples_in("forward") if _is_cpu_only(sample)]
+    return [sample for sample in context.samples if sample.phase in COMPUTE_PHASES and _is_cpu_only(sample)]
 
 
 def _is_cpu_only(sample: LineSample) -> bool:
-    if sample.location is None:
+    if not _is_users_work(sample):
         return False
-    if sample.activity == Activity.OWN_WORK:
-        return _CPU_ONLY_CALL.search(sample.location.source) is not None
-    return package_name(sample.activity) in _CPU_ONLY_PACKAGES
+    # A run that the first release saved has no operands.
+    return sample.operands == Operands.HOST or sample.activity in CPU_ONLY_PACKAGES
 
 
 def _scale_seconds(samples: list[LineSample], scale: float) -> list[LineSample]:

@@ -1,60 +1,75 @@
-"""Advice on a slow line of the user's, chosen by what the line appears to do."""
+"""Advice on a slow line of the user's, chosen by what the line was found calling."""
 
 from __future__ import annotations
 
-import re
+from collections import defaultdict
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.wording import STOP_FREEING_MEMORY
-from nbgpudiag.record.model import LineSample
-from nbgpudiag.record.vocabulary import Activity, package_name
+from nbgpudiag.record.model import COMPUTE_PHASES, LineSample
+from nbgpudiag.record.vocabulary import Activity, Operands
 
 
 class _Chore(NamedTuple):
     """A common sort of slow line."""
 
-    pattern: str  # searched for in the line's text, and in the names of the packages that it calls
     advice: str
-    activity: Activity | None = None  # a sign of the chore, whatever the line's text
+    activities: tuple[str, ...] = ()  # as a rule, the packages that do it
+    callees: tuple[str, ...] = ()  # patterns for a library function's dotted name, in which * is any text
+
+    def is_done_in(self, sample: LineSample) -> bool:
+        callee = sample.callee or ""
+        return sample.activity in self.activities or any(fnmatchcase(callee, pattern) for pattern in self.callees)
 
 
 # The first that matches gives the advice.
 _CHORES = (
     _Chore(
-        pattern=r"matplotlib|plt\.|plot|display|clear_output",
-        advice="Draw less often, or once after the loop.",
+        "Draw less often, or once after the loop.",
+        activities=("matplotlib", "seaborn", "plotly"),
+        callees=("IPython.*display*", "pandas.plotting.*"),
     ),
     _Chore(
-        pattern=r"checkpoint|save|dump|state_dict",
-        advice="Save less often: once an epoch, or every few minutes.",
-        activity=Activity.CHECKPOINT,
+        "Save less often: once an epoch, or every few minutes.",
+        activities=(Activity.CHECKPOINT,),
+        callees=("*pickle*.dump*", "joblib.*dump", "json.dump", "numpy.*save*", "pandas.*.to_csv", "*.state_dict"),
     ),
     _Chore(
-        pattern=r"tqdm|tensorboard|wandb|mlflow|logg|print|write|flush",
-        advice="Log less often, such as every 50 steps.",
+        "Log less often, such as every 50 steps.",
+        activities=("tqdm", "rich", "tensorboard", "tensorboardX", "wandb", "mlflow", "logging", "ipykernel"),
+        callees=("builtins.print", "torch.utils.tensorboard.*", "*io.write", "*io.flush"),
     ),
+    _Chore(STOP_FREEING_MEMORY, callees=("gc.collect", "torch.cuda.*empty_cache")),
     _Chore(
-        pattern=r"empty_cache|gc\.collect",
-        advice=STOP_FREEING_MEMORY,
+        "Shuffle once an epoch, or draw just the rows that you need (torch.randint).",
+        callees=("torch.randperm", "*random*.shuffle", "numpy.random.*permutation", "numpy.random.*choice"),
     ),
-    _Chore(
-        pattern=r"randperm|shuffle|permutation|choice",
-        advice="Shuffle once an epoch, or draw just the rows that you need (torch.randint).",
-    ),
+    _Chore("Take the pause out of the loop, or wait in another thread.", callees=("time.sleep",)),
 )
+_IN_HOOK = "Compute this with torch operations on the GPU. If it only watches the gradients, do it in fewer steps."
+_IN_MODEL = "Compute this with torch operations on the GPU, or ahead of the step: once, or in the DataLoader's workers."
+_SMALL_OPERATIONS = "Join these small GPU operations into a few on whole tensors, or run them in fewer steps."
 _GENERAL_ADVICE = "Do this less often, once before the loop, or on whole batches with torch operations."
 
 
 def advise_on_top_line(samples: list[LineSample]) -> str:
-    """Return advice for the line that has the most time in `samples`."""
+    """Return the advice that fits most of the time of the line that has the most time in `samples`."""
     line = top_line(samples)
-    if line is None:
-        return _GENERAL_ADVICE
-    activities = {sample.activity for sample in samples if sample.location == line}
-    packages = filter(None, map(package_name, activities))
-    text = " ".join([line.source, *packages])
+    seconds_by_advice: dict[str, float] = defaultdict(float)
+    for sample in samples:
+        if sample.location == line:
+            seconds_by_advice[_advise(sample)] += sample.seconds
+    return max(seconds_by_advice, key=lambda advice: seconds_by_advice[advice], default=_GENERAL_ADVICE)
+
+
+def _advise(sample: LineSample) -> str:
     for chore in _CHORES:
-        if chore.activity in activities or re.search(chore.pattern, text):
+        if chore.is_done_in(sample):
             return chore.advice
+    if sample.phase in COMPUTE_PHASES:
+        return _IN_HOOK if sample.in_hook else _IN_MODEL
+    if sample.operands == Operands.GPU and sample.activity in (Activity.OWN_WORK, "torch"):
+        return _SMALL_OPERATIONS
     return _GENERAL_ADVICE

@@ -96,6 +96,9 @@ class LineSample:
     loading: bool = False  # in a DataLoader, or in a generator or data set that the loop reads itself
     worker: bool = False  # in a DataLoader worker, so in parallel with the cell
     part: FrameworkPart | None = None  # inside a training framework
+    callee: str | None = None  # the library's function that the line called, such as "time.sleep"
+    operands: str | None = None  # what the line worked on: a `vocabulary.Operands`
+    in_hook: bool = False  # on autograd's thread: in a hook, or in the `backward` of a custom function
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ class Call:
     blocked_s: float  # of that, waiting for earlier GPU work
     bytes: float = 0
     pageable_bytes: float = 0
+    stage: Stage | None = None  # None in a trace, and in a run that the first release saved
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ class Activity(PlainStrEnum):
 
     OWN_WORK = ""  # the line itself; false in a condition, like any empty string
     IMPORT = "import"
+    PROFILER = "profiler"  # nbgpudiag's own work, such as drawing the panel
     CHECKPOINT = "checkpoint"  # `torch.save`, or safetensors' equivalent
     SLEEP = "sleep"
     # The stages of loading
@@ -97,9 +98,24 @@ class Activity(PlainStrEnum):
     WAIT_FOR_WORKERS = "wait for workers"
 
 
+class Operands(PlainStrEnum):
+    """The values of `LineSample.operands`, which says what a line worked on."""
+
+    HOST = "host"  # only data on the CPU, so it launched nothing
+    GPU = "gpu"  # tensors on the GPU
+    TRAINING = "training"  # the model, its optimizer, or tensors that need a gradient
+
+
+# What these compute, they compute on the CPU.
+CPU_ONLY_PACKAGES = frozenset(
+    {"numpy", "scipy", "sklearn", "skimage", "pandas", "PIL", "cv2", "matplotlib", "networkx", "librosa", "tokenizers"}
+)
+MASK_INDEXING = "torch.Tensor.__getitem__"  # the `callee` of a wait in `tensor[mask]`
+
 ACTIVITY_WORDS: dict[str, str] = {
     Activity.OWN_WORK: "your own code",
     Activity.IMPORT: "importing modules",
+    Activity.PROFILER: "nbgpudiag's own work",
     Activity.CHECKPOINT: "saving to a file",
     Activity.SLEEP: "sleeping",
     Activity.READ: "reading files",

@@ -25,7 +25,7 @@ def slow_transfer(context: Context) -> Finding | None:
         return None
     calls = context.calls("transfer")
     step_calls = context.calls_per_step("transfer")
-    step_bytes = sum(call.bytes for call in calls) / max(1, context.loop.steps)
+    step_bytes = sum(call.bytes for call in calls) / max(1, context.judged.steps)
     has_many_calls = step_calls >= MANY_CALLS_A_STEP
     if calls and not has_many_calls and step_bytes < MIN_STEP_BYTES:
         return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
 from nbgpudiag.diagnose.wording import STOP_FREEING_MEMORY
-from nbgpudiag.record.model import Call
+from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, percent
 from nbgpudiag.record.vocabulary import FindingKind
@@ -20,6 +21,7 @@ _CALL_WORDS = {
     "__repr__": "printing a tensor",
     "synchronize": "synchronize()",
     "empty_cache": "empty_cache()",
+    "__getitem__": "indexing with a mask",
 }
 
 
@@ -44,23 +46,49 @@ _EMPTYING_CACHE = _Remedy(
 )
 
 
+_SYNCHRONIZING = _Remedy(
+    cause="Stopping to wait for the GPU",
+    advice="Remove this call: PyTorch keeps its work in order by itself. To time GPU work, use torch.cuda.Event.",
+    command=None,
+)
+_SELECTING = _Remedy(
+    cause="Selecting elements by their values on the GPU",
+    advice=(
+        "Keep every shape fixed: multiply by the mask, or use torch.where(mask, a, b) or a loss's ignore_index. "
+        "Or select on the CPU, before the copy."
+    ),
+    command=None,
+)
+_SELECTING_CALLS = ("__getitem__", "nonzero", "argwhere", "where", "masked_select", "unique", "unique_consecutive")
+_REMEDIES = {
+    "empty_cache": _EMPTYING_CACHE,
+    "synchronize": _SYNCHRONIZING,
+    **dict.fromkeys(_SELECTING_CALLS, _SELECTING),
+}
+
+
+class _Wait(NamedTuple):
+    """One line's time in one function that waits for the GPU."""
+
+    location: Location | None
+    name: str
+
+
 def sync_stall(context: Context) -> Finding | None:
     """Report the GPU's idle time that is due to synchronizing calls such as `.item()`."""
-    calls = context.calls("sync")
-    if not context.record.on_gpu or not calls:
+    waits = _seconds_by_wait(context)
+    if not context.record.on_gpu or not waits:
         return None
-    idle_s = _idle_due_to_calls_s(context, calls)
+    idle_s = _idle_due_to_calls_s(context)
     share = context.share(idle_s)
-    longest = max(calls, key=lambda call: call.host_s)
+    longest = max(waits, key=lambda wait: waits[wait])
     call_words = _CALL_WORDS.get(longest.name, f".{longest.name}()")
-    step_calls = round(context.calls_per_step("sync"), 1)
-    how_often = "once" if step_calls == 1 else counted(step_calls, "time")
-    remedy = _EMPTYING_CACHE if longest.name == "empty_cache" else _READING_BACK
+    remedy = _REMEDIES.get(longest.name, _READING_BACK)
     return Finding(
         FindingKind.SYNC_STALL,
         title=f"{remedy.cause} leaves it idle {percent(share)} of the time",
         evidence=(
-            f"Python stops to wait for the GPU {how_often} a step, mostly in {call_words}. "
+            f"Python stops to wait for the GPU {_how_often(context, longest)}, mostly in {call_words}. "
             f"Each time the GPU runs out of work: {duration(context.per_step(idle_s))} a step in all."
         ),
         advice=remedy.advice,
@@ -70,7 +98,25 @@ def sync_stall(context: Context) -> Finding | None:
     )
 
 
-def _idle_due_to_calls_s(context: Context, calls: list[Call]) -> float:
+def _seconds_by_wait(context: Context) -> dict[_Wait, float]:
+    seconds: dict[_Wait, float] = defaultdict(float)
+    for call in context.calls("sync"):
+        seconds[_Wait(call.location, call.name)] += call.host_s
+    for sample in context.unprobed_waits:
+        function = (sample.callee or "").rpartition(".")[2]
+        seconds[_Wait(sample.location, function)] += sample.seconds
+    return seconds
+
+
+def _how_often(context: Context, longest: _Wait) -> str:
+    """Only probes count calls, so a wait that stack samples found is given as a time."""
+    if any(sample.location == longest.location for sample in context.unprobed_waits):
+        return f"for {duration(context.per_step(context.blocked_s))} a step"
+    step_calls = round(context.calls_per_step("sync"), 1)
+    return "once a step" if step_calls == 1 else f"{counted(step_calls, 'time')} a step"
+
+
+def _idle_due_to_calls_s(context: Context) -> float:
     """Return the calls' own cost, plus the idle time that running ahead of the GPU would have hidden.
 
     Waiting for real GPU work costs nothing in itself. The cost is that the GPU is idle afterwards, while Python does
@@ -80,7 +126,7 @@ def _idle_due_to_calls_s(context: Context, calls: list[Call]) -> float:
     between_phases_s = context.idle_s("other")
     if context.calls_per_step("sync") >= MANY_CALLS_A_STEP:
         # Removing that many calls also removes the indexing and adding around them.
-        on_lines_s = _share_on_calling_lines(context, calls) * between_phases_s
+        on_lines_s = _share_on_calling_lines(context) * between_phases_s
         calls_s += on_lines_s
         between_phases_s -= on_lines_s
 
@@ -91,11 +137,11 @@ def _idle_due_to_calls_s(context: Context, calls: list[Call]) -> float:
     return calls_s + min(context.blocked_s, python_work_s)
 
 
-def _share_on_calling_lines(context: Context, calls: list[Call]) -> float:
+def _share_on_calling_lines(context: Context) -> float:
     """Return the share of the `other` phase that is spent on the lines that make these calls."""
     samples = context.samples_in("other")
     sampled_s = total_s(samples)
     if not sampled_s:
         return 0.0
-    lines = {call.location for call in calls}
+    lines = {call.location for call in context.calls("sync")}
     return total_s(sample for sample in samples if sample.location in lines) / sampled_s

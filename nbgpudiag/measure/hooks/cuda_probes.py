@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.hooks.probe import ProbeFactory
+from nbgpudiag.measure.sampling.thread_frames import current_frames
 from nbgpudiag.measure.steps.module_call import Args, Kwargs
-from nbgpudiag.measure.timing.phase_tracker import SYNC, TRANSFER, Invocation
+from nbgpudiag.measure.timing.phase_tracker import BACKWARD, SYNC, TRANSFER, Invocation
 from nbgpudiag.runtime import cuda, user_code
 from nbgpudiag.runtime.guard import skipped
 from nbgpudiag.runtime.patches import InstanceMethod
@@ -20,6 +21,8 @@ from nbgpudiag.runtime.patches import InstanceMethod
 COPYING_METHODS = ("to", "cuda", "copy_")
 SYNCHRONIZING_METHODS = ("item", "cpu", "tolist", "nonzero", "__bool__", "__float__", "__int__", "__repr__")
 SMALL_COPY_BYTES = 1 << 16  # CUDA makes copies up to this size without blocking, pinned or not
+
+_NO_GRAPH_TASK = -1
 
 
 class _GpuTensorMethod(InstanceMethod):
@@ -81,18 +84,32 @@ class CudaProbes:
         """Returns the state to go back to."""
         dispatcher = self._dispatcher
         tracker = self._tracker
-        if get_ident() != dispatcher.thread or dispatcher.fast_path.active or tracker.state in (SYNC, TRANSFER):
+        if dispatcher.fast_path.active or tracker.state in (SYNC, TRANSFER):
+            return None
+        if get_ident() != dispatcher.thread and not self._is_in_hook():
             return None
         if tracker.marks is None:
             return tracker.enter(state)
-        return tracker.enter(state, _describe_call(name, copied))
+        return tracker.enter(state, _describe_call(self._calling_line(), name, copied))
+
+    def _is_in_hook(self) -> bool:
+        """Whether this is autograd's thread. The training thread then waits for it, and leaves the tracker alone."""
+        tracker = self._tracker
+        in_backward = tracker.state == BACKWARD and torch._C._current_graph_task_id() != _NO_GRAPH_TASK
+        return in_backward and torch.cuda.current_device() == tracker.gpu_index  # each GPU has a thread of its own
+
+    def _calling_line(self) -> user_code.Line | None:
+        """A library's hook has no line of the user's, and is given the one that started the backward pass."""
+        line = user_code.user_line(sys._getframe())
+        if line is None and get_ident() != self._dispatcher.thread:
+            return user_code.user_line(current_frames().get(self._dispatcher.thread))
+        return line
 
     def _after_call(self, previous_state: str, _: Any) -> None:
         self._tracker.enter(previous_state)
 
 
-def _describe_call(name: str, copied: torch.Tensor | None) -> Invocation:
-    line = user_code.user_line(sys._getframe())
+def _describe_call(line: user_code.Line | None, name: str, copied: torch.Tensor | None) -> Invocation:
     if copied is None:
         return Invocation(line, name)
     size = copied.numel() * copied.element_size()

@@ -12,6 +12,7 @@ from nbgpudiag.measure.hooks.cuda_probes import CudaProbes
 from nbgpudiag.measure.hooks.detail import DetailProbes
 from nbgpudiag.measure.hooks.loader_probes import LoaderProbes
 from nbgpudiag.measure.hooks.probe import ProbeFactory
+from nbgpudiag.measure.hooks.warning_lines import keep_warnings_lines
 from nbgpudiag.measure.steps import module_call
 from nbgpudiag.measure.steps.dispatch import Dispatcher
 from nbgpudiag.runtime.guard import skipped
@@ -32,6 +33,7 @@ class Probes:
         """Everything but the probes for CUDA, which wait until the user's code has set it up."""
         dispatcher = self._dispatcher
         factory = self.factory
+        keep_warnings_lines(factory.patches)
         LoaderProbes(factory).install()
         # Swapping fails for a tensor that has a weak reference, as a batch has while it is followed.
         factory.wrap(torch.utils, "swap_tensors", dispatcher.unused_check.stop)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgpudiag.measure.timing.phase_tracker import FORWARD, OTHER
+from nbgpudiag.measure.timing.phase_tracker import BACKWARD, FORWARD, OTHER
 from nbgpudiag.record.model import Call, LineSample
+from nbgpudiag.record.vocabulary import Operands
 
 # Where a call accounts for more than this share of its line, the rest is within the noise of sampling.
 WHOLE_LINE_SHARE = 0.7
@@ -46,12 +47,14 @@ def _attribute_to_call(entries: list[LineSample], call: Call) -> list[LineSample
 
 
 def _is_on_line(entry: LineSample, call: Call) -> bool:
-    return entry.location == call.location and entry.stage in _LOOP_STAGES
+    stages = (call.stage,) if call.stage else _LOOP_STAGES
+    return entry.location == call.location and entry.stage in stages
 
 
 def _may_hide_call(entry: LineSample) -> bool:
     """Whether this is the line's own time, in a phase that an unobserved call would have been counted in."""
-    return entry.phase in (OTHER, FORWARD) and not entry.activity
+    is_own_time = not entry.activity or (entry.callee or "").startswith("torch.cuda.")
+    return entry.phase in (OTHER, FORWARD, BACKWARD) and is_own_time and entry.operands != Operands.HOST
 
 
 def _scaled(entry: LineSample, share: float) -> LineSample:

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 
 from nbgpudiag.errors import describe_error
-from nbgpudiag.measure.sampling import activity, timer
+from nbgpudiag.measure.sampling import activity, framework_parts, timer
+from nbgpudiag.measure.sampling.autograd_hooks import HookGlances, autograd_frame, hook_spot, is_in_backward
 from nbgpudiag.measure.sampling.call_time import attribute_to_calls
 from nbgpudiag.measure.sampling.data_files import FileFinder
 from nbgpudiag.measure.sampling.deferred_ticks import DeferredTicks
+from nbgpudiag.measure.sampling.line_work import is_our_work, ticked_frame, with_work
 from nbgpudiag.measure.sampling.reading_lines import ReadingLines
 from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, Tally, add_tally, interval_s
+from nbgpudiag.measure.sampling.thread_frames import current_frames
 from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_BACKWARD,
     AFTER_FORWARD,
+    BACKWARD,
     DATA,
     FAST_PATH,
     FORWARD,
     INFERRED,
     OPTIMIZER,
     OTHER,
+    SYNC,
+    TRANSFER,
     PhaseTracker,
 )
 from nbgpudiag.record.model import Call, LineSample, Stage
@@ -34,6 +38,7 @@ from nbgpudiag.runtime import user_code
 # the GIL from the training thread, so these trade precision against overhead.
 THREAD_SAMPLING_INTERVALS = 2  # when its looks are the stack samples
 GLANCE_INTERVALS = 6  # when they only correct the timer's
+HOOK_GLANCE_INTERVALS = 1  # once a hook has been seen to wait or to work on the CPU, which only glances can time
 
 # In these states no probe says what the thread is doing, so the stack decides.
 _UNPROBED_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, INFERRED, FAST_PATH)
@@ -42,7 +47,7 @@ _STATE_WITHOUT_ROLE = {INFERRED: AFTER_FORWARD, FAST_PATH: OTHER}
 # The states in which a loop without a DataLoader may be reading its next batch.
 _READING_STATES = (OTHER, FAST_PATH)
 # The states in which the user's own line may have been running, so that its tick may have been deferred.
-_DEFERRABLE_STATES = (OTHER, AFTER_FORWARD, AFTER_BACKWARD, DATA)
+_DEFERRABLE_STATES = (OTHER, FORWARD, AFTER_FORWARD, AFTER_BACKWARD, DATA)
 
 _WORKER_ACTIVITIES = (Activity.START_WORKERS, Activity.WAIT_FOR_WORKERS)  # these wait for processes, not files
 
@@ -68,6 +73,7 @@ class LineProfiler:
         self._sampling_from_thread = False
         self._reading_lines = ReadingLines()
         self._deferred_ticks = DeferredTicks()
+        self._hook_glances = HookGlances()
 
     def start(self, method: str) -> None:
         """Begin sampling by `method`, "timer" or "thread". Where there can be no timer, the thread is used."""
@@ -91,31 +97,30 @@ class LineProfiler:
 
     def glance(self) -> float:
         """Look at the training thread from the watching thread. Returns the seconds until the next call is due."""
-        # Before Python 3.12, reading `f_back` can start a garbage collection. A finalizer may then let the training
-        # thread run and leave the frame that is being read, which crashes the process.
-        pauses_collector = sys.version_info < (3, 12) and gc.isenabled()
-        try:
-            if pauses_collector:
-                gc.disable()
-            return self._look_at_training_thread()
-        finally:
-            if pauses_collector:
-                gc.enable()
-
-    def _look_at_training_thread(self) -> float:
-        frame = sys._current_frames().get(self._training_thread)
+        frames = current_frames()
+        frame = frames.get(self._training_thread)
+        if self._phase_tracker.events:
+            self._glance_at_autograd(frames, frame)
         age_s = self._phase_tracker.clock.now() - self.sampler.origin
         if self._sampling_from_thread:
             self.sampler.take(frame)
             return THREAD_SAMPLING_INTERVALS * interval_s(age_s)
         self._deferred_ticks.observe(frame)
-        return GLANCE_INTERVALS * interval_s(age_s)
+        return (HOOK_GLANCE_INTERVALS if self._hook_glances.any_notable else GLANCE_INTERVALS) * interval_s(age_s)
+
+    def _glance_at_autograd(self, frames: dict[int, FrameType], training_frame: FrameType | None) -> None:
+        state = self._phase_tracker.state
+        leaf = autograd_frame(frames)
+        is_hooks_call = leaf is not None and state in (SYNC, TRANSFER) and is_in_backward(training_frame)
+        if state == BACKWARD or is_hooks_call:
+            self._hook_glances.observe(hook_spot(leaf, training_frame, state))
 
     def file_under(self, stage: Stage) -> None:
         """Assign the stack samples since the last call to `stage`."""
         recent = self.sampler.tally
         self.sampler.tally = {}
         add_tally(self._tallies.setdefault(stage, {}), recent)
+        self._hook_glances.file_under(stage)
 
     def note_late_ticks(self) -> None:
         """Tell the user if an interruptible mount made the timer less exact."""
@@ -136,8 +141,9 @@ class LineProfiler:
         cpu_known = not self._sampling_from_thread
         entries = []
         for stage, tally in tallies.items():
-            for spot, time in self._by_true_line_and_phase(tally, phase_of_state).items():
-                entries.append(as_sample(spot, time, stage, cpu_known=cpu_known))
+            with_hooks = self._hook_glances.split(tally, stage)
+            for spot, time in self._by_true_line_and_phase(with_hooks, phase_of_state).items():
+                entries.append(as_sample(spot, time, stage, cpu_known=cpu_known and not spot.in_hook))
         return attribute_to_calls(entries, calls)
 
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot:
@@ -145,7 +151,10 @@ class LineProfiler:
         state = self._phase_tracker.state
         if self.on_stack:
             self.on_stack(leaf, state)
+        leaf = ticked_frame(leaf)
         user = user_code.user_frame(leaf)
+        if is_our_work(leaf, user):
+            return Spot(None, _STATE_WITHOUT_ROLE.get(state, state), Activity.PROFILER, loading=False)
         line = user_code.user_line(user)
 
         is_loading = state == DATA
@@ -161,7 +170,10 @@ class LineProfiler:
                 self._files.look_at(leaf)
         else:
             doing = activity.library(leaf, user)
-        return Spot(line, state, doing, is_loading)
+        spot = Spot(line, state, doing, is_loading, framework_parts.find_part(leaf))
+        if is_loading:
+            return spot
+        return with_work(spot, leaf, user, uses_gpu=self._phase_tracker.events is not None)
 
     def _is_reading(self, line: user_code.Line | None, state: str, waited: bool) -> bool:
         """Whether `line` is how a loop without a DataLoader gets its data."""
@@ -178,7 +190,8 @@ class LineProfiler:
             if spot.state in _DEFERRABLE_STATES:
                 shares = self._deferred_ticks.true_lines(spot.line)
             for line, share in shares.items():
-                true_spot = spot._replace(line=line, state=phase)
+                callee = spot.callee if line == spot.line else None  # a line with deferred ticks calls nothing
+                true_spot = spot._replace(line=line, state=phase, callee=callee)
                 add_tally(corrected, {true_spot: time.scaled(share)})
         return corrected
 
@@ -201,4 +214,8 @@ def as_sample(spot: Spot, time: SampledTime, stage: Stage, cpu_known: bool = Tru
         mean_time_s=time.mean_time_s,
         loading=spot.loading,
         worker=worker,
+        part=spot.part,
+        callee=spot.callee,
+        operands=str(spot.operands) if spot.operands else None,
+        in_hook=spot.in_hook,
     )

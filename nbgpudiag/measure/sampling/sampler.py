@@ -15,6 +15,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from nbgpudiag.measure.sampling.timer import IntervalTimer, SignalHandler
+from nbgpudiag.record.model import FrameworkPart
 from nbgpudiag.runtime.guard import guarded
 from nbgpudiag.runtime.user_code import Line
 
@@ -35,6 +36,10 @@ class Spot(NamedTuple):
     state: str  # a state of the phase tracker
     activity: str  # what ran below the line: see `activity.py`
     loading: bool  # whether that was part of loading data
+    part: FrameworkPart | None = None  # these four are as in `LineSample`
+    callee: str | None = None
+    operands: str | None = None
+    in_hook: bool = False
 
 
 @dataclass(slots=True)

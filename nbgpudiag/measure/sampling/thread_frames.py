@@ -1,0 +1,72 @@
+"""Reading the stacks of other threads safely.
+
+Before Python 3.12, reading a frame can allocate, and so start a garbage collection. A finalizer may then let the other
+thread run and leave the frame that is being read, which crashes the process. So the collector is paused for each read.
+The pause runs no bytecode, so no other thread runs in it: none can see it, undo it or fork during it.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from itertools import chain, compress, starmap
+from threading import get_ident
+from types import FrameType
+from typing import Any, cast
+
+_ONE_CALL: list[tuple[()]] = [()]
+_SNAPSHOT_FUNCTIONS = {"locals", "vars"}
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each other thread. These frames may be walked."""
+    frames: dict[int, FrameType] = without_collection(sys._current_frames)
+    del frames[get_ident()]  # it would hold the other frames, and their tensors, in a cycle
+    if sys.version_info >= (3, 12):
+        return frames
+    return {thread: cast(FrameType, _ThreadFrame(frame)) for thread, frame in frames.items()}
+
+
+def without_collection(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function written in C with the collector paused, all within one instruction."""
+    results: list[Any] = []  # of the calls below, so the first says whether the collector was on
+    calls = chain(
+        starmap(gc.isenabled, _ONE_CALL),
+        starmap(gc.disable, _ONE_CALL),
+        starmap(function, [args]),
+        starmap(gc.enable, compress(_ONE_CALL, results)),
+    )
+    try:
+        results.extend(calls)
+        return results[2]
+    finally:
+        if results == [True, None]:  # the function raised
+            gc.enable()
+        results.clear()  # `calls` refers to the list, and the list may refer to this frame
+
+
+class _ThreadFrame:
+    """Stands in for a frame of another thread. It stays at the instruction at which it was found."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._caller: _ThreadFrame | None = None
+        self.f_code = frame.f_code
+        self.f_lasti = frame.f_lasti
+        self.f_lineno = frame.f_lineno
+        self.f_globals = frame.f_globals
+        self.f_builtins = frame.f_builtins
+
+    @property
+    def f_back(self) -> _ThreadFrame | None:
+        if self._caller is None and (caller := without_collection(getattr, self._frame, "f_back")):
+            self._caller = _ThreadFrame(caller)
+        return self._caller
+
+    @property
+    def f_locals(self) -> Any:
+        # Renewing a snapshot that the function or a debugger made may free a tensor, which releases the GIL.
+        if self._frame.f_trace or _SNAPSHOT_FUNCTIONS.intersection(self.f_code.co_names):
+            return {}
+        return without_collection(getattr, self._frame, "f_locals")
