@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.crowding import without_neighbours_doing
 from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
 from nbgpudiag.diagnose.preconditions import check_preconditions
 from nbgpudiag.diagnose.rule import Tier
@@ -113,7 +114,7 @@ def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
     if causes:  # otherwise the evaluation's time would be reported a second time, under another cause
         context = context.without_evaluation()
     causes += runner.apply(Tier.CAUSE, context)
-    listed = [cause for cause in causes if _is_listed(cause)]
+    listed = without_neighbours_doing(context, [cause for cause in causes if _is_listed(cause)])
     return sorted(listed, key=lambda cause: _importance(cause, listed), reverse=True)
 
 

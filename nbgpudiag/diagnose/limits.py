@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
 from nbgpudiag.record.model import Loader, Machine
 from nbgpudiag.record.units import counted
 
@@ -16,6 +15,7 @@ MIN_CORES_TO_RESERVE_ONE = 3  # with fewer, keeping a core for the loop would co
 # A worker is taken to compute for at least this share of its time, which allows five workers a core. More would gain
 # little, and would crowd the cores once the files are cached.
 MIN_COMPUTING_SHARE = 0.2
+MIN_WAITING_SHARE = 1 / 3  # from here, three workers keep two cores busy; less waiting may be noise
 
 
 def workers_that_fit(machine: Machine, loader: Loader) -> int:
@@ -32,13 +32,13 @@ def workers_that_fit(machine: Machine, loader: Loader) -> int:
 def useful_workers(machine: Machine, loader: Loader, waiting_share: float = 0.0) -> int:
     """Return how many workers the job can keep busy, if each waits for I/O for `waiting_share` of its time.
 
-    That is one for each core that the loop does not need, and more if they mostly wait, as far as memory allows.
+    That is one for each core that the loop does not need, and more if they often wait, as far as memory allows.
     """
     cores = max(1, math.floor(machine.cores or 1))
     if cores >= MIN_CORES_TO_RESERVE_ONE:
         cores -= 1
     wanted = cores
-    if waiting_share >= MOSTLY_WAITING_SHARE:
+    if waiting_share >= MIN_WAITING_SHARE:
         computing_share = max(MIN_COMPUTING_SHARE, 1 - waiting_share)
         wanted = math.ceil(cores / computing_share)
     return min(wanted, workers_that_fit(machine, loader))

@@ -1,24 +1,30 @@
-"""Why batches are late. The two tests here exclude each other, and any other wait is `slow-loading`."""
+"""Why batches are late: how much of the wait is for files, and whether it is the DataLoader's own overhead.
+
+Whatever these two leave is `slow-loading`.
+"""
 
 from __future__ import annotations
 
-import re
-
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.supply import Supply
-from nbgpudiag.record.model import LineSample, Loader
+from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
+from nbgpudiag.record.model import Loader
 from nbgpudiag.record.vocabulary import Activity, package_activity
 
-# The share of loading in network calls, from which its wait is not blamed on storage. Loading that mostly waits does
-# so for at least half of its time, so a third may well be most of the wait.
-NETWORK_SHARE = 1 / 3
+# The share of making a batch from which files on a network drive answer for the whole wait. A copy removes all of
+# their part and changes no result, which gains as much as halving all the rest.
+LEADING_FILE_SHARE = 1 / 3
+# Of the loop's time. A drive that costs less than a gain of 1.25 times is not worth copying the data for.
+MIN_MOVING_SAVING = 0.2
 # The share of making a batch that must be the loader's overhead. Removing that much makes loading over three times
 # as fast; with less, workers are the better advice.
 MOSTLY_OVERHEAD_SHARE = 0.7
 # A row that takes less is taken to be in memory already. The slowest plain row access, pandas' `iloc` with a few
 # columns, takes about half of this.
 IN_MEMORY_ROW_S = 0.0005
+# The user's own code does no more than pick a row if it takes less. Indexing a tensor takes 2 to 5 µs, so this is the
+# fixed cost of a few calls, with no room for arithmetic on the values.
+PICKING_ROW_S = 25e-6
 
 _OVERHEAD_ACTIVITIES = (
     Activity.INDEX,
@@ -27,65 +33,58 @@ _OVERHEAD_ACTIVITIES = (
     Activity.WAIT_FOR_WORKERS,
     package_activity("pandas"),
 )
-# Calls that only change a row's type or shape, and special methods such as `__getitem__`.
-_CONVERSION_CALL = re.compile(
-    r"(tensor|Tensor|from_numpy|array|float|long|int|astype|to_numpy|unsqueeze|view|reshape|item|dict|len|__)\("
-)
-_COMPUTATION = re.compile(r"\w\(|@|\bfor\b")  # a call, a matrix product or a loop
+# These are overhead only as far as they are the fixed cost of calls. PyTorch's own is the loader's bookkeeping.
+_PICKING_ACTIVITIES = (Activity.OWN_WORK, Activity.CONVERT, package_activity("torch"))
 
 
-def is_storage_bound(context: Context, source: Supply) -> bool:
-    """Return whether making a batch is mostly waiting for known files."""
-    if not context.record.storage or not source.batch_s:
-        return False
-    return source.mostly_waits and not _waits_for_other_than_files(source)
+def file_wait(source: Supply) -> float:
+    """Return the share of making a batch that is waiting, other than asleep or for the network."""
+    return max(0.0, (source.waiting or 0.0) - source.share_of(Activity.SLEEP, Activity.NETWORK))
 
 
-def is_overhead_bound(source: Supply) -> bool:
+def moving_saving(context: Context, source: Supply) -> float:
+    """Return the share of the loop's time that would go if the files took no time."""
+    part = file_wait(source)
+    workers = source.loader.num_workers if source.loader else 0
+    cores = context.record.machine.cores
+    if cores and workers > cores:  # they overlap their waits already, and would then queue for the cores
+        part = max(0.0, 1 - (1 - part) * workers / cores)
+    return source.saving(part)
+
+
+def storage_share(context: Context, source: Supply) -> float:
+    """Return the share of the loop's time for which `slow-storage` answers: all of the wait, a part, or none."""
+    storage = context.record.storage
+    if storage is None or not source.batch_s:
+        return 0.0
+    waiting = file_wait(source)
+    if waiting >= MOSTLY_WAITING_SHARE:
+        return source.share
+    saving = moving_saving(context, source)
+    if not storage.remote or saving < MIN_MOVING_SAVING:
+        return 0.0
+    return source.share if waiting >= LEADING_FILE_SHARE else saving
+
+
+def is_overhead_bound(context: Context, source: Supply) -> bool:
     """Return whether the data is in memory, and making a batch is mostly the DataLoader's own work on each row."""
     loader = source.loader
-    if loader is None or loader.iterable or source.mostly_waits:
+    if loader is None or loader.iterable or storage_share(context, source):
         return False
-    return _overhead_share(source, loader) >= MOSTLY_OVERHEAD_SHARE and _is_in_memory(source, loader)
-
-
-def _waits_for_other_than_files(source: Supply) -> bool:
-    """Return whether loading sleeps, or waits for the network."""
-    line = source.line
-    if line and "sleep(" in line.source:
-        return True
-    network_s = total_s(sample for sample in source.samples if sample.activity == Activity.NETWORK)
-    return network_s > NETWORK_SHARE * total_s(source.samples)
-
-
-def _is_in_memory(source: Supply, loader: Loader) -> bool:
-    if loader.in_memory:
-        return True
-    if source.batch_s is None:
+    if source.mostly_waits and not loader.in_memory:
         return False
-    row_s = source.batch_s / (loader.batch_size or 1)
-    return row_s < IN_MEMORY_ROW_S
+    row_s = None if source.batch_s is None else source.batch_s / (loader.batch_size or 1)
+    is_in_memory = loader.in_memory or (row_s is not None and row_s < IN_MEMORY_ROW_S)
+    return is_in_memory and _overhead_share(source, loader, row_s) >= MOSTLY_OVERHEAD_SHARE
 
 
-def _overhead_share(source: Supply, loader: Loader) -> float:
-    sampled_s = total_s(source.samples)
-    if not sampled_s:  # with no stack samples, only plain tensors are known to be all overhead
+def _overhead_share(source: Supply, loader: Loader, row_s: float | None) -> float:
+    if not source.samples:  # then only plain tensors are known to be all overhead
         return 1.0 if loader.in_memory else 0.0
-    overhead_s = total_s(sample for sample in source.samples if _is_overhead(sample, loader))
-    return overhead_s / sampled_s
-
-
-def _is_overhead(sample: LineSample, loader: Loader) -> bool:
-    """Return whether a sample is the loader's own work, or a line that only picks a row and converts it."""
-    if sample.activity == Activity.PIN:
-        return bool(loader.batch_size)  # a loader with no batch size is given whole batches already
-    if sample.activity == Activity.OWN_WORK:
-        return sample.location is not None and _only_picks_a_row(sample.location.source)
-    return sample.activity in _OVERHEAD_ACTIVITIES
-
-
-def _only_picks_a_row(source_line: str) -> bool:
-    code, _, _ = source_line.partition("#")
-    picks = "[" in code or code.startswith(("def __getitem__", "return"))
-    without_conversions = _CONVERSION_CALL.sub(" ", code)
-    return picks and not _COMPUTATION.search(without_conversions)
+    share = source.share_of(*_OVERHEAD_ACTIVITIES)
+    if loader.batch_size:  # a loader with no batch size is given whole batches already
+        share += source.share_of(Activity.PIN)
+    picking = source.share_of(*_PICKING_ACTIVITIES)
+    if loader.in_memory or (row_s is not None and picking * row_s < PICKING_ROW_S):
+        share += picking
+    return share

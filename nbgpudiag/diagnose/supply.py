@@ -22,12 +22,24 @@ class Supply:
     loader: Loader | None  # None if the loop reads its data itself
     samples: list[LineSample]  # of whichever processes make the batches
     waiting: float | None = None  # the share of making a batch that is I/O wait; queueing for a core is left out
-    batch_s: float | None = None  # the time to make one batch
+    batch_s: float | None = None  # the time to make one batch, again without queueing
+    pace_share: float = 1.0  # of the loop's time, in which its batches are being made; workers do so throughout
 
     @property
     def mostly_waits(self) -> bool:
         """Whether making a batch is known to be mostly waiting for I/O."""
         return self.waiting is not None and self.waiting >= MOSTLY_WAITING_SHARE
+
+    def share_of(self, *activities: str) -> float:
+        """Return the share of the samples' time that is in these activities."""
+        sampled_s = total_s(self.samples)
+        if not sampled_s:
+            return 0.0
+        return total_s(sample for sample in self.samples if sample.activity in activities) / sampled_s
+
+    def saving(self, part: float) -> float:
+        """Return the share of the loop's time that goes if making a batch gets shorter by the share `part`."""
+        return min(self.share, part * self.pace_share)
 
     @property
     def line(self) -> Location | None:
@@ -83,10 +95,10 @@ def _own_reads_idle_s(context: Context, own_reads: list[LineSample]) -> float:
 
 def _own_reads_supply(context: Context, own_reads: list[LineSample], idle_s: float) -> Supply:
     reading_s = total_s(own_reads)
+    unqueued_share = max(MIN_UNQUEUED_SHARE, 1 - context.queued_share)
     waiting = None
     if all(sample.cpu_s is not None for sample in own_reads):
         cpu_s = sum(sample.cpu_s or 0.0 for sample in own_reads)
-        unqueued_share = max(MIN_UNQUEUED_SHARE, 1 - context.queued_share)
         computing_share = cpu_s / reading_s / unqueued_share
         waiting = max(0.0, 1 - computing_share)
     return Supply(
@@ -94,7 +106,8 @@ def _own_reads_supply(context: Context, own_reads: list[LineSample], idle_s: flo
         loader=None,
         samples=own_reads,
         waiting=waiting,
-        batch_s=context.per_step(reading_s),
+        batch_s=context.per_step(reading_s) * unqueued_share,
+        pace_share=context.share(max(reading_s, idle_s)),
     )
 
 
@@ -105,11 +118,29 @@ def _loader_supply(context: Context, loading: list[LineSample], idle_s: float) -
     waiting = loader_waiting_share(loader) if loader else None
     batch_s = None
     if loader and loader.effort and waiting is not None:
-        batch_s = loader.effort.seconds / loader.effort.batches
+        batch_s = (loader.effort.cpu_s + loader.effort.waiting_s) / loader.effort.batches
+    pace_share = 1.0
+    if loader and not has_workers:
+        idle_s *= _without_extra_queueing(context, loader)
+        pace_share = context.share(max(idle_s, context.judged.phases["data"], total_s(samples)))
     return Supply(
         share=context.share(idle_s),
         loader=loader,
         samples=samples,
         waiting=waiting,
         batch_s=batch_s,
+        pace_share=pace_share,
     )
+
+
+def _without_extra_queueing(context: Context, loader: Loader) -> float:
+    """Return the part of a loader's time that is left if it queued for a core no more than the rest of the loop.
+
+    A few long turns in the queue can be most of a quick loader's time. Queueing that is spread evenly changes no share.
+    """
+    effort = loader.effort
+    if not effort or not effort.seconds or not effort.queued_s:
+        return 1.0
+    loader_unqueued = max(0.0, 1 - effort.queued_s / effort.seconds)
+    loop_unqueued = max(MIN_UNQUEUED_SHARE, 1 - context.queued_share)
+    return min(1.0, loader_unqueued / loop_unqueued)

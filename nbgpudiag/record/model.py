@@ -174,6 +174,7 @@ class Loader:
     reads_at: Location | None = None  # the data set's own method
     batch_tensors: int | None = None  # in one batch, however they are nested
     batch_read_bytes: int | None = None  # read from files to make one batch; measured only where that is slow
+    objects: int | None = None  # the DataLoader objects that this entry stands for
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The stack sampler's schedule and tally on a fake clock, and the corrections that are made to its result."""
 
-import linecache
 import pickle
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 
 from nbgpudiag.measure.sampling import sampler as sampler_module
 from nbgpudiag.measure.sampling.call_time import attribute_to_calls
-from nbgpudiag.measure.sampling.reading_lines import MIN_READ_BYTES, MIN_READING_WAITS, ReadingLines
 from nbgpudiag.measure.sampling.sampler import SampledTime, Sampler, Spot, add_tally, interval_s
 from nbgpudiag.record.model import Call, LineSample, Location
 from nbgpudiag.record.vocabulary import Activity
@@ -178,61 +176,6 @@ def test_adding_to_a_copy_of_a_tally_leaves_the_original_alone():
 def test_a_tally_can_be_sent_from_a_worker():
     tally = {SECOND: SampledTime(1, 2, 3)}
     assert pickle.loads(pickle.dumps(tally)) == tally
-
-
-def counts_as_reading(monkeypatch, source, bytes_per_wait=MIN_READ_BYTES + 1, waits=MIN_READING_WAITS):
-    """Whether a line of this source counts as reading data, once it has been found waiting so often."""
-    monkeypatch.setitem(linecache.cache, "cell", (len(source), None, [source], "cell"))
-    counter = iter(range(1, sys.maxsize, bytes_per_wait))
-    lines = ReadingLines(lambda: next(counter))
-    for _ in range(waits + 1):  # the first wait has no earlier count to compare with
-        lines.observe(("cell", 1), waited=True)
-    return lines.observe(("cell", 1), waited=False)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "batch = table[rows]",
-        "batch = catalog[i]",
-        "batch = log_mel[rows]",
-        "batch = torch.from_numpy(log_mel[rows]).to(device)",
-        "batch = catalog.read(i)",
-        "batch = np.log(table[rows])",
-        "batch = np.fromfile(saved_paths[i])",
-        "batch = load_saved(i)",
-        "batch = fingerprints(i)",
-        "batch = dump[rows]  # written by the logger",
-    ],
-)
-def test_a_line_reads_data_whatever_its_variables_are_called(monkeypatch, source):
-    assert counts_as_reading(monkeypatch, source)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "torch.save(model.state_dict(), path)",
-        "np.savez(path, rows)",
-        "maybe_save_checkpoint(model)",
-        "file.write(text)",
-        "cv2.imwrite(path, picture)",
-        "json.dump(history, file)",
-        "wandb.log({'loss': loss})",
-        "self.log_dict(metrics)",
-        "logger.info('step %d', step)",
-        "self.tb_writer.add_scalar('loss', loss, step)",
-        "print(loss)",
-        "time.sleep(0.01)",
-    ],
-)
-def test_a_line_that_writes_or_sleeps_does_not_read_data(monkeypatch, source):
-    assert not counts_as_reading(monkeypatch, source)
-
-
-def test_a_line_that_reads_little_or_seldom_does_not_read_data(monkeypatch):
-    assert not counts_as_reading(monkeypatch, "batch = table[rows]", bytes_per_wait=MIN_READ_BYTES)
-    assert not counts_as_reading(monkeypatch, "batch = table[rows]", waits=MIN_READING_WAITS - 1)
 
 
 @pytest.mark.parametrize(

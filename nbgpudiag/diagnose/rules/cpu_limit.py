@@ -1,8 +1,8 @@
-"""`cpu-limit`: the job has too few cores for its workers or threads."""
+"""`cpu-limit`: the job has too few cores for its workers or threads, or other processes take them."""
 
 from __future__ import annotations
 
-from nbgpudiag.diagnose import limits
+from nbgpudiag.diagnose import crowding, limits
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.supply import supply
@@ -18,11 +18,16 @@ SPARE_WORKERS = 0.5  # the count of busy workers is an estimate, so it must exce
 
 
 def cpu_limit(context: Context) -> Finding | None:
-    """Report too many workers, or else too many threads, or else a CPU quota that pauses the job."""
+    """Report the first of: too many workers, too many threads, a CPU quota that pauses the job, a crowded machine."""
     cores = context.record.machine.cores
     if cores is None:
         return None
-    return _too_many_workers(context, cores) or _too_many_threads(context, cores) or _quota_pauses(context, cores)
+    return (
+        _too_many_workers(context, cores)
+        or _too_many_threads(context, cores)
+        or _quota_pauses(context, cores)
+        or _crowded_machine(context)
+    )
 
 
 def _too_many_workers(context: Context, cores: float) -> Finding | None:
@@ -31,7 +36,8 @@ def _too_many_workers(context: Context, cores: float) -> Finding | None:
     if not loader or not loader.effort or not loader.effort.seconds:
         return None
     source = supply(context)
-    busy_workers = loader.num_workers * (1 - (source.waiting or 0.0))  # a worker needs no core while it waits for I/O
+    computing_share = 1 - (source.waiting or 0.0)  # a worker needs no core while it waits for I/O
+    busy_workers = loader.num_workers * computing_share
     if busy_workers <= cores + SPARE_WORKERS:
         return None
     workers_queued_share = (loader.effort.queued_s or 0.0) / loader.effort.seconds
@@ -42,7 +48,7 @@ def _too_many_workers(context: Context, cores: float) -> Finding | None:
         f"The workers spend {percent(workers_queued_share)} of their working time queueing for a core, "
         f"and the loop waits {percent(source.share)} of the time for them."
     )
-    count = _whole_cores(cores)
+    count = _whole_cores(cores / computing_share)
     queued_while_idle = min(context.queued_share, _gpu_idle_share(context))
     workers = counted(loader.num_workers, "busy worker")
     return Finding(
@@ -92,6 +98,24 @@ def _quota_pauses(context: Context, cores: float) -> Finding | None:
         evidence=_describe_pauses(context),
         advice=f"Use fewer workers or threads, or {limits.advise_more_cores(machine)}.",
         share=min(_paused_share(context), idle_share),
+    )
+
+
+def _crowded_machine(context: Context) -> Finding | None:
+    if not crowding.explains_idle_gpu(context):
+        return None
+    record = context.record
+    lost_share = crowding.lost_share(context)
+    used = crowding.cores_used(record) or 0.0
+    return Finding(
+        FindingKind.CPU_LIMIT,
+        title=f"The machine is crowded, and the GPU is busy only {percent(context.busy)} of the time",
+        evidence=(
+            f"The job queues behind other processes for {percent(lost_share)} of the time, and gets the use of "
+            f"{used:.1f} cores out of {record.machine.cores:g}. That alone may be why the GPU waits."
+        ),
+        advice="Stop your other jobs and kernels (see top), or move to cores of your own. Then measure again.",
+        share=_gpu_idle_share(context),
     )
 
 

@@ -15,7 +15,7 @@ def loader_overhead(context: Context) -> Finding | None:
     """Report a wait for batches that one tensor index would remove."""
     source = supply(context)
     loader = source.loader
-    if not source.share or loader is None or not is_overhead_bound(source):
+    if not source.share or loader is None or not is_overhead_bound(context, source):
         return None
     evidence = f"The data ({loader.dataset}) is already in memory, but each batch is put together row by row"
     if loader.num_workers:

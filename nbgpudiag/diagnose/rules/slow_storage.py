@@ -6,45 +6,70 @@ import shlex
 from pathlib import PurePath
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.loading_cause import is_storage_bound
+from nbgpudiag.diagnose.loading_cause import file_wait, moving_saving, storage_share
+from nbgpudiag.diagnose.loading_work import name_parts, speed_up
+from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.supply import Supply, supply
+from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
 from nbgpudiag.diagnose.wording import waits_for
-from nbgpudiag.diagnose.worker_advice import advise_on_workers
-from nbgpudiag.record.model import Storage
+from nbgpudiag.diagnose.worker_advice import advise_on_workers, in_order_of_gain
+from nbgpudiag.record.model import Location, Storage
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
-from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.record.vocabulary import Activity, FindingKind, transform_name
+
+# The activities in which no file is read, so that their lines are not the ones to show.
+_NOT_READING = (Activity.TOKENIZE, Activity.TRANSFORMS, Activity.COLLATE, Activity.COLLATE_FUNCTION, Activity.SLEEP)
 
 
 def slow_storage(context: Context) -> Finding | None:
-    """Report a wait for batches that is mostly a wait for files, and how to get the files nearer."""
+    """Report a wait for batches of which much is a wait for files, and how to get the files nearer."""
     record = context.record
     storage = record.storage
     source = supply(context)
-    if not source.share or storage is None or not is_storage_bound(context, source):
+    share = storage_share(context, source)
+    if not share or storage is None:
         return None
 
-    workers = advise_on_workers(record, source)
+    workers = advise_on_workers(context, source)
     machine = record.machine
     if storage.remote and machine.local_folder:
         name = f"{PurePath(storage.folder).name}-local"
         copy = PurePath(machine.local_folder, name)
         scratch = _quote_scratch(machine.local_folder, machine.local_variable)
-        advice = f"Copy the data to node-local disk and read it from {copy}, or {workers.clause}."
+        fix = f"copy the data to node-local disk and read it from {copy}"
         command: str | None = f"cp -r {shlex.quote(storage.folder)} {scratch}/{shlex.quote(name)}"
     else:
-        advice = f"Pack the data into a few large files or hold it in memory, or {workers.clause}."
+        fix = "pack the data into a few large files or hold it in memory"
         command = workers.command
     cause = "files on a network drive" if storage.remote else "files on disk"
+    evidence = _describe_wait(context, source, storage)
+    if share == source.share and file_wait(source) < MOSTLY_WAITING_SHARE:
+        cause += ", and for their preparation"
+        if parts := name_parts(source.samples):
+            evidence += f" By stage, it spends {parts}."
     return Finding(
         FindingKind.SLOW_STORAGE,
-        title=waits_for(context, source.share, cause),
-        evidence=_describe_wait(context, source, storage),
-        advice=advice,
-        share=source.share,
-        location=source.line,
+        title=waits_for(context, share, cause),
+        evidence=evidence,
+        advice=in_order_of_gain(fix, speed_up(moving_saving(context, source)), workers),
+        share=share,
+        location=_reading_line(source),
         command=command,
     )
+
+
+def _reading_line(source: Supply) -> Location | None:
+    """Return the line that waits for the files, which need not be the costliest line of loading."""
+    if source.share_of(Activity.READ) >= file_wait(source) / 2:
+        reading = [sample for sample in source.samples if sample.activity == Activity.READ]
+    else:
+        reading = [sample for sample in source.samples if _may_read(sample.activity)]
+    return top_line(reading) or source.line
+
+
+def _may_read(activity: str) -> bool:
+    return activity not in _NOT_READING and transform_name(activity) is None
 
 
 def _describe_wait(context: Context, source: Supply, storage: Storage) -> str:
@@ -53,13 +78,13 @@ def _describe_wait(context: Context, source: Supply, storage: Storage) -> str:
         place = f"{storage.mount} is {storage.kind}"
     return (
         f"{place}: {_describe_latency(context, source, storage)}. "
-        f"Loading spends {percent(source.waiting)} of its time waiting for {storage.folder}, not computing."
+        f"Loading spends {percent(file_wait(source))} of its time waiting for {storage.folder}, not computing."
     )
 
 
 def _describe_latency(context: Context, source: Supply, storage: Storage) -> str:
     """Return the wait for each file, or for each sample or batch where the files could not be counted."""
-    batch_wait_s = (source.waiting or 0.0) * (source.batch_s or 0.0)
+    batch_wait_s = file_wait(source) * (source.batch_s or 0.0)
     if storage.files_per_batch:
         return f"{duration(batch_wait_s / storage.files_per_batch)} a file"
     batch_size = context.batch_size

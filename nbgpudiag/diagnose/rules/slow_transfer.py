@@ -16,6 +16,10 @@ CALL_COST_BYTES = 100_000  # a call costs about as much as copying this much
 MOSTLY_PAGEABLE_SHARE = 0.5  # of the bytes; with less, pinning could not speed up most of the copying
 
 _COPY_LESS = "Copy less: keep data that is used again on the GPU, or send it in a smaller type and convert it there."
+_PINNING_IS_LOST = (
+    "The loader pins its batches, but this tensor is not pinned: copy it before any cast or other operation, "
+    "and give a batch class of your own a pin_memory() method."
+)
 
 
 def slow_transfer(context: Context) -> Finding | None:
@@ -39,9 +43,13 @@ def slow_transfer(context: Context) -> Finding | None:
         advice = "Join the pieces into one tensor and copy that, and move once whatever does not change."
     elif _is_mostly_pageable(calls):
         evidence += ", from ordinary (pageable) memory, which is slower and makes Python wait"
-        advice = f"Use pinned memory with non-blocking copies. {_COPY_LESS}"
-        if context.slowest_loader:
-            command = "DataLoader(..., pin_memory=True)\nx = x.to(device, non_blocking=True)"
+        loader = context.slowest_loader
+        if loader and loader.pin_memory:
+            advice = f"{_PINNING_IS_LOST} {_COPY_LESS}"
+        else:
+            advice = f"Use pinned memory, from which a non-blocking copy runs beside Python. {_COPY_LESS}"
+            if loader:
+                command = "DataLoader(..., pin_memory=True)\n# It helps copies with non_blocking=True."
     share = context.share(transfer_s)
     return Finding(
         FindingKind.SLOW_TRANSFER,

@@ -24,9 +24,14 @@ def worker_restarts(context: Context) -> Finding | None:
         period = "step"
         advice = "Call iter(loader) once, before the loop, and only next() within it."
         command = "batches = iter(loader)  # before the loop"
+    elif loader.persistent_workers:  # so each epoch had a new loader
+        period = "epoch"
+        advice = "Make the DataLoader once, outside the loop: workers persist only as long as their loader does."
+        command = "loader = DataLoader(...)  # before the loop"
     else:
         period = "epoch"
-        advice = "Keep the workers between epochs, and make the DataLoader once, outside the loop."
+        advice = "Keep the workers between epochs"
+        advice += "." if loader.objects == 1 else ", and make the DataLoader once, outside the loop."
         command = "DataLoader(..., persistent_workers=True)"
     share = context.share(restart_idle_s(context))
     restarts = loader.passes - 1

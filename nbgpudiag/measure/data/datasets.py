@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from nbgpudiag import frameworks
 from nbgpudiag.record.model import Location
 from nbgpudiag.runtime import passive, user_code
 
@@ -14,7 +15,7 @@ _IN_MEMORY_TYPES = (data.TensorDataset, torch.Tensor, list, tuple)
 
 
 def core_dataset(dataset: Any) -> Any:
-    """Unwrap subsets and concatenations. Of a concatenation's parts, the first stands for all."""
+    """Unwrap subsets, concatenations and frameworks' stand-ins. A concatenation's first part stands for all."""
     inner = None
     if passive.is_a(dataset, data.Subset):
         inner = passive.attribute(dataset, "dataset")
@@ -22,6 +23,8 @@ def core_dataset(dataset: Any) -> Any:
         parts = passive.attribute(dataset, "datasets")
         if type(parts) is list:
             inner = parts[0]
+    elif view := frameworks.view_loader(dataset):
+        inner = view.dataset
     return dataset if inner is None else core_dataset(inner)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
+from nbgpudiag import frameworks
 from nbgpudiag.measure.data import datasets
 from nbgpudiag.measure.data.lengths import LengthFinder
 from nbgpudiag.record.model import Loader
@@ -56,9 +57,15 @@ LIBRARIES = (
 def describe(iterator: Any, used_at: user_code.Line | None, lengths: LengthFinder) -> Loader:
     """Read the settings of the loader that made `iterator`. The result's totals are all zero."""
     dataset = datasets.core_dataset(iterator._dataset)
+    if view := frameworks.view_loader(iterator._dataset):
+        batch_size = view.batch_size
+        length: int | None = view.length
+    else:
+        batch_size = _batch_size(iterator)
+        length = None if datasets.is_iterable(dataset) else lengths.find(iterator._index_sampler)
     return Loader(
         dataset=type(dataset).__name__,
-        batch_size=_batch_size(iterator),
+        batch_size=batch_size,
         num_workers=iterator._num_workers,
         pin_memory=bool(iterator._pin_memory),
         persistent_workers=iterator._persistent_workers,
@@ -66,7 +73,7 @@ def describe(iterator: Any, used_at: user_code.Line | None, lengths: LengthFinde
         start_method=_start_method(iterator),
         iterable=datasets.is_iterable(dataset),
         in_memory=datasets.is_in_memory(dataset),
-        length=None if datasets.is_iterable(dataset) else lengths.find(iterator._index_sampler),
+        length=length,
         used_at=user_code.location(used_at),
         reads_at=datasets.locate_reader(dataset),
     )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
+from nbgpudiag.measure.data.read_meter import ReadMeter
 from nbgpudiag.measure.data.thread_time import SchedulerTime, add_thread_times, scheduled
 from nbgpudiag.measure.sampling.sampler import Tally
 from nbgpudiag.record.model import Loader, Location, ThreadTime
@@ -36,6 +38,8 @@ class LoaderTotals:
         self.wait_s = 0.0
         self.thread_time: ThreadTime | None = None  # of the threads that make its batches
         self.pin_s: dict[int, float] = {}  # the CPU time of each pinning thread, by native id
+        self.reads = ReadMeter()  # of the training thread; each worker has its own
+        self.batch_read_bytes: int | None = None
 
         # The latest fetches decide how closely the next one is measured.
         self.last_wait_s = float("inf")
@@ -45,6 +49,8 @@ class LoaderTotals:
         self.workers_alive_s = 0.0
         self.worker_tally: Tally = {}
 
+        self._objects = 0
+        self._latest_object: weakref.ref[Any] | None = None
         self._startup_s = 0.0
         self._restart_s = 0.0
         self._later_batches = 0  # leaving out each pass's first batch
@@ -57,6 +63,13 @@ class LoaderTotals:
         """Take `queue` as that of the loader's latest iterator."""
         self._trained_earlier = self._has_trained()
         self._latest_queue = queue
+
+    def count_object(self, reference: weakref.ref[Any] | None) -> None:
+        """Count the DataLoader object that begins a pass, unless it also began the pass before."""
+        if reference is None or (self._latest_object and self._latest_object() is reference()):
+            return
+        self._objects += 1
+        self._latest_object = reference
 
     def watch_from_outside(self, worker_pids: list[int]) -> None:
         """Follow workers that send no reports, by the scheduler's totals for their processes."""
@@ -110,6 +123,8 @@ class LoaderTotals:
             worker_busy=self._worker_busy_share(),
             pin_s=sum(pin_s.values()) if pin_s else None,
             unused=self.unused,
+            objects=self._objects or None,
+            batch_read_bytes=self.batch_read_bytes,
         )
 
     def _has_trained(self) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data import batches, datasets, loader_internals
 from nbgpudiag.measure.data.batch_queue import BatchQueue
+from nbgpudiag.measure.data.batch_tensors import count_tensors
 from nbgpudiag.measure.data.lengths import LengthFinder
 from nbgpudiag.measure.data.loader_totals import LoaderRegistry, LoaderTotals
-from nbgpudiag.measure.data.thread_time import ThreadStopwatch, add_thread_times, scheduled
+from nbgpudiag.measure.data.thread_time import SLOW_FETCH_S, ThreadStopwatch, add_thread_times, scheduled
 from nbgpudiag.measure.data.worker_launches import WorkerLaunches
 from nbgpudiag.measure.sampling.data_files import FileFinder
 from nbgpudiag.measure.sampling.lines import as_sample
@@ -22,7 +23,6 @@ from nbgpudiag.measure.sampling.sampler import add_tally
 from nbgpudiag.record.model import LineSample, Loader, Stage
 from nbgpudiag.runtime import passive, user_code
 
-SLOW_FETCH_S = 0.002  # a slower fetch is always worth the 30 µs of asking the scheduler about it
 # If a slow fetch spends more than this share neither on a core nor queued for one, the next fetch's file opens are
 # counted. Counting slows that fetch, so a lower share would slow loaders that files do not hold up.
 IO_WAIT_SHARE = 1 / 3
@@ -77,6 +77,7 @@ class LoaderTracker:
         self._launches = WorkerLaunches(origin, sample_stacks=sample_workers)
         self._kept_pass: Pass | None = None  # of the loader that is beginning a pass, if it has kept its iterator
         self._stopwatch: ThreadStopwatch | None = None  # of the fetch that is under way, if that is timed
+        self._beginning: weakref.ref[Any] | None = None  # the loader that is beginning a pass
 
         self.passes: dict[int, Pass] = {}  # by the id of each living iterator
         self.lengths = LengthFinder()
@@ -109,6 +110,7 @@ class LoaderTracker:
 
     def before_pass(self, loader: Any, worker_module: str) -> None:
         """Prepare for `iter(loader)`, which may start workers with the loop in `worker_module`."""
+        self._beginning = weakref.ref(loader)
         kept_iterator = loader_internals.kept_iterator(loader)
         self._kept_pass = None if kept_iterator is None else self.pass_of(kept_iterator)
         if self._kept_pass and not self._kept_pass.made_early:  # what the last pass left unread is discarded
@@ -135,6 +137,7 @@ class LoaderTracker:
         current.restarted = launch_id is not None and totals.passes > 0
 
         totals.passes += 1
+        totals.count_object(self._beginning)
         totals.add_start_wait(seconds, current.restarted)
         if launch_id is not None:
             self._launches.assign(launch_id, totals)
@@ -192,7 +195,10 @@ class LoaderTracker:
         totals = current.totals or self._attach(current, iterator, workers_report=False)
         if totals.loader.num_workers:  # workers time their own fetches
             return current
-        if timed or totals.last_wait_s > SLOW_FETCH_S:
+        was_slow = totals.last_wait_s > SLOW_FETCH_S
+        if was_slow or timed:
+            if was_slow and totals.batches:
+                totals.reads.start()
             self._stopwatch = ThreadStopwatch(self._clock, self._cpu_clock)
             if totals.waits_on_io:
                 self._files.count_opens()
@@ -215,7 +221,10 @@ class LoaderTracker:
 
         if stopwatch:
             spent = stopwatch.read()
-            totals.thread_time = add_thread_times(totals.thread_time, spent)
+            totals.reads.stop()
+            totals.batch_read_bytes = totals.reads.batch_bytes
+            is_second = totals.batches == 1  # the first batch's one-off costs would outweigh a few quick ones
+            totals.thread_time = add_thread_times(None if is_second else totals.thread_time, spent)
             totals.waits_on_io = spent.waiting_s > max(SLOW_FETCH_S, IO_WAIT_SHARE * seconds)
         elif seconds > SLOW_FETCH_S:
             _read_pin_time(iterator, totals)
@@ -226,7 +235,9 @@ class LoaderTracker:
             size = batches.sample_count(batch, totals.loader.batch_size)
         current.pending.append(size)
         if not totals.batches:
-            totals.loader = replace(totals.loader, batch_bytes=batches.size_bytes(batch) or None)
+            totals.loader = replace(
+                totals.loader, batch_bytes=batches.size_bytes(batch) or None, batch_tensors=count_tensors(batch)
+            )
 
         samples = max(0, size)
         if current.awaits_first_batch:
@@ -277,6 +288,8 @@ class LoaderTracker:
             totals = self._launches.totals_of(report.launch_id)
             if totals is None:
                 continue
+            if report.batch_read_bytes is not None:
+                totals.batch_read_bytes = report.batch_read_bytes
             totals.workers_alive_s += report.alive_s
             add_tally(totals.worker_tally, report.tally)
             if report.thread_time:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from nbgpudiag.record.model import ThreadTime
 
+SLOW_FETCH_S = 0.002  # a slower fetch is always worth the 30 µs of asking the scheduler about it
+
 _SCHEDSTAT_BYTES = 128  # room for the file's three 64-bit numbers
 
 
@@ -53,15 +55,16 @@ class ThreadStopwatch:
     def __init__(self, clock: Callable[[], float] = perf_counter, cpu_clock: Callable[[], float] = thread_time) -> None:
         self._clock = clock
         self._cpu_clock = cpu_clock
-        # Asking the scheduler is slow, so it happens outside the interval that the two clocks measure.
-        self._scheduled = scheduled()
+        # A thread often loses its core as it reads its CPU clock. That comes first, here and in `read`, so that the
+        # scheduler and the wall clock agree on whether the wait for the core belongs to the interval.
         self._cpu_s = cpu_clock()
+        self._scheduled = scheduled()
         self._started_at = clock()
 
     def read(self) -> ThreadTime:
         """Return the time so far, counted as one batch. Call it on the thread that made the stopwatch."""
-        seconds = self._clock() - self._started_at
         cpu_s = self._cpu_clock() - self._cpu_s
+        seconds = self._clock() - self._started_at
         now = scheduled()
         queued_s = None
         if now and self._scheduled:

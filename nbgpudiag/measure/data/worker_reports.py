@@ -25,6 +25,7 @@ class WorkerReport(NamedTuple):
     tally: Tally
     paths: dict[str, int]  # of the files that it waited for, and how often each was seen
     opens_per_batch: int | None
+    batch_read_bytes: int | None
 
 
 def send_report(channel: socket.socket, report: WorkerReport) -> bool:

@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 from nbgpudiag.measure.data import loader_internals
-from nbgpudiag.measure.data.thread_time import ThreadStopwatch
+from nbgpudiag.measure.data.read_meter import ReadMeter
+from nbgpudiag.measure.data.thread_time import SLOW_FETCH_S, ThreadStopwatch
 from nbgpudiag.measure.data.worker_reports import MAX_REPORT_SPOTS, WorkerReport, send_report
 from nbgpudiag.measure.sampling import activity, timer
 from nbgpudiag.measure.sampling.data_files import FileFinder
@@ -76,6 +77,7 @@ class _WorkerProfiler:
         self._sampler = Sampler(self._classify, self.stop)
         self._sampler.origin = origin
         self._files = FileFinder()
+        self._reads = ReadMeter()
         self._patches = Patches()
 
         self._started_at = perf_counter()
@@ -84,6 +86,7 @@ class _WorkerProfiler:
         self._fetch_began_cpu_s = 0.0
         self._fetch_ended_at = self._started_at
         self._last_fetch_waited = False
+        self._between_fetches: ThreadStopwatch | None = None  # runs after a slow fetch only
         self._reset_totals()
 
     def start(self, sample_stacks: bool) -> None:
@@ -107,6 +110,7 @@ class _WorkerProfiler:
             tally=_largest_spots(self._sampler.tally),
             paths=self._files.paths,
             opens_per_batch=self._files.opens_per_batch,
+            batch_read_bytes=self._reads.batch_bytes,
         )
         if send_report(self._channel, report):
             self._sampler.tally = {}
@@ -123,6 +127,7 @@ class _WorkerProfiler:
         self._batches = 0
         self._fetch_s = 0.0
         self._fetch_cpu_s = 0.0
+        self._queued_between_s = 0.0
         # One stopwatch spans all the fetches: asking the scheduler for every batch would cost 5 % of a quick one.
         self._since_report = ThreadStopwatch()
 
@@ -142,6 +147,10 @@ class _WorkerProfiler:
     def _before_fetch(self) -> None:
         if self._sampler.resting:
             self._sampler.resume()
+        if between_fetches := self._between_fetches:
+            self._between_fetches = None
+            self._queued_between_s += between_fetches.read().queued_s or 0.0
+            self._reads.start()
         if self._last_fetch_waited:
             self._files.count_opens()
         self._fetch_began_at = perf_counter()
@@ -161,8 +170,11 @@ class _WorkerProfiler:
         self._last_fetch_waited = cpu_s < MIN_CPU_SHARE * seconds
         self._fetch_ended_at = now
         self._fetch_began_at = None
+        self._reads.stop()
         if now > self._report_due_at:
             self.report()
+        if seconds > SLOW_FETCH_S:
+            self._between_fetches = ThreadStopwatch()
 
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot | None:
         """Name what a sampled stack is doing, or return None for a stack outside any fetch."""
@@ -180,12 +192,16 @@ class _WorkerProfiler:
         return Spot(user_code.user_line(user_frame), "data", doing, loading=True)
 
     def _fetching_time(self, queued_s: float | None) -> ThreadTime | None:
-        """The time in fetches. `queued_s` covers the time between fetches too, so it is capped at what fits in them."""
+        """The time in fetches.
+
+        `queued_s` covers the time between fetches too, where it would hide their waits for files. After slow fetches
+        that part is known. What remains is capped at what fits in the fetches.
+        """
         if not self._batches:
             return None
         if queued_s is not None:
             off_core_s = max(0.0, self._fetch_s - self._fetch_cpu_s)
-            queued_s = min(queued_s, off_core_s)
+            queued_s = min(max(0.0, queued_s - self._queued_between_s), off_core_s)
         return ThreadTime(self._fetch_s, self._fetch_cpu_s, queued_s, self._batches)
 
 

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import inspect
 import re
+import time
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 
 import torch
 
+from nbgpudiag.measure.sampling.callee import Callee, callee_of
 from nbgpudiag.measure.timing.phase_tracker import FORWARD, OPTIMIZER
 from nbgpudiag.record.vocabulary import Activity, package_activity, transform_activity
 from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack
@@ -27,12 +30,19 @@ _LOADING_PATTERNS = {
         r"/PIL/(ImageFile|\w+Plugin)\.py:_?load",
         r"/PIL/Image\.py:convert",
         r"/io/image\.py:decode",
-        r"/(imageio|soundfile|av|librosa|json)\b",
+        r"/(imageio|soundfile|av|librosa)\b",
     ),
+    Activity.DECOMPRESS: (r"/(blosc2?|numcodecs|zstandard|lz4)/",),
+    Activity.PARSE: (
+        r"/(json|yaml|xml|pandas/io/parsers)/",
+        r"/csv\.py",
+        r"/numpy/.*npyio\w*\.py:(loadtxt|genfromtxt|_read)$",
+    ),
+    Activity.CONVERT: (r"/(pyarrow|datasets/formatting)/",),
     Activity.READ: (
         r"/PIL/Image\.py:open",
         r"/io/image\.py:read_file",
-        r"/(h5py|zarr|lmdb|tarfile|zipfile|pathlib|fsspec|netCDF4)\b",
+        r"/(h5py|zarr|lmdb|tarfile|zipfile|gzip|pathlib|fsspec|netCDF4)\b",
         r"/numpy/.*(npyio|memmap|format)\w*\.py",
         r"/torch/serialization\.py",
         r"/datasets/folder\.py:\w*loader",
@@ -46,6 +56,17 @@ _LOADING_PATTERNS = {
     Activity.WAIT_FOR_WORKERS: (r"(/data/|/stateful_)dataloader\.py:(_get_data|_try_put_index)",),
     Activity.INDEX: (r"/utils/data/(dataset|_utils/fetch)\.py",),
 }
+# The compiled functions and methods that the user's line may call directly, by their own names.
+_COMPILED_CALLS = {
+    Activity.READ: r"open|read|readinto|readlines?|pread|fromfile",
+    Activity.DECODE: r"imread|imdecode",
+    Activity.CONVERT: (
+        r"tensor|as_tensor|from_numpy|\w*Tensor|array|asarray|astype|float|double|half|long|int"
+        r"|tolist|to_numpy|to_pandas|to_pylist|to_pydict|as_py|loads"
+    ),
+}
+_WRITING_CALLS = ("write", "writelines", "pwrite", "flush", "fsync", "print", "imwrite", "tofile", "dump")
+_COLLATE_ATTRIBUTE = "collate_fn"  # of PyTorch's fetchers
 _LOADER_PACKAGES = ("torch", "torchdata", OURS)  # nearly every loading stack has these, so they explain nothing
 _TRANSFORM_METHODS = ("__call__", "forward")
 
@@ -93,15 +114,25 @@ def library(leaf: FrameType | None, user: FrameType | None) -> str:
 
 def loading(leaf: FrameType | None, user: FrameType | None) -> str:
     """The activity of a stack that is loading data: its innermost transform or stage of loading, or else a package."""
+    callee = callee_of(leaf)
+    if callee and callee.function is time.sleep:
+        return Activity.SLEEP
+    if callee and callee.name.startswith("decompress"):  # zlib's name for it, which every codec's module follows
+        return Activity.DECOMPRESS
+
     innermost_package = None
     for frame in stack(leaf):
         code = frame.f_code
-        if code.co_name in _TRANSFORM_METHODS and "self" in code.co_varnames:
-            kind = type(local_variables(frame).get("self"))
+        if frame is user and _is_collating(frame):
+            return Activity.COLLATE_FUNCTION
+        if code.co_name in _TRANSFORM_METHODS and code.co_argcount:
+            kind = type(_first_argument(frame))
             if frame is user or kind.__module__.startswith(TRANSFORM_PACKAGES):
                 return transform_activity(kind.__name__)
         if frame is user:
             break
+        if _reads_compressed_hdf5(frame):
+            return Activity.DECOMPRESS
 
         matched = _match_loading_patterns(code.co_filename, code.co_name)
         if matched is not None:
@@ -112,9 +143,18 @@ def loading(leaf: FrameType | None, user: FrameType | None) -> str:
         if not innermost_package and package not in _LOADER_PACKAGES:
             innermost_package = package
 
-    if user and "collate" in user.f_code.co_name:
-        return Activity.COLLATE_FUNCTION
+    if leaf is user and callee and (called := _activity_of_call(callee)):
+        return called
     return library(leaf, user)
+
+
+def may_wait_for_data(leaf: FrameType | None, user: FrameType | None) -> bool:
+    """Whether a stack that waited shows no other reason for it, such as sleeping, writing or logging."""
+    callee = callee_of(leaf)
+    if callee and (callee.function is time.sleep or callee.name in _WRITING_CALLS):
+        return False
+    other_reasons = (Activity.CHECKPOINT, Activity.IMPORT, "logging", *_REPORTING_PACKAGES)
+    return library(leaf, user) not in other_reasons
 
 
 def role(leaf: FrameType | None, loop_code: set[CodeType]) -> str | None:
@@ -141,6 +181,41 @@ def role(leaf: FrameType | None, loop_code: set[CodeType]) -> str | None:
             return LOADING_ROLE
         if code.co_flags & inspect.CO_GENERATOR and function != "<genexpr>":
             return LOADING_ROLE
+    return None
+
+
+def _first_argument(frame: FrameType) -> object:
+    return local_variables(frame).get(frame.f_code.co_varnames[0])
+
+
+def _is_collating(user: FrameType) -> bool:
+    """Whether the DataLoader called this frame, directly or not, as its collate function."""
+    for frame in stack(user):
+        code = frame.f_code
+        if code.co_name == "fetch" and package_of(code.co_filename) == "torch":
+            callee = callee_of(frame)
+            return callee is not None and callee.name == _COLLATE_ATTRIBUTE
+    return False
+
+
+def _reads_compressed_hdf5(frame: FrameType) -> bool:
+    """Whether this is a method of an h5py data set that is compressed. HDF5 reads and decompresses in one call."""
+    code = frame.f_code
+    if code.co_name not in ("__getitem__", "read_direct") or package_of(code.co_filename) != "h5py":
+        return False
+    node = _first_argument(frame)
+    with suppress(Exception):  # such as from a group, or a closed file
+        return type(node).__module__.startswith("h5py") and getattr(node, "compression", None) is not None
+    return False
+
+
+def _activity_of_call(callee: Callee) -> Activity | None:
+    """The stage of loading that a compiled function stands for, if any."""
+    if callee.follows_arithmetic:  # which may have taken the time
+        return None
+    for activity, pattern in _COMPILED_CALLS.items():
+        if re.fullmatch(pattern, callee.name):
+            return activity
     return None
 
 

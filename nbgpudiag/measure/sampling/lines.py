@@ -161,7 +161,8 @@ class LineProfiler:
         if state in _UNPROBED_STATES:
             role = activity.role(leaf, self.loop_code)
             if self.loop_code:  # until a loop is seen, nothing counts as loading its data
-                is_loading = role == activity.LOADING_ROLE or self._is_reading(line, state, waited)
+                waited_for_data = waited and activity.may_wait_for_data(leaf, user)
+                is_loading = role == activity.LOADING_ROLE or self._is_reading(line, state, waited_for_data)
             state = role if role in (FORWARD, OPTIMIZER) else _STATE_WITHOUT_ROLE.get(state, state)
 
         if is_loading:

@@ -86,13 +86,16 @@ class PhaseTracker:
 
     def enter(self, state: str, call: Invocation | None = None) -> str:
         """Change state, and return the previous one."""
+        marks = self.marks
+        # Reading the CPU clock ends a turn on the core that is used up. It comes first, so that the wait for the next
+        # turn counts in the state that used it up. Otherwise the brief states after long ones would get all of it.
+        cpu_s = 0.0 if marks is None else self._thread_cpu()
         now = self._now()
         previous = self.state
         if now - self.since > self.pause_s:
             self._add_pause(Pause(now, previous, now - self.since))
         self.state = state
         self.since = now
-        marks = self.marks
         if marks is None:
             return previous
 
@@ -100,7 +103,7 @@ class PhaseTracker:
         borders_call = call is not None or previous in (SYNC, TRANSFER)
         if self.events and not (borders_call and len(marks) > MAX_CALL_EVENTS):
             stamp = self.events.stamp(now)
-        marks.append(Mark(state, now, self._thread_cpu(), stamp, call))
+        marks.append(Mark(state, now, cpu_s, stamp, call))
         if len(marks) > MAX_MARKS:
             self._keep_pauses_only(marks, now)
         self.marking_s += min(self._now() - now, MAX_MARK_S)

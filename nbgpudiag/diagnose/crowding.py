@@ -1,0 +1,89 @@
+"""What other processes on the job's cores cost the loop, so that its own code is not blamed for them."""
+
+from __future__ import annotations
+
+from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.health import is_mostly_computing
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Finding
+from nbgpudiag.record.vocabulary import FindingKind
+
+MIN_LOST_SHARE = 0.1  # of the loop's time; every shared machine takes a little
+HEALTHY_BUSY_SHARE = 0.8  # a GPU that is this busy leaves a gain of 1.25 times at most
+
+# The causes that are the host's work, which takes longer on a crowded machine.
+_HOST_CAUSES = (
+    FindingKind.LOADER_OVERHEAD,
+    FindingKind.SLOW_LOADING,
+    FindingKind.WORKER_RESTARTS,
+    FindingKind.SYNC_STALL,
+    FindingKind.LAUNCH_BOUND,
+    FindingKind.PYTHON_LOOP,
+    FindingKind.HOST_CODE,
+)
+
+
+def without_neighbours_doing(context: Context, causes: list[Finding]) -> list[Finding]:
+    """Return the causes, without those on the host if other processes may be all that makes them large."""
+    if context.record.on_gpu:
+        is_excused = explains_idle_gpu(context)
+    else:
+        # With no GPU everything slows alike, but a few long turns in the queue make the small shares noisy.
+        lost = lost_share(context)
+        host_share = sum(cause.share or 0.0 for cause in causes if cause.id in _HOST_CAUSES)
+        is_small = host_share * (1 - lost) < 1 - HEALTHY_BUSY_SHARE
+        is_excused = lost >= MIN_LOST_SHARE and is_small and is_mostly_computing(context)
+    if not is_excused:
+        return causes
+    return [cause for cause in causes if cause.id not in _HOST_CAUSES]
+
+
+def lost_share(context: Context) -> float:
+    """Return the share of the time in which other processes may have held up the training thread or its workers."""
+    record = context.record
+    if not record.wall_s:
+        return 0.0
+    # A thread that waits for the GPU spins, and so queues too. But that delays nothing.
+    blocked_share = context.share(sum(call.blocked_s for call in record.calls))
+    held_up = context.queued_share * (1 - blocked_share)
+    loader = context.slowest_loader
+    if loader and loader.num_workers and loader.effort:
+        worker_queued_s = (loader.effort.queued_s or 0.0) / loader.num_workers
+        starved_share = context.share(context.idle_s("data"))
+        held_up = max(held_up, min(starved_share, worker_queued_s / record.wall_s))
+    return min(1.0, held_up) * _neighbours_part(record)
+
+
+def explains_idle_gpu(context: Context) -> bool:
+    """Return whether the GPU could be busy enough for a healthy loop, were it not for other processes."""
+    lost = lost_share(context)
+    if not context.record.on_gpu or lost < MIN_LOST_SHARE:
+        return False
+    is_most_of_idle_time = lost >= (1 - context.busy) / 2
+    return is_most_of_idle_time and context.busy >= HEALTHY_BUSY_SHARE * (1 - lost)
+
+
+def cores_used(record: Record) -> float | None:
+    """Return how many cores the job and its workers kept busy on average, or None if that was not measured."""
+    known = [reading for reading in record.readings if reading.cpu_cores is not None]
+    known_s = sum(reading.seconds for reading in known)
+    if not known_s:
+        return None
+    return sum((reading.cpu_cores or 0.0) * reading.seconds for reading in known) / known_s
+
+
+def _neighbours_part(record: Record) -> float:
+    """Return the part of the job's queueing that was behind other processes, and not behind its own.
+
+    A job that queues while it leaves some of its cores unused did not get those cores.
+    """
+    used = cores_used(record)
+    cores = record.machine.cores
+    queued_s = record.machine.queued_s or 0.0
+    for loader in record.loaders:
+        if loader.num_workers and loader.effort:
+            queued_s += loader.effort.queued_s or 0.0
+    if used is None or cores is None or not queued_s:
+        return 0.0
+    denied_s = max(0.0, cores - used) * record.wall_s
+    return min(1.0, denied_s / queued_s)
