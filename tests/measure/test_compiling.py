@@ -59,6 +59,12 @@ def test_a_changing_attribute_is_named():
     assert "self.scale" in record.compiling.reason
 
 
+def test_compiles_after_a_reset_are_recompiles():
+    model = torch.compile(Scaled(4, 4), backend="eager")
+    record = train(model, [2] * 20, lambda step: step % 5 or torch.compiler.reset())
+    assert (record.compiling.recompiles, record.compiling.cause) == (3, None)
+
+
 def test_a_late_compile_is_warm_up_and_no_fault():
     record = train(torch.compile(Scaled(4, 4), backend="eager"), [2] * 300 + [3, 4, 5])
     assert record.compiling.recompiles == 1

@@ -29,7 +29,7 @@ class CompileCollector(Collector):
         self._log: dynamo.DynamoLog | None = None
         self._totals = CompileTotals()
         self._reading = Lock()
-        self._callback = guarded(self._after_compile, self._on_error)
+        self._callback = dynamo.EndCallback(guarded(self._after_compile, self._on_error))
         # A compiled function hides its modules, so its step opens only after the compile, at the backward pass.
         self._next_step_warms_up = False
         # Dynamo logs a compile only after its callback, so these wait for the next reading.
@@ -38,18 +38,17 @@ class CompileCollector(Collector):
 
     def start(self) -> None:
         self._log = dynamo.DynamoLog()
-        dynamo.add_end_callback(self._callback)
+        self._callback.install()
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
-        if self._log:
-            dynamo.add_end_callback(self._callback)  # the cell may have loaded or reset Dynamo since
+        self._callback.install()  # the cell may have loaded Dynamo since
         counter = self.measurement.counter
         if self._next_step_warms_up and counter.steps == self._step:  # the step after a warm-up is always inspected
             self._next_step_warms_up = False
             counter.warms_up = True
 
     def stop(self) -> None:
-        dynamo.remove_end_callback(self._callback)
+        self._callback.remove()
 
     def after_fork(self) -> None:
         self.stop()

@@ -44,10 +44,12 @@ class PythonLoopCollector(Collector):
         self._is_counting = False  # the step under way
         self._cost_s = 0.0
         self._thread = get_ident()
+        self._dynamo_log: dynamo.DynamoLog | None = None
         self._guarded_advance = guarded(self._advance, self._on_error)
 
     def start(self) -> None:
         if self.measurement.options.counts_operations:
+            self._dynamo_log = dynamo.DynamoLog()
             self.measurement.lines.on_stack = self._on_stack
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
@@ -95,12 +97,16 @@ class PythonLoopCollector(Collector):
             return
         self._steps_waited += 1
         # Compiled code would be compiled again for the mode, and `stop` could not take it off another thread.
-        if dynamo.has_compiled() or get_ident() != self._thread or self._steps_waited > MAX_STEPS_WAITED:
+        if self._may_run_compiled_code() or get_ident() != self._thread or self._steps_waited > MAX_STEPS_WAITED:
             self._stop_listening()
         elif training and self._next_step_stands_alone() and not any_mode_is_active():
             self._counter = OperationCounter(self._is_loading, self._on_error)
             self._is_counting = True
             self._counter.start()
+
+    def _may_run_compiled_code(self) -> bool:
+        """A loop that has just reset Dynamo holds none, but is about to compile again."""
+        return dynamo.has_compiled() or bool(self._dynamo_log and self._dynamo_log.new_compiles())
 
     def _next_step_stands_alone(self) -> bool:
         """Counting slows a step, so it avoids a burst, whose steps stand for many others. Some loops time all steps."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from nbgpudiag.record.model import RecompileCause
 from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime.patches import Patches
 
 MAX_REASON_LENGTH = 120  # a guard can quote a whole list
 Cause = RecompileCause | Literal["mode"]  # `mode` is a switch between training and evaluation
@@ -86,22 +87,33 @@ class DynamoLog:
         return _times_limit_reached() > self._earlier_limits
 
 
-def add_end_callback(callback: Callable[..., None]) -> None:
-    """Have `callback` called after each compile, if Dynamo is loaded. Safe to repeat, as after `reset()`."""
-    callbacks = _end_callbacks()
-    if callback not in callbacks:
-        callbacks.append(callback)
+class EndCallback:
+    """Has a function called after each compile, also once Dynamo has been reset."""
 
+    def __init__(self, callback: Callable[..., None]) -> None:
+        self._callback = callback
+        self._handler: Any = None
+        self._patches = Patches()
 
-def remove_end_callback(callback: Callable[..., None]) -> None:
-    callbacks = _end_callbacks()
-    if callback in callbacks:
-        callbacks.remove(callback)
+    def install(self) -> None:
+        """Does nothing until Dynamo is loaded. Safe to repeat."""
+        handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+        if handler is None or self._handler is not None:
+            return
+        self._handler = handler
+        clear = handler.clear
 
+        def clear_others() -> None:
+            clear()
+            handler.end_callbacks.append(self._callback)
 
-def _end_callbacks() -> list[Callable[..., None]]:
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    return getattr(handler, "end_callbacks", [])
+        self._patches.set(handler, "clear", clear_others)
+        handler.end_callbacks.append(self._callback)
+
+    def remove(self) -> None:
+        self._patches.undo()
+        if self._handler is not None and self._callback in self._handler.end_callbacks:
+            self._handler.end_callbacks.remove(self._callback)
 
 
 def _logged(name: str, default: Any) -> Any:
