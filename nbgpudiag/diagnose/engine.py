@@ -29,9 +29,9 @@ _RANKING_WEIGHTS = {
 }
 # Slow host work may need the very values that were waited for. So it leads over the wait that fails to hide it.
 _SYNC_WEIGHT_BESIDE_HOST_CODE = 0.8
-# Under these two the GPU looks busy, so a small share must not let the loop pass as healthy.
-_ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED)
-_ALWAYS_LISTED = (FindingKind.SHARED_GPU,)
+# Under these the GPU may look busy, so a small share must not let the loop pass as healthy.
+_ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED, FindingKind.RECOMPILING)
+_ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
 _LISTING_ORDER = list(FindingKind)
 
 
