@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag import frameworks
-from nbgpudiag.diagnose import framework_time
+from nbgpudiag.diagnose import framework_time, loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP, NOTABLE_LINE_SHARE
@@ -22,6 +22,7 @@ _HOUSEKEEPING = frozenset(
     f"torch.nn.modules.module.{name}"
     for name in ("state_dict", "load_state_dict", "to", "cuda", "cpu", "train", "eval")
 )
+_PARAMETER_WALKS = ("torch.nn.modules.module.parameters", "torch.nn.modules.module.named_parameters")
 
 
 def is_framework_or_import(sample: LineSample) -> bool:
@@ -34,12 +35,13 @@ def is_framework_or_import(sample: LineSample) -> bool:
 def idle_between_phases(context: Context) -> list[LineSample]:
     """Return the user's samples in the `other` phase, scaled to the seconds in which they held the GPU up.
 
-    A line that makes many synchronizing calls is left out, since `sync-stall` reports it.
+    Lines that make many synchronizing calls or many tiny operations are left to `sync-stall` and `python-loop`.
     """
     samples = context.samples_in("other")
     many_calls = MANY_CALLS_A_STEP * context.judged.steps
     synchronizing = {call.location for call in context.calls("sync") if call.count >= many_calls}
-    own = [sample for sample in samples if _is_users_work(sample) and sample.location not in synchronizing]
+    claimed = synchronizing | loop_work.claimed_lines(context)
+    own = [sample for sample in samples if _is_users_work(sample) and sample.location not in claimed]
     scale = context.idle_s("other") / total_s(samples) if own else 0.0
     return _scale_seconds(own, min(scale, MAX_SCALE))
 
@@ -88,6 +90,8 @@ def _is_users_work(sample: LineSample) -> bool:
 
 def _is_training(sample: LineSample) -> bool:
     """Return whether PyTorch worked on the model: a loss, clipping, a scheduler or an update written by hand."""
+    if sample.callee in _PARAMETER_WALKS:  # a `for` runs these without a call, so it has no operands
+        return True
     if sample.operands != Operands.TRAINING or sample.activity not in (Activity.OWN_WORK, "torch"):
         return False
     callee = sample.callee
@@ -98,7 +102,9 @@ def _is_training(sample: LineSample) -> bool:
 def _cpu_only_in_compute(context: Context) -> list[LineSample]:
     if not context.record.on_gpu:
         return []
-    return [sample for sample in context.samples if sample.phase in COMPUTE_PHASES and _is_cpu_only(sample)]
+    claimed = loop_work.claimed_lines(context)
+    computing = [sample for sample in context.samples if sample.phase in COMPUTE_PHASES]
+    return [sample for sample in computing if _is_cpu_only(sample) and sample.location not in claimed]
 
 
 def _is_cpu_only(sample: LineSample) -> bool:

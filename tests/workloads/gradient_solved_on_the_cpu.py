@@ -7,7 +7,7 @@ import torch
 from numpy.linalg import solve
 from torch import nn
 
-system = np.random.default_rng(0).random((450, 450))
+system = np.random.default_rng(0).random((300, 300))
 
 
 class Implicit(torch.autograd.Function):

@@ -15,16 +15,18 @@ def note_norm(module, inputs, outputs):
 
 
 class Readings(torch.utils.data.Dataset):
+    batch = torch.zeros(4096, 16).pin_memory()
+
     def __len__(self):
         return 100
 
     def __getitem__(self, index):
         time.sleep(0.008)
-        return torch.zeros(4096, 16)
+        return self.batch
 
 
-loader = torch.utils.data.DataLoader(Readings(), batch_size=None, pin_memory=True)
-model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 2048), nn.Linear(2048, 2560)).to(DEVICE)
+loader = torch.utils.data.DataLoader(Readings(), batch_size=None)
+model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 2048), nn.Linear(2048, 3072)).to(DEVICE)
 model[1].register_full_backward_hook(note_norm)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 # %% train

@@ -122,6 +122,10 @@ class LineProfiler:
         add_tally(self._tallies.setdefault(stage, {}), recent)
         self._hook_glances.file_under(stage)
 
+    def refile(self, old: Stage, new: Stage) -> None:
+        """Move the stack samples that were assigned to the stage `old`."""
+        add_tally(self._tallies.setdefault(new, {}), self._tallies.pop(old, {}))
+
     def note_late_ticks(self) -> None:
         """Tell the user if an interruptible mount made the timer less exact."""
         if self.sampler.ticker.ticks_were_late and not self._sampling_from_thread:

@@ -73,7 +73,7 @@ class SampledWork:
         site = self._site
         if self.callee and self.callee.startswith("torch."):
             name = self.callee.rpartition(".")[2]
-        elif site.callee and not site.callee.path:  # the method of a computed value
+        elif self.callee is None:  # the method of a computed value, or one that has a probe
             name = self._method or ""
         else:
             return None
