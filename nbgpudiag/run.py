@@ -104,6 +104,13 @@ class Run:
 
         return dataframes.ranks(self.record)
 
+    @property
+    def models(self) -> pd.DataFrame:
+        """A row for each model that was trained: several in a sweep or k-fold, and one for a GAN."""
+        from nbgpudiag.record import dataframes
+
+        return dataframes.models(self.record)
+
     def offers(self) -> list[Offer]:
         """Return the what-ifs that suit this run, sized to the machine, with their predicted gains."""
         from nbgpudiag.whatif.offers import offers

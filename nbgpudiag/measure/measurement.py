@@ -9,6 +9,7 @@ from typing import Any
 
 from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.data.loaders import LoaderTracker
+from nbgpudiag.measure.data.thread_time import scheduled
 from nbgpudiag.measure.hooks.install import Probes
 from nbgpudiag.measure.hooks.stop_fallback import StopFallback
 from nbgpudiag.measure.model.inspector import ModelInspector
@@ -34,7 +35,7 @@ class Measurement:
         self._notes: dict[str, None] = {}  # an ordered set
 
         self.tracker = PhaseTracker(clock)
-        self.bursts = Bursts(self.tracker, self._read_memory, self._switch_detail)
+        self.bursts = Bursts(self.tracker, self._read_memory, scheduled, self._switch_detail)
         self.inspector = ModelInspector()
         self.files = FileFinder()
         self.loaders = LoaderTracker(

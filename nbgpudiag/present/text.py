@@ -55,7 +55,7 @@ def render(report: Report) -> str:
         _format_busiest_lines(record),
     ]
     for section in build_sections(report):
-        if section.prominent:
+        if section.in_text:
             blocks.append(_format_section(section))
     blocks.append(_format_notes(record))
 

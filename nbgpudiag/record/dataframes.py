@@ -17,6 +17,18 @@ _LINE_KEYS = ["file", "line", "source"]
 _LINE_TIMES = ["seconds", "cpu_s", "worker_s"]
 _RANK_LABELS = ["rank", "host", "outcome", "error"]
 _RANK_FIGURES = ["steps", "step_s", "throughput", "gpu_utilization"]
+_MODEL_TYPES = {
+    "name": "object",
+    "parameters": "Int64",
+    "start_s": "float64",
+    "seconds": "float64",
+    "steps": "int64",
+    "batch_size": "Int64",
+    "step_s": "float64",
+    "throughput": "float64",
+    "gpu_bytes": "Int64",
+    "count": "int64",
+}
 
 
 def phase_names(record: Record) -> list[str]:
@@ -117,6 +129,13 @@ def ranks(record: Record) -> pd.DataFrame:
     table = table.astype(dict.fromkeys(figures, float))
     table = table.astype({"rank": int, "steps": "Int64"})
     return table.set_index("rank")
+
+
+def models(record: Record) -> pd.DataFrame:
+    """Return one row for each model that was trained, in order. `step_s` and `throughput` leave out its warm-up."""
+    rows = [{name: getattr(model, name) for name in _MODEL_TYPES} for model in record.models]
+    table = pd.DataFrame(rows, columns=list(_MODEL_TYPES))
+    return table.astype(_MODEL_TYPES).rename_axis("model")
 
 
 def _field_names(row_type: type) -> list[str]:

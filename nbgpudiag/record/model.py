@@ -65,6 +65,9 @@ class Span:
     busy: dict[str, float] = field(default_factory=dict)  # the part of `sampled` in which the GPU had work queued
     gpu_bytes: int | None = None  # held by tensors, at a step's start
     host_bytes: int | None = None
+    cpu_s: float | None = None  # the training thread was on a core
+    queued_s: float | None = None  # it waited for one
+    model: int | None = None  # an index into `Record.models`; None if the span holds steps of several
 
 
 @dataclass(frozen=True)
@@ -241,6 +244,35 @@ class Model:
 
 
 @dataclass(frozen=True)
+class TrainedModel:
+    """One of the models that the cell trained one after another, as in a sweep. A GAN's two modules are one model."""
+
+    name: str | None  # the class of its largest module
+    parameters: int | None
+    start_s: float
+    seconds: float  # with its set-up and its evaluation
+    steps: int  # of training
+    steady_s: float = 0.0  # these three are of the training steps after its warm-up
+    steady_steps: int = 0
+    steady_samples: int = 0
+    gpu_bytes: int | None = None  # held by tensors between its steps
+    count: int = 1  # the last entry of a very long sweep stands for all the remaining models
+
+    @property
+    def step_s(self) -> float | None:
+        return self.steady_s / self.steady_steps if self.steady_steps else None
+
+    @property
+    def throughput(self) -> float | None:
+        return self.steady_samples / self.steady_s if self.steady_samples and self.steady_s else None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The mean samples in a step."""
+        return round(self.steady_samples / self.steady_steps) if self.steady_samples else None
+
+
+@dataclass(frozen=True)
 class Observation:
     """Something seen in the user's program: a `debug` switch that is on, or a variable that `grows`."""
 
@@ -370,6 +402,7 @@ class Record:
     python_loops: tuple[PythonLoop, ...] = ()  # empty also if no step's operations were counted
     compiling: Compiling | None = None  # None if nothing was compiled, or if PyTorch does not say
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
+    models: tuple[TrainedModel, ...] = ()  # more than one in a sweep or k-fold
 
     @property
     def on_gpu(self) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
-from nbgpudiag.runtime.passive import attribute
+from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime.passive import attribute, is_a
 
 
 def submodules(root: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -33,6 +35,25 @@ def parameters(root: torch.nn.Module) -> Iterator[torch.Tensor]:
                 continue
             seen.add(id(parameter))
             yield parameter
+
+
+def find_whole_model(module: torch.nn.Module, frame: FrameType) -> Any:
+    """If the user calls `model.forward()` directly, the probes see only its layers, and `frame` holds the model."""
+    if frame.f_code.co_name == "forward":
+        owner = user_code.local_variables(frame).get("self")
+        if is_a(owner, torch.nn.Module):
+            return owner
+    return module
+
+
+def count_parameters(module: torch.nn.Module) -> int:
+    """Count the elements of the parameters, leaving out lazy ones, which have no shape before their first call."""
+    total = 0
+    with torch._C.DisableTorchFunction():
+        for parameter in parameters(module):
+            if not torch.nn.parameter.is_lazy(parameter):
+                total += torch.Tensor.numel(parameter)
+    return total
 
 
 def _registered(module: torch.nn.Module, table_name: str) -> list[Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.quarters import QUARTERS, split_into_quarters, training_spans
-from nbgpudiag.record.model import Location, Observation, Record
+from nbgpudiag.diagnose.quarters import QUARTERS, comparable_spans, split_into_quarters
+from nbgpudiag.record.model import Location, Observation, Record, Span
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, size
 from nbgpudiag.record.vocabulary import FindingKind
@@ -19,16 +20,20 @@ KNOWN_LINE_FACTOR = 0.25  # less growth is enough once a line is known to add to
 MIN_RATE_RATIO = 0.25  # of the slowest rise between quarters to the fastest; a cache that fills up levels off more
 # Growth that would take longer to fill the memory is not reported. A longer limit would warn more runs that end first.
 MAX_TIME_LEFT_S = 4 * 3600
-_MIN_INTERVAL_S = 1e-9  # guards a division
+MIN_LATE_RATE_RATIO = 0.5  # of the rise a step in the second half of the steps to the first; a leak keeps its rate
+# The host's allocator can take a few dozen steps to settle, gaining several times a step's buffers meanwhile.
+HOST_WARM_UP_STEPS = 48
+MAX_HOST_WARM_UP_BYTES = 2**30
 
 
 class _MemoryUse(NamedTuple):
     time_s: float
+    steps: int  # of training, so far
     used_bytes: int
 
 
 class _Memory(NamedTuple):
-    """One kind of memory over the steady training steps."""
+    """One kind of memory over a series of steady training steps."""
 
     name: str
     uses: list[_MemoryUse]
@@ -37,23 +42,39 @@ class _Memory(NamedTuple):
 
 
 def memory_growth(context: Context) -> Finding | None:
-    """Report GPU memory, or else host memory, that rises in every quarter of the run and would soon run out."""
-    return _check(context, _gpu_memory(context)) or _check(context, _host_memory(context))
+    """Report GPU memory, or else host memory, that rises for as long as a model trains and would soon run out."""
+    findings = (_check(context, memory) for memory in chain(_gpu_memory(context), _host_memory(context)))
+    return next(filter(None, findings), None)
 
 
-def _gpu_memory(context: Context) -> _Memory:
-    spans = training_spans(context.record)
-    uses = [_MemoryUse(span.start_s + span.seconds, span.gpu_bytes) for span in spans if span.gpu_bytes]
-    free_bytes = None
-    if uses and context.card and context.card.memory_bytes:
-        free_bytes = context.card.memory_bytes - uses[-1].used_bytes
-    return _Memory("GPU", uses, free_bytes, MIN_GPU_GROWTH_BYTES)
+def _gpu_memory(context: Context) -> Iterator[_Memory]:
+    for uses in _series(context.record, lambda span: span.gpu_bytes):
+        free_bytes = None
+        if uses and context.card and context.card.memory_bytes:
+            free_bytes = context.card.memory_bytes - uses[-1].used_bytes
+        yield _Memory("GPU", uses, free_bytes, MIN_GPU_GROWTH_BYTES)
 
 
-def _host_memory(context: Context) -> _Memory:
-    spans = training_spans(context.record)
-    uses = [_MemoryUse(span.start_s + span.seconds, span.host_bytes) for span in spans if span.host_bytes]
-    return _Memory("Host", uses, context.record.machine.memory_free_bytes, MIN_HOST_GROWTH_BYTES)
+def _host_memory(context: Context) -> Iterator[_Memory]:
+    for uses in _series(context.record, lambda span: span.host_bytes):
+        if uses and not _may_be_warming_up(uses):
+            yield _Memory("Host", uses, context.record.machine.memory_free_bytes, MIN_HOST_GROWTH_BYTES)
+
+
+def _series(record: Record, used_bytes: Callable[[Span], int | None]) -> Iterator[list[_MemoryUse]]:
+    """Yield the readings that can be compared with each other, which in a sweep are those of one model."""
+    training = [span for span in record.spans if span.stage == "training"]
+    steps_by_end = dict(zip(map(id, training), accumulate(span.steps for span in training)))
+    for spans in comparable_spans(record, used_bytes):
+        yield [_MemoryUse(span.start_s + span.seconds, steps_by_end[id(span)], used_bytes(span) or 0) for span in spans]
+
+
+def _may_be_warming_up(uses: list[_MemoryUse]) -> bool:
+    """The host's figure includes what its allocator holds in reserve. The GPU's counts only tensors."""
+    first = uses[0]
+    last = uses[-1]
+    is_early = last.steps - first.steps < HOST_WARM_UP_STEPS
+    return is_early and last.used_bytes - first.used_bytes < MAX_HOST_WARM_UP_BYTES
 
 
 def _check(context: Context, memory: _Memory) -> Finding | None:
@@ -77,7 +98,7 @@ def _check(context: Context, memory: _Memory) -> Finding | None:
             return None
         title += f": at this rate it runs out in {duration(left_s)}"
 
-    step_bytes = grown_bytes / seconds * (context.training.step_s or 0.0)
+    step_bytes = _bytes_per_step(first, last)
     evidence = f"It rose by {size(grown_bytes)} in {duration(seconds)}, or {size(step_bytes)} a step."
     if variable:
         phase = _phase_of(context.record, location)
@@ -99,14 +120,22 @@ def _grows_steadily(uses: list[_MemoryUse], min_growth_bytes: float) -> bool:
     if len(uses) < QUARTERS:
         return False
     lows = [min(quarter, key=lambda use: use.used_bytes) for quarter in split_into_quarters(uses)]
-    rates = [_bytes_per_s(earlier, later) for earlier, later in pairwise(lows)]
+    rates = [_bytes_per_step(earlier, later) for earlier, later in pairwise(lows)]
     grown_bytes = lows[-1].used_bytes - lows[0].used_bytes
-    return grown_bytes >= min_growth_bytes and min(rates) >= MIN_RATE_RATIO * max(rates)
+    return grown_bytes >= min_growth_bytes and min(rates) >= MIN_RATE_RATIO * max(rates) and _still_grows(uses)
 
 
-def _bytes_per_s(earlier: _MemoryUse, later: _MemoryUse) -> float:
-    seconds = max(_MIN_INTERVAL_S, later.time_s - earlier.time_s)
-    return (later.used_bytes - earlier.used_bytes) / seconds
+def _still_grows(uses: list[_MemoryUse]) -> bool:
+    """Readings are dense at first, so all four quarters of them may lie within a warm-up. The steps' halves cannot."""
+    first, *inner, last = uses
+    halfway = (first.steps + last.steps) / 2
+    middle = min(inner, key=lambda use: abs(use.steps - halfway))
+    return _bytes_per_step(middle, last) >= MIN_LATE_RATE_RATIO * _bytes_per_step(first, middle)
+
+
+def _bytes_per_step(earlier: _MemoryUse, later: _MemoryUse) -> float:
+    """By steps and not by time, which other programs on the machine stretch."""
+    return (later.used_bytes - earlier.used_bytes) / max(1, later.steps - earlier.steps)
 
 
 def _growing_variable(record: Record) -> Observation | None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.quarters import QUARTERS, split_into_quarters, training_spans
-from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
-from nbgpudiag.record.model import PHASES, Location, Span
+from nbgpudiag.diagnose.quarters import QUARTERS, comparable_spans, split_into_quarters
+from nbgpudiag.record.model import COMPUTE_PHASES, PHASES, Location, Record, Span
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals
 from nbgpudiag.record.units import duration, number
@@ -18,6 +18,7 @@ MIN_STEPS = 24  # six a quarter; with fewer, a few slow steps would move a quart
 MIN_SLOWDOWN = 1.5  # the last quarter against the first; a busy neighbour or a warming GPU gives less
 MIN_RISE = 1.1  # from one quarter to the next; a smaller change either way is taken as noise
 MIN_RISES = 2  # a single change of pace is no trend
+MAX_QUIET_SHARE = 0.1  # of the time that the loop wants a core; an idle machine keeps it waiting for far less
 CROWDED_FACTOR = 2  # on a crowded machine the phases also slow unevenly by chance, so the evidence must be stronger
 # The earliest spans are the shortest, and may lack what comes round only now and then, such as an epoch's end.
 # So the first quarter must hold this share of the steps. A larger share would drop more of the fast beginning.
@@ -27,28 +28,25 @@ MIN_FIRST_QUARTER_SHARE = 0.1
 LATENESS_MARGIN_SHARE = 0.1
 
 
+class _Trend(NamedTuple):
+    """A slowdown in one series of spans."""
+
+    first: Totals  # its first quarter
+    last: Totals
+    phase: str
+    lost_s: float  # against the pace at first
+
+
 def slowdown(context: Context) -> Finding | None:
-    """Report a time per sample that rises through the run, in one phase much more than in the rest."""
-    training = context.training
-    spans = training_spans(context.record)
-    if len(spans) < QUARTERS or training.steps < MIN_STEPS:
-        return None
-    spans = _drop_short_beginning(spans, training.steps)
-    quarters = split_into_quarters(spans)
-    median_sample_s = [_median_sample_s(quarter) for quarter in quarters]
-    if not _rises_steadily(median_sample_s):
+    """Report a time per sample that rises while a model trains, in one phase much more than in the rest."""
+    series = comparable_spans(context.record, _mean_sample_s)
+    trends = [trend for spans in series if (trend := _find_trend(context, spans))]
+    if not trends:
         return None
 
-    first = Totals.of(quarters[0])
-    last = Totals.of(quarters[-1])
+    first, last, phase, _ = max(trends, key=lambda trend: trend.lost_s)
     times_slower = _mean_sample_s(last) / _mean_sample_s(first)
-    if times_slower < MIN_SLOWDOWN:
-        return None
-    phase = max(PHASES, key=lambda name: _phase_step_s(last, name) - _phase_step_s(first, name))
-    if not _outgrows_other_phases(context, phase, first, last):
-        return None
-
-    at_first_pace_s = median_sample_s[0] * (training.samples or training.steps)
+    lost_s = sum(trend.lost_s for trend in trends)
     return Finding(
         FindingKind.SLOWDOWN,
         title=f"Steps keep getting slower: {number(times_slower)} times as slow by the end",
@@ -60,9 +58,52 @@ def slowdown(context: Context) -> Finding | None:
             "Look for something that grows with every step: a list that is summed, joined or plotted whole, "
             "or a tensor carried from step to step without .detach()."
         ),
-        share=max(0.0, 1 - at_first_pace_s / training.seconds),
-        location=_latest_line(context, spans, phase),
+        share=lost_s / context.training.seconds,
+        location=_latest_line(context, phase),
     )
+
+
+def _find_trend(context: Context, spans: list[Span]) -> _Trend | None:
+    whole = Totals.of(spans)
+    if len(spans) < QUARTERS or whole.steps < MIN_STEPS:
+        return None
+    quarters = split_into_quarters(_drop_short_beginning(spans, whole.steps))
+    median_sample_s = [_median_sample_s(quarter) for quarter in quarters]
+    if not _rises_steadily(median_sample_s):
+        return None
+
+    first = Totals.of(quarters[0])
+    last = Totals.of(quarters[-1])
+    if _mean_sample_s(last) < MIN_SLOWDOWN * _mean_sample_s(first):
+        return None
+    phase = max(PHASES, key=lambda name: _phase_step_s(last, name) - _phase_step_s(first, name))
+
+    min_ratio = MIN_SLOWDOWN
+    queued_shares = [_queued_share(context, quarter) for quarter in quarters]
+    if max(queued_shares) > MAX_QUIET_SHARE:
+        uncrowded_s = [sample_s * (1 - queued) for sample_s, queued in zip(median_sample_s, queued_shares)]
+        if not _rises_steadily(uncrowded_s) or _waits_for_other_threads(context.record, phase):
+            return None
+        min_ratio *= CROWDED_FACTOR
+    if not _outgrows_other_phases(phase, first, last, min_ratio):
+        return None
+
+    at_first_pace_s = median_sample_s[0] * (whole.samples or whole.steps)
+    return _Trend(first, last, phase, lost_s=max(0.0, whole.seconds - at_first_pace_s))
+
+
+def _queued_share(context: Context, spans: list[Span]) -> float:
+    """Return the share of the time in which the training thread wanted a core that it did not get one."""
+    queued_s = sum(span.queued_s or 0.0 for span in spans)
+    wanted_s = queued_s + sum(span.cpu_s or 0.0 for span in spans)
+    return queued_s / wanted_s if wanted_s else context.queued_share
+
+
+def _waits_for_other_threads(record: Record, phase: str) -> bool:
+    """Return whether a phase lasts as long as threads or workers take, whose queueing for cores is not known."""
+    if phase == "data":
+        return any(loader.num_workers for loader in record.loaders)
+    return phase in COMPUTE_PHASES and not record.on_gpu and record.machine.torch_threads != 1
 
 
 def _drop_short_beginning(spans: list[Span], all_steps: int) -> list[Span]:
@@ -109,19 +150,17 @@ def _rest_of_step_s(totals: Totals, phase: str) -> float:
     return (totals.seconds - totals.phases[phase]) / totals.steps
 
 
-def _outgrows_other_phases(context: Context, phase: str, first: Totals, last: Totals) -> bool:
+def _outgrows_other_phases(phase: str, first: Totals, last: Totals, min_ratio: float) -> bool:
     """Other processes on the machine slow every phase alike, and a fault in the loop does not."""
-    min_ratio = MIN_SLOWDOWN
-    if context.queued_share > CROWDED_SHARE:
-        min_ratio *= CROWDED_FACTOR
     # The two growth factors are compared cross-multiplied, since either part of the step may start at zero.
     phase_growth = _phase_step_s(last, phase) * _rest_of_step_s(first, phase)
     rest_growth = _rest_of_step_s(last, phase) * _phase_step_s(first, phase)
     return phase_growth >= min_ratio * rest_growth
 
 
-def _latest_line(context: Context, spans: list[Span], phase: str) -> Location | None:
+def _latest_line(context: Context, phase: str) -> Location | None:
     """Return the line of `phase` whose time comes latest in the run, which is the line that grows."""
+    spans = [span for span in context.record.spans if span.stage == "training"]
     end_s = spans[-1].start_s + spans[-1].seconds
     middle_s = (spans[0].start_s + end_s) / 2
     late_from_s = middle_s - LATENESS_MARGIN_SHARE * context.training.seconds

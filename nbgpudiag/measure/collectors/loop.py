@@ -5,12 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
+from nbgpudiag.measure.data.batches import UNKNOWN_SIZE
 from nbgpudiag.measure.timing.phase_tracker import OTHER
 from nbgpudiag.record.model import Record, Span
 
 # What the probes cost a step. These are too small to time as they run, so they come from the overhead benchmark.
 FAST_STEP_S = 10e-6
 FULL_STEP_S = 100e-6
+
+UNKNOWN_SIZE_NOTE = (
+    "Samples were not counted: neither a DataLoader nor the model's input showed how many a batch has. "
+    "Compare the time of a step instead."
+)
 
 
 class LoopCollector(Collector):
@@ -38,6 +44,9 @@ class LoopCollector(Collector):
             ended_at=boundaries.ends_at or measurement.tracker.since,
             drained_at=measurement.origin + measurement.wall_s,
         )
+        samples = measurement.bursts.aggregator.steps.samples
+        if samples and max(samples) == UNKNOWN_SIZE:
+            measurement.note(UNKNOWN_SIZE_NOTE)
 
     def after_fork(self) -> None:
         self._remove_probes()
@@ -46,6 +55,7 @@ class LoopCollector(Collector):
         aggregator = self.measurement.bursts.aggregator
         spans = aggregator.spans() or (Span("outside", 0.0, record.wall_s),)
         record = replace(record, spans=spans, calls=aggregator.calls())
+        record = self.measurement.counter.sweep.add_models(record, aggregator.turns.copy())
         if record.outcome != "running":
             record = replace(record, steps=aggregator.steps)
         return add_overhead(record, self._cost_s())
@@ -54,6 +64,7 @@ class LoopCollector(Collector):
         self.measurement.probes.remove()
         self.measurement.stop_fallback.remove()
         self.measurement.dispatcher.unused_check.stop()
+        self.measurement.dispatcher.modules.clear()
 
     def _cost_s(self) -> float:
         measurement = self.measurement

@@ -38,15 +38,21 @@ def tensors(batch: Any) -> Iterator[torch.Tensor]:
             yield leaf
 
 
+def first_array(batch: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """The first leaf that has one dimension or more, and its shape. Both are None if there is no such leaf."""
+    for leaf in leaves(batch):
+        if shape := shape_of(leaf):
+            return leaf, shape
+    return None, None
+
+
 def sample_count(batch: Any, batch_size: int | None = None) -> int:
     """Count a batch's samples, as the first dimension of its first array. `batch_size` is the loader's, if known.
 
     Without an array or a `batch_size`, the result is `UNKNOWN_SIZE`.
     """
-    for leaf in leaves(batch):
-        shape = _shape(leaf)
-        if not shape:
-            continue
+    _, shape = first_array(batch)
+    if shape:
         if batch_size is not None and batch_size in shape[:2] and shape[0] > batch_size:
             return batch_size  # the samples are on the second dimension, as in time-first sequences
         return int(shape[0])
@@ -81,7 +87,7 @@ def _parts(batch: Any) -> list[Any] | None:
     return None
 
 
-def _shape(leaf: Any) -> tuple[int, ...] | None:
+def shape_of(leaf: Any) -> tuple[int, ...] | None:
     """The shape of a tensor or an array. None for a nested tensor, which has none, and for anything else."""
     kind = type(leaf)
     if kind is torch.Tensor:

@@ -84,8 +84,8 @@ class ModelInspector:
 
     def _measure_module(self, module: torch.nn.Module, frame: FrameType) -> None:
         """Take the module for the model if it is the largest so far."""
-        whole_model = _find_whole_model(module, frame)
-        parameters = _count_parameters(whole_model)
+        whole_model = module_tree.find_whole_model(module, frame)
+        parameters = module_tree.count_parameters(whole_model)
         is_largest = parameters > (self.model.parameters or 0)
         if is_largest and half_precision.in_weights(whole_model):
             self.model = replace(self.model, autocast=True)
@@ -115,26 +115,7 @@ class ModelInspector:
                 self.clues[flag.name] = debug_flags.observe(flag, frame)
 
 
-def _find_whole_model(module: torch.nn.Module, frame: FrameType) -> Any:
-    """If the user calls `model.forward()` directly, the probes see only its layers, and `frame` holds the model."""
-    if frame.f_code.co_name == "forward":
-        owner = user_code.local_variables(frame).get("self")
-        if passive.is_a(owner, torch.nn.Module):
-            return owner
-    return module
-
-
 def _skip_forward_frames(frame: FrameType) -> FrameType:
     while frame.f_code.co_name == "forward" and frame.f_back:
         frame = frame.f_back
     return frame
-
-
-def _count_parameters(module: torch.nn.Module) -> int:
-    """Count the elements of the parameters, leaving out lazy ones, which have no shape before their first call."""
-    total = 0
-    with batches.without_subclass_code():
-        for parameter in module_tree.parameters(module):
-            if not torch.nn.parameter.is_lazy(parameter):
-                total += torch.Tensor.numel(parameter)
-    return total

@@ -13,7 +13,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
-from nbgpudiag.measure.data.batches import sample_count
+from nbgpudiag.measure.data.batches import UNKNOWN_SIZE
+from nbgpudiag.measure.data.loaders import Pass
+from nbgpudiag.measure.steps.called_modules import CalledModule
+from nbgpudiag.measure.steps.step_size import ModuleInput, StepSize
 
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
@@ -32,12 +35,15 @@ class Site(NamedTuple):
 class Step:
     """What is known of the step under way."""
 
-    def __init__(self, opener: Site, code: CodeType, queues: list[BatchQueue], samples: int, train_mode: bool) -> None:
+    def __init__(
+        self, opener: Site, code: CodeType, queues: list[BatchQueue], size: StepSize, train_mode: bool
+    ) -> None:
         self.opener = opener  # the first computation
         self.code = code  # that it was called from
         self.train_mode = train_mode  # of its module
         self.queues = queues  # that the step's batches came from
-        self.samples = samples
+        self.size = size
+        self.trained_module: CalledModule | None = None  # the first with weights to train that built a graph
         self.sites = {opener: 0}  # each with the number of backward passes that came before it
         self.backwards = 0
         self.updates = 0
@@ -48,6 +54,10 @@ class Step:
     @property
     def training(self) -> bool:
         return self.backwards > 0
+
+    @property
+    def samples(self) -> int:
+        return self.size.samples(self.training)
 
     def awaits_fetch(self) -> bool:
         """Whether a loader that feeds the loop has yet to produce the next step's batch."""
@@ -79,19 +89,25 @@ class StepBoundaries:
             self.fetched_from = [other for other in self.fetched_from if other.alive]
             self.fetched_from.append(queue)
 
-    def forward(self, site: Site, code: CodeType, grad: bool, train_mode: bool, inputs: Any) -> None:
-        """A forward pass begins, with gradients enabled or not."""
+    def forward(
+        self, site: Site, code: CodeType, grad: bool, train_mode: bool, module: CalledModule | None, inputs: Any
+    ) -> Step:
+        """A forward pass begins, with gradients enabled or not. Returns the step that it belongs to."""
         step = self.step
-        if step is None or self._opens_step(step, site, code, grad, train_mode, inputs):
-            step = self._open(site, code, train_mode, inputs)
-        elif len(step.sites) < MAX_SITES:
-            step.sites[site] = step.backwards
+        if step is None or self._opens_step(step, site, code, grad, train_mode, module, inputs):
+            step = self._open(site, code, train_mode, _describe(module, inputs))
+        else:
+            if module and not step.backwards:
+                step.size.add_call(module, inputs, extends_graph=grad and step.built_graph and site == step.opener)
+            if len(step.sites) < MAX_SITES:
+                step.sites[site] = step.backwards
         if grad:
             step.built_graph = True
             step.awaits_backward = train_mode
             step.updated = False
         self.ends_at = None
         self._ends_at_fetch = False
+        return step
 
     def backward(self) -> None:
         """A backward pass begins."""
@@ -117,7 +133,7 @@ class StepBoundaries:
     def advance(self, training: bool, samples: int, backwards: int, further_calls: int, computed_at: float) -> None:
         """Catch up after the fast path. The step under way is like the one that it began in, but for these figures."""
         if step := self.step:
-            step.samples = samples
+            step.size.restart(samples)
             step.backwards = backwards
             step.sites = dict.fromkeys(step.sites, 0)
             step.updated = backwards > 0
@@ -133,19 +149,24 @@ class StepBoundaries:
         return not step.built_graph and not step.backwards
 
     def forward_cannot_open(self) -> bool:
-        """Whether a fetch or a backward pass must come before a forward pass can open the next step."""
+        """Whether a fetch or a backward pass must come before a forward pass can open a step, or change its size."""
         step = self.step
-        return step is not None and (step.awaits_backward or step.awaits_fetch())
+        if step is None or step.size.began_with_one_sample:
+            return False
+        if step.trained_module and step.trained_module.turn is None:  # a later layer may show its input's layout
+            return False
+        return step.awaits_backward or step.awaits_fetch()
 
-    def _open(self, site: Site, code: CodeType, train_mode: bool, inputs: Any) -> Step:
+    def _open(self, site: Site, code: CodeType, train_mode: bool, given: ModuleInput | None) -> Step:
         ended = self.step
         queues = self._take_fetched() or (ended.queues if ended else [])  # or else batches were fetched ahead
         queues = [queue for queue in queues if queue.pending]
         sizes = [queue.pending.popleft() for queue in queues]
         self.step = None  # `on_open` may end the run, and the ended step must not be counted twice
         self._on_open(ended, self.ends_at)
-        samples = sizes[0] if sizes else sample_count(inputs)
-        self.step = Step(site, code, queues, samples, train_mode)
+        batch_size = queues[0].batch_size if queues and isinstance(queues[0], Pass) else None
+        size = StepSize(given, sizes[0] if sizes else None, batch_size)
+        self.step = Step(site, code, queues, size, train_mode)
         self._opened_in_call = self.optimizer_call
         return self.step
 
@@ -157,7 +178,16 @@ class StepBoundaries:
             return queues
         return [queue for queue in queues if queue.alive] or queues[-1:]
 
-    def _opens_step(self, step: Step, site: Site, code: CodeType, grad: bool, train_mode: bool, inputs: Any) -> bool:
+    def _opens_step(
+        self,
+        step: Step,
+        site: Site,
+        code: CodeType,
+        grad: bool,
+        train_mode: bool,
+        module: CalledModule | None,
+        inputs: Any,
+    ) -> bool:
         if self.fetched_from:
             return not self._absorb_second_loader(step)
         if self.optimizer_call and self.optimizer_call == self._opened_in_call:
@@ -171,6 +201,8 @@ class StepBoundaries:
         if driven_by_loader:
             return False
 
+        if grad and module and module.is_new and _gives_way_to_new_model(step, site):
+            return True
         if site in step.sites:
             backward_since_last_visit = step.sites[site] < step.backwards
             infers = not step.training and not (train_mode and (grad or step.built_graph))
@@ -181,7 +213,9 @@ class StepBoundaries:
         trains_after_inference = same_model and grad and not step.built_graph
         if not trains_after_inference:
             return False
-        made_targets = step.train_mode and sample_count(inputs) == step.samples and _in_opener_loop(step, site, code)
+        given = _describe(module, inputs)
+        same_size = (given.samples if given else UNKNOWN_SIZE) == step.samples
+        made_targets = step.train_mode and same_size and _in_opener_loop(step, site, code)
         return not made_targets
 
     def _absorb_second_loader(self, step: Step) -> bool:
@@ -196,6 +230,18 @@ class StepBoundaries:
                 queue.pending.popleft()
                 step.queues.append(queue)
         return True
+
+
+def _describe(module: CalledModule | None, inputs: Any) -> ModuleInput | None:
+    return ModuleInput.of(module, inputs) if module else None
+
+
+def _gives_way_to_new_model(step: Step, site: Site) -> bool:
+    """Whether `step` was the last of a sweep's previous model, given that a new module is about to train at `site`."""
+    if step.updated:
+        return (site.code_id, site.offset) == (step.opener.code_id, step.opener.offset)
+    first = step.size.first
+    return not step.built_graph and first is not None and first.module.turn is not None
 
 
 def _in_opener_loop(step: Step, site: Site, code: CodeType) -> bool:

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable
 
 from nbgpudiag.measure.sampling.lines import LineProfiler
+from nbgpudiag.measure.steps.acting import ActingDetector
 from nbgpudiag.measure.steps.boundaries import Step
+from nbgpudiag.measure.steps.sweep import Sweep
 from nbgpudiag.measure.timing.bursts import Bursts, EndedStep
 from nbgpudiag.measure.timing.clock import Clock
 from nbgpudiag.measure.timing.phase_tracker import Pause
@@ -43,8 +45,12 @@ class StepCounter:
         self.stop_reason: str | None = None
         self.inspection_due = True  # the model and its device are to be looked at in the step under way
         self.warms_up = False  # the step under way pays for set-up, such as compiling, however late it comes
+        self.is_acting = False  # the step under way has begun with an agent's acting
         self._inspect_at = 0.0
-        self._counts: dict[Stage, int] = dict.fromkeys(STEADY_STAGES, 0)
+        self._counts: dict[Stage, int] = dict.fromkeys(WARM_UP_STEPS, 0)
+        self._warm_after = dict(WARM_UP_STEPS)  # the count at which each stage's warm-up ends
+        self._acting = ActingDetector()
+        self.sweep = Sweep()
 
     @property
     def steps(self) -> int:
@@ -58,6 +64,11 @@ class StepCounter:
     def step_ended(self, step: Step | None, at: float) -> None:
         """The next step is about to compute. With no `step`, the next one is the first."""
         ended = self._count(step, at) if step else EndedStep("outside", False, 0, at)
+        self.is_acting = ended.stage == "acting"
+        if ended.stage == "acting":  # its stack samples wait for the step that it is part of
+            self._bursts.add(*ended)
+            self.halt_if_due()
+            return
         self.inspection_due = at > self._inspect_at or ended.stage == "warm-up"  # the next stage has begun
         if self.inspection_due and ended.stage in STEADY_STAGES:
             self._inspect_at = at + INSPECT_EVERY_S
@@ -79,7 +90,7 @@ class StepCounter:
     def until_next_check(self, stage: Stage) -> tuple[float, float]:
         """How many steps may pass without a call to `step_ended`, and until when."""
         steps, deadline = self._bursts.until_next_burst()
-        if self._counts[stage] <= WARM_UP_STEPS[stage]:
+        if self._counts[stage] <= self._warm_after[stage]:
             steps = 0
         steps_to_limit = self._max_steps - self.steps - LIMIT_MARGIN_STEPS
         time_limit = self._bursts.aggregator.origin + self._max_s
@@ -102,9 +113,25 @@ class StepCounter:
 
     def _count(self, step: Step, at: float) -> EndedStep:
         training = step.training
+        if training:
+            self._learn_from_update(step)
+        elif self._acting.is_acting(step):
+            return EndedStep("acting", False, 0, at)
         stage: Stage = "training" if training else "evaluation"
         self._counts[stage] += 1
-        if self._counts[stage] <= WARM_UP_STEPS[stage] or self.warms_up:
+        if self._counts[stage] <= self._warm_after[stage] or self.warms_up:
             stage = "warm-up"
         self.warms_up = False
         return EndedStep(stage, training, step.samples, at)
+
+    def _learn_from_update(self, step: Step) -> None:
+        """A training step shows whether the steps before it were acting, and whether a new model has begun."""
+        updates = self._counts["training"]
+        actions = self._acting.learn_from(step, updates)
+        mostly_acted = actions > self._counts["evaluation"] / 2
+        if mostly_acted and not updates:
+            self._counts["evaluation"] = 0
+            self._bursts.recount_as_rollout()
+        if self.sweep.begins_turn(step.trained_module, updates):
+            self._warm_after["training"] = updates + WARM_UP_STEPS["training"]
+            self._bursts.begin_turn(len(self.sweep.turns) - 1)

@@ -19,6 +19,7 @@ from nbgpudiag.measure.data.loaders import LoaderTracker, Pass
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
 from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.boundaries import NO_MODULE, Site, Step, StepBoundaries
+from nbgpudiag.measure.steps.called_modules import CalledModules, is_time_first_layer
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
@@ -78,6 +79,7 @@ class Dispatcher:
         self._now = tracker.clock.now
         self.boundaries = StepBoundaries(self._step_opens)
         self.fast_path = FastPath(tracker, self.boundaries, counter, bursts, lines, on_error)
+        self.modules = CalledModules(self.fast_path.forget_module)
         self.unused_check = UnusedBatchCheck(tracker)
 
         self.armed = False  # the probes call this object only while it is
@@ -183,21 +185,49 @@ class Dispatcher:
             return False
         if get_ident() != self.thread and not self._take_over():
             return False
+        if self._inside:  # the gate was left open, to see how the model lays its sequences out
+            if is_time_first_layer(module) and self.boundaries.step:
+                gate.open = False
+                self.boundaries.step.size.see_time_first_layer(args or kwargs)
+            return False
 
         caller = sys._getframe(3)  # above the guard and the module's call
         while caller.f_code.co_name in CALL_WRAPPERS and caller.f_back:
             caller = caller.f_back
-        code = caller.f_code
-        self._direct_forward = code.co_name == "forward"
+        self._direct_forward = caller.f_code.co_name == "forward"
         self._in_closure = self._optimizer_depth > 0
         if self.unused_check.follower:
             self.unused_check.follower.before_forward(module, (args, kwargs))
-        site = Site(id(module), id(code), caller.f_lasti)
-        self.boundaries.forward(site, code, torch.is_grad_enabled(), module.training, args or kwargs)
-        if self._counter.inspection_due:
+        grad = torch.is_grad_enabled()
+        look_inside = self._add_forward(module, args or kwargs, caller, grad)
+        if self._counter.inspection_due and (grad or not self._counter.is_acting):
             self._inspect(module, caller)
         self._enter_call(states.FORWARD)
+        gate.open = look_inside
         return True
+
+    def _add_forward(self, module: torch.nn.Module, inputs: Any, caller: FrameType, grad: bool) -> bool:
+        """Add an outermost call to its step. Returns whether the step wants to see the calls inside it."""
+        called = self.modules.find(module)
+        is_new = grad and called.is_new
+        if is_new:
+            self._mark_possible_stage_end()
+        site = Site(id(module), id(caller.f_code), caller.f_lasti)
+        step = self.boundaries.forward(site, caller.f_code, grad, module.training, called, inputs)
+        if is_new:
+            called.is_new = False
+            self._regular_steps = 0  # only the full path can tell whether a new model has begun
+        if grad and called.trainable and not step.trained_module:
+            step.trained_module = called
+            if called.turn is None:
+                called.describe(module, caller)
+
+        if not called.has_time_first_layer:
+            return False
+        if is_time_first_layer(module):
+            step.size.see_time_first_layer(inputs)
+            return False
+        return step.size.begin_look()
 
     def after_forward(self) -> None:
         """The gate's `end`."""
@@ -226,7 +256,7 @@ class Dispatcher:
         if not self._forward_was_seen():  # the model is plain tensors, or sits inside a compiled function
             caller = user_code.user_frame(sys._getframe()) or sys._getframe()
             site = Site(NO_MODULE, id(caller.f_code), caller.f_lasti)
-            self.boundaries.forward(site, caller.f_code, grad=True, train_mode=True, inputs=None)
+            self.boundaries.forward(site, caller.f_code, grad=True, train_mode=True, module=None, inputs=None)
         losses = args[0]
         if self.unused_check.follower:
             self.unused_check.follower.before_backward(losses)

@@ -60,13 +60,14 @@ class FastPath:
         self.active = False
         self.steps = 0  # counted here in the whole run
         self._iterator_id: int | None = None
+        self._module_id: int | None = None
 
     def enter(self, batches: Pass | None, training: bool) -> None:
         """Take over from the full path, when the step under way has computed all that its pattern asks for."""
         self._stage: Stage = "training" if training else "evaluation"
         self._max_steps, self._deadline = self._counter.until_next_check(self._stage)
         step = self._boundaries.step
-        if self._max_steps < MIN_STEPS or not step:
+        if self._max_steps < MIN_STEPS or not step or not step.size.is_plain:
             return
 
         # The pattern
@@ -125,6 +126,12 @@ class FastPath:
             if self._fetched_at:
                 self._boundaries.fetching(self._fetched_at)
                 self._boundaries.fetched(batches)
+
+    @skipped
+    def forget_module(self, module_id: int) -> None:
+        """A module has been freed. The next one at its address is another, which the full path must see."""
+        if module_id == self._module_id:
+            self._module_id = None
 
     def wrap_fetch(
         self, original: Any, full_path: Any, on_failed_fetch: Callable[[Any, Pass, float], None]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation
+from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation, Pause
 from nbgpudiag.measure.timing.segments import BACKLOG_S, Segment, split_into_segments
 from nbgpudiag.measure.timing.series import BoundedSeries
-from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, StepWindow, Timing
-from nbgpudiag.record.model import PHASES, Call, Span, Stage, Steps
+from nbgpudiag.measure.timing.step_table import StepTable
+from nbgpudiag.measure.timing.turn_totals import TurnTotals
+from nbgpudiag.measure.timing.window import NOT_STEPS, STEADY_STAGES, Anchor, RowStage, StepWindow, Timing
+from nbgpudiag.record.model import Call, Span, Stage, Steps
 from nbgpudiag.record.totals import add_up
 from nbgpudiag.runtime import user_code
 
@@ -24,10 +25,24 @@ class _TimedStep(NamedTuple):
     pause_s: float  # a longer segment is a rare pause, and stands for no other step
 
 
+class _TimedWindow(NamedTuple):
+    window: StepWindow
+    start_s: float
+    seconds: list[float]  # of each row, by the GPU's clock
+    timed: dict[int, _TimedStep]  # by row
+    mark_cost_s: float
+
+
+class _Rows(NamedTuple):
+    steps: list[int]
+    actions: list[int]  # that came before those steps
+
+
 class _CallKey(NamedTuple):
     line: user_code.Line | None
     phase: str
     name: str
+    stage: Stage
 
 
 @dataclass
@@ -44,40 +59,43 @@ class Aggregator:
 
     def __init__(self, origin: float) -> None:
         self.origin = origin
-        self.steps = Steps(phases={phase: array("f") for phase in PHASES})
+        self._table = StepTable()
+        self.turns: dict[int, TurnTotals] = {}
         self._until = origin  # where the last window ended, by the GPU's clock
         self._spans = BoundedSeries(_merge_spans, SPAN_SLOTS, FIRST_SLOT_S)
         self._calls: dict[_CallKey, _CallTotals] = {}
         self._gap_s: dict[tuple[str, str], float] = {}  # by a gap's state, and the phase that it turned out to be
-        self._latest_timed: dict[Stage, list[_TimedStep]] = {}
+        self._latest_timed: dict[RowStage, list[_TimedStep]] = {}
+        self._acting: Span | None = None  # that no step has followed yet
+
+    @property
+    def steps(self) -> Steps:
+        return self._table.steps
 
     def add(self, window: StepWindow, mark_cost_s: float) -> None:
         """`mark_cost_s` is the time that making one mark adds to a timed step."""
-        window_start_s = self._until - self.origin
+        if window.follows_rollout:
+            self._recount_as_warm_up()
+        start_s = self._until - self.origin
         seconds, timed = self._time_rows(window)
-        rows_by_stage: dict[Stage, list[int]] = defaultdict(list)
-        for row, stage in enumerate(window.stages):
-            rows_by_stage[stage].append(row)
-        self._add_steps(window, seconds, timed, first_row=len(rows_by_stage.get("outside", ())))
+        self._table.add(window, seconds, {row: _seconds_by_phase(step) for row, step in timed.items()})
+        totals = self.turns.setdefault(window.turn, TurnTotals(start_s))
+        totals.steps += sum(window.training)
 
-        gpu_bytes, host_bytes = window.memory
-        for stage, rows in rows_by_stage.items():
-            timed_steps = [step for row, step in timed.items() if window.stages[row] == stage]
-            sampled, busy = self._scale_up(stage, timed_steps, len(rows), mark_cost_s)
-            step_rows = [] if stage == "outside" else rows
-            span = Span(
-                stage=stage,
-                start_s=window_start_s + sum(seconds[: rows[0]]),
-                seconds=sum(seconds[row] for row in rows),
-                steps=len(step_rows),
-                samples=sum(count for row in step_rows if (count := window.samples[row]) > 0),
-                sampled=sampled,
-                stalls=_stalls(window, stage, timed_steps),
-                busy=busy,
-                gpu_bytes=gpu_bytes,
-                host_bytes=host_bytes,
-            )
+        timed_window = _TimedWindow(window, start_s, seconds, timed, mark_cost_s)
+        groups, last_actions = _group_rows(window.stages)
+        for stage, (rows, actions) in groups.items():
+            span = self._span(timed_window, stage, rows)
+            if actions:
+                span = _with_acting(span, self._span(timed_window, stage, actions))
+            if self._acting:
+                span = _with_acting(span, self._acting)
+                self._acting = None
             self._spans.add(span.start_s, stage, span)
+            totals.add(span)
+        if last_actions:
+            acting = self._span(timed_window, "training", last_actions)
+            self._acting = _merge_spans(self._acting, acting) if self._acting else acting
 
     def spans(self) -> tuple[Span, ...]:
         """The spans so far, earliest first."""
@@ -86,7 +104,7 @@ class Aggregator:
     def calls(self) -> tuple[Call, ...]:
         """The copies and synchronizing calls so far, scaled up from the timed steps."""
         return tuple(
-            Call(user_code.location(key.line), key.phase, key.name, **vars(totals))
+            Call(user_code.location(key.line), key.phase, key.name, **vars(totals), stage=key.stage)
             for key, totals in self._calls.copy().items()
         )
 
@@ -141,26 +159,48 @@ class Aggregator:
         self._until = max(self._until, ends_at)
         return [seconds * scale for seconds in host_s]
 
-    def _add_steps(
-        self, window: StepWindow, seconds: list[float], timed: dict[int, _TimedStep], first_row: int
-    ) -> None:
-        """The rows before `first_row` are time outside the loop, not steps."""
-        steps = self.steps
-        for row, step in timed.items():
-            if row < first_row:
-                continue
-            phase_s = dict.fromkeys(PHASES, 0.0)
-            for segment in step.segments:
-                phase_s[segment.phase] += segment.seconds
-            steps.timed.append(len(steps.seconds) + row - first_row)
-            for phase, value in phase_s.items():
-                steps.phases[phase].append(value)
-        steps.training.extend(window.training[first_row:])
-        steps.samples.extend(window.samples[first_row:])
-        steps.seconds.extend(seconds[first_row:])
+    def _span(self, timed_window: _TimedWindow, stage: Stage, rows: list[int]) -> Span:
+        """The sum of some rows, which are all steps of `stage` or all acting before such steps."""
+        window, window_start_s, seconds, timed, mark_cost_s = timed_window
+        row_stage = window.stages[rows[0]]
+        members = set(rows)
+        timed_steps = [step for row, step in timed.items() if row in members]
+        pauses = [pause for row, row_pauses in window.pauses.items() if row in members for pause in row_pauses]
+        sampled, busy = self._scale_up(row_stage, timed_steps, len(rows), mark_cost_s)
+        step_rows = [] if row_stage in NOT_STEPS else rows
+        gpu_bytes, host_bytes = window.memory
+        span = Span(
+            stage=stage,
+            start_s=window_start_s + sum(seconds[: rows[0]]),
+            seconds=sum(seconds[row] for row in rows),
+            steps=len(step_rows),
+            samples=sum(count for row in step_rows if (count := window.samples[row]) > 0),
+            sampled=sampled,
+            stalls=_stalls(pauses, timed_steps),
+            busy=busy,
+            gpu_bytes=gpu_bytes,
+            host_bytes=host_bytes,
+            model=window.turn,
+        )
+        if not window.core_time or not span.seconds:
+            return span
+        share = span.seconds / sum(seconds)
+        cpu_s, queued_s = window.core_time
+        return replace(span, cpu_s=share * cpu_s, queued_s=share * queued_s)
+
+    def _recount_as_warm_up(self) -> None:
+        """All steps so far were an agent's first rollout, which is part of its first update."""
+        spans = self.spans()
+        self._spans.clear()
+        for span in spans:
+            stage: Stage = "outside" if span.stage == "outside" else "warm-up"
+            self._spans.add(span.start_s, stage, replace(span, stage=stage, steps=0, samples=0))
+        self._calls = {}
+        self._latest_timed.clear()
+        self._table.recount_as_acting()
 
     def _scale_up(
-        self, stage: Stage, timed: list[_TimedStep], steps: int, mark_cost_s: float
+        self, stage: RowStage, timed: list[_TimedStep], steps: int, mark_cost_s: float
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Let the timed steps stand for all `steps`. Returns the seconds by phase, and the GPU's busy part of each."""
         if stage in STEADY_STAGES:  # a stage with no timed step in this window borrows its latest ones
@@ -180,11 +220,11 @@ class Aggregator:
                     gap = segment.state, segment.phase
                     self._gap_s[gap] = self._gap_s.get(gap, 0.0) + weight * segment.host_s
                 if segment.call and stage in STEADY_STAGES:
-                    self._add_call(segment.call, segment, weight)
+                    self._add_call(segment.call, segment, "training" if stage == "acting" else stage, weight)
         return dict(sampled), dict(busy)
 
-    def _add_call(self, call: Invocation, segment: Segment, weight: float) -> None:
-        key = _CallKey(call.line, segment.phase, call.name)
+    def _add_call(self, call: Invocation, segment: Segment, stage: Stage, weight: float) -> None:
+        key = _CallKey(call.line, segment.phase, call.name, stage)
         if key not in self._calls:
             self._calls[key] = _CallTotals()
         totals = self._calls[key]
@@ -202,20 +242,44 @@ def _gpu_end(anchor: Anchor) -> float:
     return reached_at if gpu_was_behind else anchor.host_end
 
 
-def _stalls(window: StepWindow, stage: Stage, timed: list[_TimedStep]) -> dict[str, float]:
-    """The seconds by phase of one stage's pauses, in timed and untimed steps."""
-    stalls: dict[str, float] = defaultdict(float)
-    for row, pauses in window.pauses.items():
-        if window.stages[row] != stage:
+def _group_rows(stages: list[RowStage]) -> tuple[dict[Stage, _Rows], list[int]]:
+    """The rows of each stage, earliest stage first, and the rows of acting that no step follows."""
+    groups: dict[Stage, _Rows] = defaultdict(lambda: _Rows([], []))
+    actions: list[int] = []
+    for row, stage in enumerate(stages):
+        if stage == "acting":
+            actions.append(row)
             continue
-        for pause in pauses:
-            phase = USUAL_PHASE.get(pause.state, pause.state)
-            stalls[phase] += pause.seconds
+        groups[stage].steps.append(row)
+        if actions:
+            groups[stage].actions.extend(actions)
+            actions = []
+    return groups, actions
+
+
+def _seconds_by_phase(step: _TimedStep) -> dict[str, float]:
+    phase_s: dict[str, float] = defaultdict(float)
+    for segment in step.segments:
+        phase_s[segment.phase] += segment.seconds
+    return phase_s
+
+
+def _stalls(pauses: list[Pause], timed: list[_TimedStep]) -> dict[str, float]:
+    """The seconds by phase of the untimed steps' `pauses`, and of those in the timed steps."""
+    stalls: dict[str, float] = defaultdict(float)
+    for pause in pauses:
+        phase = USUAL_PHASE.get(pause.state, pause.state)
+        stalls[phase] += pause.seconds
     for step in timed:
         for segment in step.segments:
             if segment.host_s > step.pause_s:
                 stalls[segment.phase] += segment.seconds
     return dict(stalls)
+
+
+def _with_acting(span: Span, acting: Span) -> Span:
+    merged = _merge_spans(acting, span)
+    return replace(merged, stage=span.stage, start_s=min(span.start_s, acting.start_s), model=span.model)
 
 
 def _merge_spans(first: Span, second: Span) -> Span:
@@ -230,4 +294,11 @@ def _merge_spans(first: Span, second: Span) -> Span:
         busy=add_up((first.busy, second.busy)),
         gpu_bytes=second.gpu_bytes or first.gpu_bytes,
         host_bytes=second.host_bytes or first.host_bytes,
+        cpu_s=_add_known(first.cpu_s, second.cpu_s),
+        queued_s=_add_known(first.queued_s, second.queued_s),
+        model=first.model if first.model == second.model else None,
     )
+
+
+def _add_known(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first + second

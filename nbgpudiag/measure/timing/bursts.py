@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nbgpudiag.measure.timing.aggregate import Aggregator
 from nbgpudiag.measure.timing.phase_tracker import MIN_PAUSE_S, OTHER, SYNC, TRANSFER, Mark, Pause, PhaseTracker
-from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, Memory, StepWindow, Timing
+from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, CoreTime, Memory, RowStage, StepWindow, Timing
 from nbgpudiag.record.model import Stage
 
 BUDGET = 0.002  # of the run's time; the rest of the 1 % goal is for stack samples, NVML and the panel
@@ -23,6 +23,7 @@ FIRST_STEPS = 12  # of each stage are always timed, so that a short run has phas
 LONG_STEP_S = 0.1  # steps this long are all timed, which costs well under 1 %
 BURST_STEPS = 3  # more than one, since work that recurs every other step would else be seen or missed by chance
 MIN_STEPS_WITHOUT_DETAIL = 6  # a shorter interval does not repay taking the detail probes off and on
+ACTIONS_A_STEP = 4  # count as one step of a burst, which then covers whole rounds of acting and updating
 MAX_INTERVAL_S = 1.5  # between bursts, so that the panel keeps moving
 JITTER = 0.5  # intervals vary by this share, so that bursts cannot keep step with periodic work
 MAX_PLANNED_INTERVAL_S = 0.9  # with the jitter, this stays under MAX_INTERVAL_S
@@ -31,9 +32,9 @@ PAUSE_STEPS = 4  # a single wait longer than this many steps is a pause, not the
 
 
 class EndedStep(NamedTuple):
-    """A step, or the time outside the loop, that lasted from the previous one's end until `end`."""
+    """A step, an action or the time outside the loop, that lasted from the previous one's end until `end`."""
 
-    stage: Stage
+    stage: RowStage
     training: bool
     samples: int
     end: float
@@ -46,15 +47,17 @@ class Bursts:
         self,
         tracker: PhaseTracker,
         read_memory: Callable[[], Memory],
+        read_core_time: Callable[[], CoreTime | None],
         switch_detail: Callable[[bool], bool],
         generator: random.Random | None = None,
     ) -> None:
-        """`read_memory` is called between two steps, at the end of each window.
+        """`read_memory` and `read_core_time` are called between two steps, at the end of each window.
 
         `switch_detail` switches the probes that only timing needs, and returns whether they are on.
         """
         self._tracker = tracker
         self._read_memory = read_memory
+        self._read_core_time = read_core_time
         self._switch_detail = switch_detail
         self._random = generator or random.Random()  # the user's own generator must not move
 
@@ -68,14 +71,15 @@ class Bursts:
         self._unfinished: deque[StepWindow] = deque()  # the GPU has yet to reach their last event
         # Whether the GPU was, after each of the latest bursts of training. One alone may end just after a wait.
         self._behind_in_training: deque[bool] = deque(maxlen=2)
-        self._stage: Stage = "outside"
-        self._steps_to_switch = 1  # until a burst begins or ends
+        self._stage: RowStage = "outside"
+        self._steps_to_switch: float = 1  # until a burst begins or ends
         self._switch_by = 0.0
-        self._timed_steps: Counter[Stage] = Counter()
+        self._timed_steps: Counter[RowStage] = Counter()
         self._step_s: float | None = None  # a moving average, once at steady state
         self._steady_since: float | None = None
         self._marks_before_window = 0
         self._steps = 0
+        self._core_time: CoreTime | None = None  # when the window began
 
     def begin(self) -> None:
         """Start the run's time, with marking on."""
@@ -84,10 +88,11 @@ class Bursts:
         self.step_start = self._tracker.since
         self.aggregator = Aggregator(self._tracker.since)
 
-    def add(self, stage: Stage, training: bool, samples: int, end: float) -> None:
+    def add(self, stage: RowStage, training: bool, samples: int, end: float) -> None:
         """Take one ended step, and begin or end a burst if that is due."""
         self._append(stage, training, samples, end)
-        self._steps_to_switch -= 1
+        acts_in_burst = stage == "acting" and self._tracker.marks is not None
+        self._steps_to_switch -= 1 / ACTIONS_A_STEP if acts_in_burst else 1
         if stage != self._stage:
             self._stage = stage
             if self._timed_steps[stage] < FIRST_STEPS and self._tracker.marks is None:
@@ -119,7 +124,22 @@ class Bursts:
         self.step_start = ends[-1]
         self._steps_to_switch -= len(ends)
 
-    def until_next_burst(self) -> tuple[int, float]:
+    def begin_turn(self, turn: int) -> None:
+        """The next step to be added is a new model's first. Its steps are timed as those of a new run would be."""
+        self._close_window()
+        self._window.turn = turn
+        self._steps_to_switch = 0
+        self._timed_steps.clear()
+        self._step_s = None
+        self._steady_since = None
+
+    def recount_as_rollout(self) -> None:
+        """The next step to be added is the first update, and has shown that the steps before it were acting."""
+        self._close_window()
+        self._window.follows_rollout = True
+        self._timed_steps.clear()
+
+    def until_next_burst(self) -> tuple[float, float]:
         """How many steps may pass without a call to `add`, and until when."""
         steps = self._steps_to_switch - 1 if self.detail_off else 0
         return steps, self._switch_by
@@ -157,7 +177,7 @@ class Bursts:
                 window.anchors.clear()
             self._aggregate(window)
 
-    def _append(self, stage: Stage, training: bool, samples: int, end: float) -> None:
+    def _append(self, stage: RowStage, training: bool, samples: int, end: float) -> None:
         tracker = self._tracker
         window = self._window
         window.append(stage, training, samples, end - self.step_start)
@@ -186,8 +206,12 @@ class Bursts:
         self._window.anchors[self._window.rows - 1] = Anchor(mark.stamp, tracker.events, mark.host, host_end)
 
     def _close_window(self) -> None:
-        self._unfinished.append(self._window)
-        self._window = StepWindow()
+        window = self._window
+        began = self._core_time
+        self._core_time = self._read_core_time()
+        window.core_time = _core_time_between(began, self._core_time)
+        self._unfinished.append(window)
+        self._window = StepWindow(turn=window.turn)
 
     def _aggregate(self, window: StepWindow) -> None:
         tracker = self._tracker
@@ -258,6 +282,14 @@ def _interval_s(cost_s: float, elapsed_s: float) -> float:
     """The time from one burst to the next, for bursts that cost `cost_s`."""
     early_s = max(cost_s / EARLY_BUDGET, EARLY_INTERVAL * elapsed_s)
     return min(cost_s / BUDGET, early_s, MAX_PLANNED_INTERVAL_S)
+
+
+def _core_time_between(began: CoreTime | None, ended: CoreTime | None) -> CoreTime | None:
+    if not began or not ended:
+        return None
+    cpu_s, queued_s = (after - before for before, after in zip(began, ended))
+    changed_threads = cpu_s < 0 or queued_s < 0
+    return None if changed_threads else (cpu_s, queued_s)
 
 
 def _has_readable_events(window: StepWindow) -> bool:

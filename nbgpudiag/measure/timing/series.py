@@ -30,6 +30,9 @@ class BoundedSeries(Generic[T]):
         """All items, in the order in which they were added."""
         return tuple(self._items.copy().values())
 
+    def clear(self) -> None:
+        self._items = {}
+
     def _double_slots(self) -> None:
         merged: dict[Key, T] = {}
         for (slot, kind), item in self._items.items():

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nbgpudiag.measure.timing.cuda_events import EventTimer, Stamp
 from nbgpudiag.measure.timing.phase_tracker import Mark, Pause
 from nbgpudiag.record.model import Stage
 
-STEADY_STAGES: tuple[Stage, ...] = ("training", "evaluation")
+# An agent's acting is part of the step that follows it. But it has rows of its own, since a rollout is too unlike the
+# updates after it for a few timed ones to stand for both.
+RowStage = Stage | Literal["acting"]
+STEADY_STAGES: tuple[RowStage, ...] = ("training", "evaluation", "acting")
+NOT_STEPS: tuple[RowStage, ...] = ("outside", "acting")
+CoreTime = tuple[float, float]  # seconds in which the training thread was on a core, and queued for one
 Memory = tuple[int | None, int | None]  # bytes in use on the GPU and on the host
 
 
@@ -32,9 +37,9 @@ class Anchor(NamedTuple):
 
 @dataclass
 class StepWindow:
-    """A row for each step, or for the time outside the loop. Rows are kept by column, which is cheap to extend."""
+    """A row for each step, each action, or the time outside the loop. Rows are kept by column, to extend cheaply."""
 
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[RowStage] = field(default_factory=list)
     training: list[bool] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)  # -1 where unknown
     host_s: list[float] = field(default_factory=list)
@@ -43,12 +48,15 @@ class StepWindow:
     pauses: dict[int, list[Pause]] = field(default_factory=dict)  # of the untimed steps, by row
     ends_at: float | None = None  # when the GPU finished the window, where that is known without an event
     memory: Memory = (None, None)
+    core_time: CoreTime | None = None  # within the window
+    turn: int = 0  # in a sweep
+    follows_rollout: bool = False  # the evaluation steps of all earlier windows have turned out to be acting
 
     @property
     def rows(self) -> int:
         return len(self.stages)
 
-    def append(self, stage: Stage, training: bool, samples: int, host_s: float) -> None:
+    def append(self, stage: RowStage, training: bool, samples: int, host_s: float) -> None:
         self.stages.append(stage)
         self.training.append(training)
         self.samples.append(samples)

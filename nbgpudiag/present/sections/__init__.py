@@ -9,7 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbgpudiag.present.sections import busiest_lines, data_pipeline, machine_facts, rank_comparison, traced_kernels
+from nbgpudiag.present.sections import (
+    busiest_lines,
+    data_pipeline,
+    machine_facts,
+    rank_comparison,
+    traced_kernels,
+    trained_models,
+)
 from nbgpudiag.present.table import Table
 from nbgpudiag.record.results import Report
 
@@ -20,11 +27,13 @@ class SectionKind(NamedTuple):
     title: str
     build_tables: Callable[[Report, Mapping[str, str]], list[Table]]
     prominent: bool  # open at first, and in the text report too
+    in_text: bool = False  # in the text report even so
 
 
 SECTIONS = (
     SectionKind("Lines", busiest_lines.build_tables, prominent=False),
     SectionKind("Data pipeline", data_pipeline.build_tables, prominent=False),
+    SectionKind("Models", trained_models.build_tables, prominent=False, in_text=True),
     SectionKind("Kernels", traced_kernels.build_tables, prominent=True),
     SectionKind("Ranks", rank_comparison.build_tables, prominent=True),
     SectionKind("Machine", machine_facts.build_tables, prominent=False),
@@ -38,6 +47,7 @@ class Section:
     title: str
     tables: list[Table]
     prominent: bool
+    in_text: bool = False
 
 
 def build_sections(report: Report, sources: Mapping[str, str] | None = None) -> list[Section]:
@@ -46,5 +56,5 @@ def build_sections(report: Report, sources: Mapping[str, str] | None = None) -> 
     for kind in SECTIONS:
         tables = kind.build_tables(report, sources or {})
         if tables:
-            sections.append(Section(kind.title, tables, kind.prominent))
+            sections.append(Section(kind.title, tables, kind.prominent, kind.prominent or kind.in_text))
     return sections

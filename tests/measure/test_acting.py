@@ -1,0 +1,241 @@
+"""An agent's acting is part of its updates' steps, and evaluation that looks like it stays evaluation."""
+
+import math
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import nbgpudiag
+from nbgpudiag.measure.hooks.detail import DetailProbes
+from nbgpudiag.measure.timing import bursts
+from nbgpudiag.record.totals import stage_totals
+
+LOOPS = {}
+
+
+def loop(training, evaluation=()):
+    """Register a loop with the sample counts that its steps must have."""
+    return lambda function: LOOPS.setdefault(function.__name__, (function, list(training), list(evaluation)))
+
+
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, observations):
+        return self.head(self.body(observations).relu())
+
+
+def rows(count):
+    return torch.randn(count, 4)
+
+
+def update(loss, net):
+    loss.mean().backward()
+    torch.optim.SGD(net.parameters(), lr=0.0).step()
+
+
+@loop([32] * 30)
+def dqn(net):
+    target = Policy()
+    for tick in range(120):
+        with torch.no_grad():
+            net(rows(1)).argmax().item()
+        if tick % 4 == 3:
+            with torch.no_grad():
+                wanted = target(rows(32))
+            update(net(rows(32)) - wanted, net)
+
+
+@loop([128] * 30)
+def dqn_that_acts_with_gradients_on(net):
+    for tick in range(300):
+        net(rows(1)).argmax()
+        if tick % 10 == 9:
+            update(net(rows(128)), net)
+
+
+@loop([64] * 30)
+def double_dqn_in_evaluation_mode_on_unbatched_observations(net):
+    def act():
+        net.eval()
+        with torch.no_grad():
+            net(torch.randn(4))
+        net.train()
+
+    def learn():
+        with torch.no_grad():
+            wanted = net(rows(64))
+        update(net(rows(64)) - wanted, net)
+
+    for _ in range(30):
+        act()
+        learn()
+
+
+@loop([64] * 30)
+def actor_and_critic(actor):
+    critic = nn.Linear(6, 1)
+    target = Policy()
+    for _ in range(30):
+        with torch.no_grad():
+            actor(rows(1))
+            actions = target(rows(64))
+        update(critic(torch.cat([rows(64), actions], 1)), critic)
+        update(critic(torch.cat([rows(64), actor(rows(64))], 1)), actor)
+
+
+@loop([128] * 48)
+def ppo(net):
+    for _ in range(3):
+        for _ in range(40):
+            with torch.no_grad():
+                net(rows(1))
+        for _ in range(16):
+            update(net(rows(128)), net)
+
+
+@loop([64] * 24)
+def ppo_with_several_environments_and_one_call_site(net):
+    def distribution(observations):
+        return net(observations)
+
+    for _ in range(3):
+        net.eval()
+        with torch.no_grad():
+            for _ in range(20):
+                distribution(rows(8))
+        net.train()
+        for _ in range(8):
+            update(distribution(rows(64)), net)
+
+
+@loop([20] * 12)
+def ppo_with_a_loader_over_its_rollout(net):
+    for _ in range(3):
+        with torch.no_grad():
+            for _ in range(40):
+                net(rows(1))
+        batches = DataLoader(rows(40), 20)
+        for _ in range(2):
+            for batch in batches:
+                update(net(batch), net)
+
+
+@loop([32] * 12, [50] * 3)
+def ppo_that_is_also_evaluated(net):
+    for _ in range(3):
+        with torch.no_grad():
+            for _ in range(20):
+                net(rows(1))
+        for _ in range(4):
+            update(net(rows(32)), net)
+        with torch.no_grad():
+            net(rows(50))
+
+
+@loop(range(5, 35))
+def reinforce(net):
+    for length in range(5, 35):
+        update(torch.stack([net(rows(1)) for _ in range(length)]), net)
+
+
+@loop(range(5, 35))
+def reinforce_calling_forward_directly(net):
+    for length in range(5, 35):
+        update(torch.stack([net.forward(torch.randn(4)) for _ in range(length)]), net)
+
+
+@loop([1] * 20)
+def recurrent_cell_on_one_sequence(net):
+    cell = nn.GRUCell(4, 4)
+    for _ in range(20):
+        state = torch.zeros(1, 4)
+        for letter in torch.randn(6, 1, 4):
+            state = cell(letter, state)
+        update(state, cell)
+
+
+@loop([12] * 30, [12] * 30)
+def loss_estimated_on_random_batches_from_the_start(net):
+    for number in range(30):
+        if number % 10 == 0:
+            net.eval()
+            with torch.no_grad():
+                for _ in range(10):
+                    net(rows(12)).mean().item()
+            net.train()
+        update(net(rows(12)), net)
+
+
+@loop([64] * 15, [1] * 90)
+def evaluation_sample_by_sample(net):
+    for _ in range(3):
+        for _ in range(5):
+            update(net(rows(64)), net)
+        with torch.no_grad():
+            for _ in range(30):
+                net(rows(1))
+
+
+@loop([64] * 15, [1] * 90)
+def stored_samples_evaluated_before_training_too(net):
+    held_out = rows(30)
+    for _ in range(3):
+        with torch.no_grad():
+            for row in held_out:
+                net.eval()(row[None])
+        for _ in range(5):
+            update(net.train()(rows(64)), net)
+
+
+@loop([90] * 20, [10] * 20)
+def whole_sets_in_every_epoch(net):
+    for _ in range(20):
+        update(net(rows(90)), net)
+        with torch.no_grad():
+            net(rows(10))
+
+
+@pytest.mark.parametrize("untimed_steps", [0, 7, 1000])
+@pytest.mark.parametrize("name", LOOPS)
+def test_counts(name, untimed_steps, monkeypatch):
+    monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
+    monkeypatch.setattr(bursts.Bursts, "_steps_to_skip", lambda *_: untimed_steps)
+    function, training, evaluation = LOOPS[name]
+    with nbgpudiag.profile() as session:
+        function(Policy())
+
+    run = session.run
+    steps = run.steps
+    assert steps.samples[steps.training].tolist() == training
+    assert steps.samples[~steps.training].tolist() == evaluation
+    assert sum(span.steps for span in run.record.spans) == len(steps)
+    assert run.phases.seconds.sum() == pytest.approx(run.wall_s)
+    loop_s = sum(span.seconds for span in run.record.spans if span.stage != "outside")
+    assert steps.seconds.sum() == pytest.approx(loop_s, rel=1e-4)
+    assert len(run.models) == 1
+    assert not [note for note in run.record.notes if "Error" in note]
+
+
+def test_the_time_of_a_rollout_is_training_time():
+    """Load only adds time, so a lower bound holds on any machine."""
+    net = Policy()
+    with nbgpudiag.profile() as session:
+        for _ in range(4):
+            for _ in range(20):
+                with torch.no_grad():
+                    net(rows(1))
+                time.sleep(0.002)
+            for _ in range(8):
+                update(net(rows(128)), net)
+
+    record = session.run.record
+    assert not stage_totals(record, "evaluation").seconds
+    assert stage_totals(record, "training").seconds >= 3 * 20 * 0.002
+    assert "evaluation" not in [finding.id for finding in session.run.findings]

@@ -1,0 +1,132 @@
+"""Models that train one after another are told apart, and modules that train together are not."""
+
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import nbgpudiag
+from nbgpudiag.measure.hooks.detail import DetailProbes
+from nbgpudiag.measure.steps import sweep
+from nbgpudiag.measure.timing import bursts
+from nbgpudiag.present import text
+from nbgpudiag.present.sections.trained_models import MAX_ROWS
+
+STEPS = 24
+WIDTHS = [2, 3, 4, 5]
+
+
+@pytest.fixture(params=[0, 1000], ids=["timed", "fast path"])
+def _either_path(request, monkeypatch):
+    monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
+    monkeypatch.setattr(bursts.Bursts, "_steps_to_skip", lambda *_: request.param)
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    for batch in batches:
+        model(batch).sum().backward()
+        optimizer.step()
+
+
+def tensors(steps=STEPS):
+    return torch.zeros(steps, 8, 4)
+
+
+def loader():
+    return DataLoader(torch.zeros(STEPS * 8, 4), 8)
+
+
+def sweep_over(widths, batches=tensors):
+    with nbgpudiag.profile() as session:
+        for width in widths:
+            train(nn.Linear(4, width), batches())  # each is freed first, so the next may get its address
+    return session.run
+
+
+@pytest.mark.usefixtures("_either_path")
+@pytest.mark.parametrize("batches", [tensors, loader])
+def test_each_model_of_a_sweep_has_its_figures(batches):
+    run = sweep_over(WIDTHS, batches)
+    models = run.models
+    assert models.parameters.tolist() == [5 * width for width in WIDTHS]
+    assert models.steps.tolist() == [STEPS] * len(WIDTHS)
+    assert set(models.name) == {"Linear"}
+    assert set(models.batch_size) == {8}
+    assert models.start_s.is_monotonic_increasing
+    assert models.throughput.tolist() == pytest.approx((8 / models.step_s).tolist())
+    assert models.seconds.sum() <= run.wall_s
+
+
+@pytest.mark.usefixtures("_either_path")
+def test_folds_with_their_evaluation():
+    with nbgpudiag.profile() as session:
+        for _ in range(3):
+            model = nn.Linear(4, 2)
+            train(model, tensors())
+            with torch.no_grad():
+                model.eval()(torch.zeros(30, 4))
+    steps = session.run.steps
+    assert session.run.models.steps.tolist() == [STEPS] * 3
+    assert steps.samples.tolist() == ([8] * STEPS + [30]) * 3
+
+
+def test_new_heads_on_a_frozen_body_are_a_sweep():
+    body = nn.Linear(4, 4).requires_grad_(False)
+    with nbgpudiag.profile() as session:
+        for width in WIDTHS:
+            train(nn.Linear(4, width), map(body, loader()))
+    assert session.run.models.parameters.tolist() == [5 * width for width in WIDTHS]
+
+
+def take_turns(steps):
+    generator = nn.Linear(4, 2)
+    critic = nn.Linear(4, 3)
+    for _ in range(3):
+        train(critic, tensors(steps))
+        train(generator, tensors(steps))
+
+
+def adapt_copies(_):
+    model = nn.Linear(4, 3)
+    for _ in range(20):
+        train(copy.deepcopy(model), tensors(3))
+
+
+@pytest.mark.usefixtures("_either_path")
+@pytest.mark.parametrize(("loop", "steps"), [(take_turns, 1), (take_turns, STEPS), (adapt_copies, None)])
+def test_modules_that_train_together_are_one_model(loop, steps):
+    with nbgpudiag.profile() as session:
+        loop(steps)
+    assert session.run.models.parameters.tolist() == [15]
+    assert "one after another" not in session.run.to_html()
+
+
+def test_the_report_and_the_saved_run_list_the_models(tmp_path):
+    run = sweep_over(WIDTHS)
+    assert "<details><summary>Models</summary>" in run.to_html()
+    assert "4 models were trained" in text.render(run.report).replace("\xa0", " ")
+    assert nbgpudiag.load(run.save(tmp_path / "run.json")).models.equals(run.models)
+
+
+def test_a_long_sweep_has_a_bounded_record_and_report(monkeypatch):
+    monkeypatch.setattr(sweep, "MAX_MODELS", 15)
+    run = sweep_over(range(1, 21), lambda: tensors(10))
+    assert run.models["count"].tolist() == [1] * 14 + [6]
+    assert run.models.steps.sum() == 200
+    assert text.render(run.report).count("Linear  ") == MAX_ROWS
+
+
+def test_measuring_keeps_no_model_alive():
+    with nbgpudiag.profile():
+        model = nn.Linear(4, 2)
+        train(model, tensors())
+        reference = weakref.ref(model)
+        del model
+        gc.collect()
+        assert reference() is None
