@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.crowding import without_neighbours_doing
+from nbgpudiag.diagnose.framework_advice import in_frameworks_terms
 from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
 from nbgpudiag.diagnose.preconditions import check_preconditions
 from nbgpudiag.diagnose.rule import Tier
@@ -50,6 +51,7 @@ def diagnose(record: Record) -> list[Finding]:
         findings += _judge_loop(context, runner, has_mistakes=bool(findings))
     if not findings:
         findings = [_rules_failed()]
+    findings = in_frameworks_terms(context, findings)
 
     remarks = sorted(runner.failures)
     if _is_crowded_unexplained(context, findings):

@@ -36,6 +36,15 @@ def view_loader(stand_in: Any) -> LoaderView | None:
     return next(filter(None, views), None)
 
 
+def without_workers(dataset_class: type) -> str | None:
+    """Say why a framework's own class of data set can have neither workers nor pinned memory, if that is so."""
+    package = str(dataset_class.__module__).partition(".")[0]
+    for framework in in_use([package]):
+        if isinstance(framework.own_loaders, tuple) and dataset_class.__name__ in framework.own_loaders:
+            return framework.without_workers
+    return None
+
+
 def loop_packages() -> tuple[str, ...]:
     """Return the top-level packages that run a training loop for the user."""
     return tuple(name for framework in FRAMEWORKS for name in framework.packages)

@@ -73,8 +73,8 @@ class Framework:
     precision_command: str | None = None
     # A sentence on how to evaluate less often, or in larger batches.
     evaluation_advice: str | None = None
-    # For a loop that waits because the framework itself reads the loss back in every step.
-    reading_back_advice: str | None = None
+    # For a loop that waits because the framework itself reads a tensor back, by the tensor's method that it calls.
+    reading_back_advice: Mapping[str, str] = field(default_factory=dict)
 
     def made(self, loader: Loader | None) -> bool:
         """Whether the framework made this loader, so that the user has no DataLoader call to edit."""

@@ -88,5 +88,8 @@ HUGGING_FACE = Framework(
     settings_name="TrainingArguments",
     own_loaders=True,
     evaluation_advice="In TrainingArguments, `eval_steps` sets how often, and `per_device_eval_batch_size` the batch.",
-    reading_back_advice="The Trainer tests the loss for NaN in every step: `logging_nan_inf_filter=False` ends that.",
+    reading_back_advice={
+        "__bool__": "The Trainer tests the loss for NaN in every step. `logging_nan_inf_filter=False` ends that.",
+        "item": "The Trainer reads the loss back whenever it logs. Raise `logging_steps`.",
+    },
 )

@@ -82,6 +82,7 @@ LIGHTNING = Framework(
         rf"{_LOGGER_CONNECTOR}:log_metrics": "logger",
         r"torchmetrics/(metric|collections)\.py:(forward|wrapped_func|update|compute)": "self",
     },
+    essential_classes=("_ResultMetric",),  # what `self.log` keeps each value in
     parts=_PARTS,
     settings_name="Trainer",
     evaluation_advice="The Trainer's `check_val_every_n_epoch` and `limit_val_batches` set how often and how much.",

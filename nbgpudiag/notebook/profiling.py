@@ -18,7 +18,7 @@ from nbgpudiag.notebook import reporting, used_variables
 from nbgpudiag.notebook.cell import MAGIC_CALL, Cell
 from nbgpudiag.notebook.options import Options
 from nbgpudiag.notebook.reporting import noting_failure
-from nbgpudiag.notebook.tracebacks import hiding_halt
+from nbgpudiag.notebook.tracebacks import ScriptErrors
 from nbgpudiag.record.model import LineSample, Record
 from nbgpudiag.run import Run, remember
 
@@ -54,6 +54,7 @@ class ProfiledCell:
         self._old_value_is_run = type(old_value) is Run
         self._notes: list[str] = []
         self._stack = ExitStack()
+        self._script_errors = ScriptErrors(shell)
         self._panel: Panel | None = None
         self._start: Start | None = None
         self._recorder: Recorder | None = None
@@ -90,7 +91,7 @@ class ProfiledCell:
             self._panel = reporting.open_panel(self._shell, self._cell, note)
         with noting_failure("What-ifs are off, as the cell's starting state could not be kept", note):
             self._keep_starting_state()
-        self._stack.enter_context(hiding_halt(self._shell))
+        self._stack.enter_context(self._script_errors)
         self._recorder = DistributedRecorder(
             steps=options.steps,
             seconds=options.seconds,
@@ -122,7 +123,7 @@ class ProfiledCell:
         traceback: TracebackType | None,
     ) -> bool:
         try:
-            halted = bool(self._stack.__exit__(kind, error, traceback))  # the recorder has caught its own `Halt`
+            halted = self._end_measuring(error)
         finally:
             if os.getpid() == self._pid:  # and not a child that the cell forked, unwinding through its parent's frames
                 self._report()
@@ -130,6 +131,14 @@ class ProfiledCell:
         if self._panel and self._panel.stopped and not cell_failed:
             raise Stopped("Stopped. The cells that were waiting did not run.") from None
         return halted
+
+    def _end_measuring(self, error: BaseException | None) -> bool:
+        """Returns whether the recorder has caught its own `Halt`."""
+        script_error = self._script_errors.take()
+        ended_by = script_error if error is None else error
+        if ended_by is None:
+            return bool(self._stack.__exit__(None, None, None))
+        return bool(self._stack.__exit__(type(ended_by), ended_by, ended_by.__traceback__))
 
     def _report(self) -> None:
         try:

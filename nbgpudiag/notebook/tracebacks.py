@@ -14,25 +14,43 @@ from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.runtime.patches import Patches
 
 _PACKAGE_FOLDER = Path(__file__).parents[1]
+_SCRIPT_RUNNERS = ("safe_execfile", "safe_run_module")  # where IPython catches the errors of `%run` and `%run -m`
 
 _pending_error: BaseException | None = None  # the error that IPython is about to show
 
 
-def hiding_halt(shell: Any) -> Patches:
-    """Keep IPython from showing a `Halt`, until the returned patches are undone.
+class ScriptErrors:
+    """Watches what `%run` catches, while a cell is measured. It shows every exception, and the cell goes on.
 
-    `%run` catches every exception and shows it, and that includes the `Halt` with which we end a cell early.
+    A script's error is kept, so that the run does not count as finished. The `Halt` with which we end a cell early is
+    no error, and is not shown.
     """
-    original = shell.showtraceback
 
-    def showtraceback(*args: Any, **kwargs: Any) -> None:
-        _, error, _ = sys.exc_info()
-        if not isinstance(error, Halt):
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._patches = Patches()
+        self._first: BaseException | None = None
+
+    def __enter__(self) -> None:
+        original = self._shell.showtraceback
+
+        def showtraceback(*args: Any, **kwargs: Any) -> None:
+            _, error, traceback = sys.exc_info()
+            if isinstance(error, Halt):
+                return
+            if self._first is None and traceback and traceback.tb_frame.f_code.co_name in _SCRIPT_RUNNERS:
+                self._first = error
             original(*args, **kwargs)
 
-    patches = Patches()
-    patches.set(shell, "showtraceback", showtraceback)
-    return patches
+        self._patches.set(self._shell, "showtraceback", showtraceback)
+
+    def __exit__(self, *_: object) -> None:
+        self._patches.undo()
+
+    def take(self) -> BaseException | None:
+        """Return the first error that ended a script, and let go of it: its frames may hold tensors."""
+        error, self._first = self._first, None
+        return error
 
 
 def show_as_plain(shell: Any, error: BaseException) -> None:

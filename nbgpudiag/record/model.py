@@ -81,6 +81,9 @@ class FrameworkPart:
     argument: str | None = None  # the framework's argument for how often it runs,
     every: int | None = None  # and that argument's value
 
+    def __str__(self) -> str:
+        return f"{self.kind} ({self.name})" if self.name else self.kind
+
 
 @dataclass(frozen=True)
 class LineSample:

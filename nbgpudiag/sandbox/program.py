@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from nbgpudiag.sandbox.pinning import pin
+
 CANCELLING_S = 1.0  # for tasks that the cell has left running; one that ignores being cancelled must not hang it
 
 
@@ -28,7 +30,7 @@ class Program:
             return _wait_for(self.run_async(namespace, local_variables, pinned))
         value = None
         for code in self.statements:
-            namespace.update(pinned)
+            pin(namespace, pinned)
             value = eval(code, namespace, local_variables)
         return value
 
@@ -38,7 +40,7 @@ class Program:
         """As `run`, in the event loop that is running."""
         value = None
         for code in self.statements:
-            namespace.update(pinned)
+            pin(namespace, pinned)
             value = eval(code, namespace, local_variables)
             if code.co_flags & inspect.CO_COROUTINE:
                 value = await value

@@ -14,7 +14,7 @@ import torch
 from nbgpudiag.measure.recorder import Recorder
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.units import size
-from nbgpudiag.sandbox import parking, plan, signals
+from nbgpudiag.sandbox import parking, plan, scripts, signals
 from nbgpudiag.sandbox.copying.copy import Copy
 from nbgpudiag.sandbox.copying.file_format import Manifest
 from nbgpudiag.sandbox.copying.imports import modules_to_import
@@ -25,6 +25,7 @@ from nbgpudiag.sandbox.effects.scope import Scope
 from nbgpudiag.sandbox.exceptions import Crashed, NeedsKernel, NeedsNetwork, NoRoom, Refused
 from nbgpudiag.sandbox.in_kernel import InKernel
 from nbgpudiag.sandbox.parking import Parking
+from nbgpudiag.sandbox.pinning import root_of
 from nbgpudiag.sandbox.process import landlock
 from nbgpudiag.sandbox.process.child import Child, CudaDidNotStart
 from nbgpudiag.sandbox.process.main import LaunchOptions
@@ -113,9 +114,11 @@ class Sandbox:
         self.deadline.stopped = True
 
     def variables_read(self) -> set[str]:
-        """The notebook's variables that the cell's code can read."""
+        """The names of `values` that the cell's code can read, or that a script under its `%run` assigns."""
         self.prepare()
-        return self._copy.read
+        sources = scripts.scripts_of(self.start.cell.source).values()
+        read = {name for name in self._values if root_of(name) in self._copy.read}
+        return read | {name for name in self._values if any(scripts.assigns(source, name) for source in sources)}
 
     def prepare(self) -> None:
         """Make the copy and start its process, which the first `run` would do otherwise."""

@@ -25,6 +25,7 @@ from nbgpudiag.runtime.passive import attribute
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.runtime.user_code import locate
 from nbgpudiag.sandbox.effects.scope import refuse
+from nbgpudiag.whatif import fastai_loaders
 
 # Called as `replace(owner, name, instead)`: patches a function for the rerun's threads, until the rerun ends.
 Replace = Callable[[Any, str, Callable[..., Any]], None]
@@ -111,6 +112,7 @@ class Loaders:
         replace(BASE_ITERATOR, "_reset", restart)
         for cls in _with_subclasses(DataLoader):
             self._hook(cls, replace)
+        fastai_loaders.install(replace, patches)
         for loader in existing:
             if "dataset" in vars(loader):  # a wrapper, such as Accelerate's, has none of its own
                 _forget_iterator(loader)
@@ -192,6 +194,8 @@ class Loaders:
         self.passes += 1
         if loader in self._targets:
             self.fed_by = loader
+            if self.rows_read and fastai_loaders.is_twin(loader):  # its rows cannot be put in another order
+                self.rows_read.ran_out = True
             self._feeding = weakref.ref(iterator)
             for hook in self.on_start:
                 hook(loader, iterator)

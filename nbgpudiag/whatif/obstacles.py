@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from nbgpudiag import frameworks
 from nbgpudiag.measure.data.datasets import core_dataset
 from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.runtime.passive import attribute, attributes, is_a, items
@@ -34,6 +35,7 @@ class Blocked(enum.Enum):
     SEVERAL_WORKERS = enum.auto()
     WORKERS = enum.auto()
     PINNING = enum.auto()
+    WORKER_SETTINGS = enum.auto()  # persistent workers, and the prefetch factor
 
 
 Found = dict[Blocked, str]  # one loader's obstacles, each with its reason
@@ -53,6 +55,10 @@ OWN_BATCHES = (
 UNCHANGEABLE = (
     "The training loop does not read a DataLoader that can be changed from outside. Build the loader "
     "inside the cell from a variable, and try variables={'NAME': value}."
+)
+FIXED_WORKERS = (
+    "This framework's loader starts its workers anew in each epoch, and has no setting for prefetching. "
+    "Try another number of workers."
 )
 
 # The search of a data set is cut short, as it may hold millions of rows. These reach wrappers and the first rows.
@@ -90,13 +96,18 @@ def watch(patches: Patches, found: dict[str, Found]) -> None:
 
 def of_loader(loader: Any) -> Found:
     """Return a loader's obstacles."""
-    if not is_a(loader, DataLoader):
+    view = frameworks.view_loader(loader)
+    if view is None and not is_a(loader, DataLoader):
         return {Blocked.EVERYTHING: UNCHANGEABLE}
-    dataset = attribute(loader, "dataset")
+    dataset = view.dataset if view else attribute(loader, "dataset")
     parts = _objects_in(dataset, attribute(loader, "collate_fn"), attribute(loader, "worker_init_fn"))
     found: Found = {}
-    if sized_sampler(loader) is None:
+    if (view.batch_size if view else sized_sampler(loader)) is None:
         found[Blocked.RESIZING] = OWN_BATCHES
+    if view:
+        found[Blocked.WORKER_SETTINGS] = FIXED_WORKERS
+    if reason := frameworks.without_workers(type(dataset)):
+        return found | dict.fromkeys((Blocked.WORKERS, Blocked.SEVERAL_WORKERS, Blocked.PINNING), reason)
     if _is_stream(dataset) and not _splits_between_workers(parts):
         found[Blocked.SEVERAL_WORKERS] = UNSHARDED
     method = _start_method(loader)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nbgpudiag.present.sections import (
     busiest_lines,
     data_pipeline,
+    framework_split,
     machine_facts,
     rank_comparison,
     traced_kernels,
@@ -32,6 +33,7 @@ class SectionKind(NamedTuple):
 
 SECTIONS = (
     SectionKind("Lines", busiest_lines.build_tables, prominent=False),
+    SectionKind("Framework", framework_split.build_tables, prominent=False),
     SectionKind("Data pipeline", data_pipeline.build_tables, prominent=False),
     SectionKind("Models", trained_models.build_tables, prominent=False, in_text=True),
     SectionKind("Kernels", traced_kernels.build_tables, prominent=True),

@@ -111,6 +111,9 @@ class PrefetchFactor(LoaderCount):
     least = 1
     needs_epoch_end = True
 
+    def blocked_by(self, value: int, workers_now: int) -> set[Blocked]:
+        return {Blocked.WORKER_SETTINGS}
+
     def obstacle(self, value: int, record: Record, changes: Changes) -> str | None:
         return _lacks_workers(self.key, record, changes)
 
@@ -130,6 +133,9 @@ class PersistentWorkers(Switch, LoaderArgument):
     key = "persistent_workers"
     noun = "persistent workers"
     needs_epoch_end = True
+
+    def blocked_by(self, value: bool, workers_now: int) -> set[Blocked]:
+        return {Blocked.WORKER_SETTINGS} if value else set()
 
     def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
         return _lacks_workers(self.key, record, changes) if value else None

@@ -1,13 +1,14 @@
-"""Other values for the user's own variables."""
+"""Other values for the user's own variables, in the notebook or in a script under `%run`."""
 
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.sandbox import pinning, scripts
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.changes.base import Change, Setup
 from nbgpudiag.whatif.source_edit import Snippet, Sources
@@ -22,7 +23,7 @@ class Variables(Change):
 
     def check(self, value: Any) -> dict[str, Any]:
         names = list(value) if isinstance(value, Mapping) else []
-        if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
+        if not names or not all(_is_name(name) for name in names):
             raise self.invalid(value, "a dict of your variables' names and their new values, such as {'BATCH': 256}")
         return dict(value)
 
@@ -39,12 +40,52 @@ class Variables(Change):
         return {name: values[name] for name in value}
 
     def apply(self, value: dict[str, Any], setup: Setup) -> None:
-        setup.namespace.update(value)
+        for name in value:
+            original = pinning.read(setup.namespace, name)
+            if "." in name and original is not pinning.MISSING:  # its owner may be an object that has no copy
+                setup.stack.callback(pinning.pin, setup.namespace, {name: original})
+        overrides = _Overrides(value, setup.namespace)
+        pinning.pin(setup.namespace, value)
         setup.pinned.update(value)
-        setup.after_first_step.append(partial(_refuse_if_reassigned, value, setup.namespace))
+        scripts.override_in_scripts(value, overrides.in_script, setup.replace)
+        setup.after_first_step.append(overrides.refuse_unless_kept)
 
     def code(self, value: dict[str, Any], sources: Sources) -> list[Snippet]:
         return [Snippet(f"{name} = {given!r}", _last_assignment(name, sources)) for name, given in value.items()]
+
+
+class _Overrides:
+    """One rerun's new values, and the namespace in which each one was last set."""
+
+    def __init__(self, values: dict[str, Any], notebook: dict[str, Any]) -> None:
+        self._values = values
+        self._namespaces = dict.fromkeys(values, notebook)
+
+    def in_script(self, name: str, assigned: Any) -> Any:
+        """Called by a script that has just assigned the first part of `name`. Returns the value to go on with."""
+        root = pinning.root_of(name)
+        variables = {root: assigned}
+        pinning.pin(variables, {name: self._values[name]})
+        caller = sys._getframe(1)
+        is_top_level = caller.f_code.co_name == "<module>"
+        self._namespaces[name] = caller.f_globals if is_top_level else variables
+        return variables[root]
+
+    def refuse_unless_kept(self) -> None:
+        for name, value in self._values.items():
+            now = pinning.read(self._namespaces[name], name)
+            if now is pinning.MISSING and "." in name:
+                refuse(f"There is no `{name}` when the loop runs. Check the spelling.")
+            unchanged = now is value or (type(value) in (int, float, str) and now == value)
+            if not unchanged:
+                refuse(
+                    f"The cell assigns `{name}` inside a loop, a block or a function, so it cannot be overridden. "
+                    "Assign it on a line of its own, at the top of the cell or script."
+                )
+
+
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str) and all(part.isidentifier() for part in name.split("."))
 
 
 def _short(value: Any) -> str:
@@ -53,20 +94,9 @@ def _short(value: Any) -> str:
     return type(value).__name__
 
 
-def _refuse_if_reassigned(pinned: dict[str, Any], namespace: dict[str, Any]) -> None:
-    for name, value in pinned.items():
-        now = namespace.get(name)
-        unchanged = now is value or (type(value) in (int, float, str) and now == value)
-        if not unchanged:
-            refuse(
-                f"The cell assigns `{name}` inside a loop, a block or a function, so it cannot be overridden. "
-                "Assign it on a line of its own, at the top of the cell."
-            )
-
-
 def _last_assignment(name: str, sources: Sources) -> Location | None:
     """Find the latest top-level line of a cell that assigns the variable."""
-    assignment = re.compile(rf"{name}\s*(:[^=]+)?=[^=]")
+    assignment = re.compile(rf"{re.escape(name)}\s*(:[^=]+)?=[^=]")
     for cell, source in reversed(sources.cells.items()):
         for number, line in reversed(list(enumerate(source.splitlines(), 1))):
             if assignment.match(line):
