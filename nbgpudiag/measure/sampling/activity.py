@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import inspect
 import re
-import time
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 
 import torch
 
-from nbgpudiag.measure.sampling.callee import Callee, callee_of
+from nbgpudiag.measure.sampling.call_sites import site_of
+from nbgpudiag.measure.sampling.operands import SampledWork
 from nbgpudiag.measure.timing.phase_tracker import FORWARD, OPTIMIZER
 from nbgpudiag.record.vocabulary import Activity, package_activity, transform_activity
 from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack
@@ -65,6 +65,7 @@ _COMPILED_CALLS = {
         r"|tolist|to_numpy|to_pandas|to_pylist|to_pydict|as_py|loads"
     ),
 }
+_SLEEP = "time.sleep"
 _WRITING_CALLS = ("write", "writelines", "pwrite", "flush", "fsync", "print", "imwrite", "tofile", "dump")
 _COLLATE_ATTRIBUTE = "collate_fn"  # of PyTorch's fetchers
 _LOADER_PACKAGES = ("torch", "torchdata", OURS)  # nearly every loading stack has these, so they explain nothing
@@ -114,10 +115,10 @@ def library(leaf: FrameType | None, user: FrameType | None) -> str:
 
 def loading(leaf: FrameType | None, user: FrameType | None) -> str:
     """The activity of a stack that is loading data: its innermost transform or stage of loading, or else a package."""
-    callee = callee_of(leaf)
-    if callee and callee.function is time.sleep:
+    callee = _callee(leaf)
+    if callee == _SLEEP:
         return Activity.SLEEP
-    if callee and callee.name.startswith("decompress"):  # zlib's name for it, which every codec's module follows
+    if _last_word(callee).startswith("decompress"):  # zlib's name for it, which every codec's module follows
         return Activity.DECOMPRESS
 
     innermost_package = None
@@ -143,15 +144,15 @@ def loading(leaf: FrameType | None, user: FrameType | None) -> str:
         if not innermost_package and package not in _LOADER_PACKAGES:
             innermost_package = package
 
-    if leaf is user and callee and (called := _activity_of_call(callee)):
+    if user and leaf is user and (called := _activity_of_call(callee, user)):
         return called
     return library(leaf, user)
 
 
 def may_wait_for_data(leaf: FrameType | None, user: FrameType | None) -> bool:
     """Whether a stack that waited shows no other reason for it, such as sleeping, writing or logging."""
-    callee = callee_of(leaf)
-    if callee and (callee.function is time.sleep or callee.name in _WRITING_CALLS):
+    callee = _callee(leaf)
+    if callee == _SLEEP or _last_word(callee) in _WRITING_CALLS:
         return False
     other_reasons = (Activity.CHECKPOINT, Activity.IMPORT, "logging", *_REPORTING_PACKAGES)
     return library(leaf, user) not in other_reasons
@@ -184,6 +185,17 @@ def role(leaf: FrameType | None, loop_code: set[CodeType]) -> str | None:
     return None
 
 
+def _callee(frame: FrameType | None) -> str:
+    """The dotted name of what a frame is calling, or just a method's name if its object is computed. Else empty."""
+    if frame is None or (term := site_of(frame).callee) is None:
+        return ""
+    return SampledWork(frame, uses_gpu=False).callee or term.attribute or ""
+
+
+def _last_word(dotted_name: str) -> str:
+    return dotted_name.rpartition(".")[2]
+
+
 def _first_argument(frame: FrameType) -> object:
     return local_variables(frame).get(frame.f_code.co_varnames[0])
 
@@ -193,8 +205,8 @@ def _is_collating(user: FrameType) -> bool:
     for frame in stack(user):
         code = frame.f_code
         if code.co_name == "fetch" and package_of(code.co_filename) == "torch":
-            callee = callee_of(frame)
-            return callee is not None and callee.name == _COLLATE_ATTRIBUTE
+            callee = site_of(frame).callee
+            return callee is not None and callee.attribute == _COLLATE_ATTRIBUTE
     return False
 
 
@@ -209,12 +221,14 @@ def _reads_compressed_hdf5(frame: FrameType) -> bool:
     return False
 
 
-def _activity_of_call(callee: Callee) -> Activity | None:
+def _activity_of_call(callee: str, frame: FrameType) -> Activity | None:
     """The stage of loading that a compiled function stands for, if any."""
-    if callee.follows_arithmetic:  # which may have taken the time
+    site = site_of(frame)
+    indexed = {path for subscript in site.subscripts for path in subscript.reads}
+    if not indexed.issuperset(site.operator_reads):  # arithmetic came before the call, and may have taken the time
         return None
     for activity, pattern in _COMPILED_CALLS.items():
-        if re.fullmatch(pattern, callee.name):
+        if re.fullmatch(pattern, _last_word(callee)):
             return activity
     return None
 
