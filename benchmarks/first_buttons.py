@@ -1,0 +1,217 @@
+"""Press the first button of each workload, paste its code, and hold both against their promises. Prints Markdown.
+
+    tests/simgpu/simgpu python -m benchmarks.first_buttons [OPTION...] [WORKLOAD...]
+
+"Predicted" is the gain on the button, and "Measured" the click's result. "Pasted" is the gain of the workload with
+the result's edits made, in a new process without nbgpudiag. Use an idle machine.
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.steady_speed import steady_speed
+from benchmarks.tables import met, print_table
+from tests.workloads import check
+
+CLICK_S = 15  # a process's start and a few rounds
+PROMISED_GAIN = 1.25  # from here, a prediction is a promise
+LEAST_GAIN = 1.1  # a smaller measured speed-up counts as none
+TOLERANCE = 0.15
+MOST_ROUNDS = 3  # of timing the plain and the pasted workload; a round that keeps the promise is the last
+USE_ALL_CORES = {"num_workers", "pin_memory", "device"}
+COLUMNS = ("Workload", "First finding", "First button", "Predicted", "Measured", "Pasted", "Click", "Remark")
+
+
+@dataclass
+class Result:
+    workload: str
+    finding: str = ""
+    button: str = ""  # empty if there is none
+    predicted: float | None = None
+    measured: float | None = None
+    pasted: float | None = None
+    click_s: float | None = None
+    sketch: bool = False
+    broken: bool = False  # the workload, the click or the pasted code did not run
+    remark: str = ""
+
+    @property
+    def is_false_promise(self):
+        return (self.predicted or 0) >= PROMISED_GAIN and (self.measured or 0) < LEAST_GAIN
+
+    def row(self):
+        gains = [f"{gain:.2f}×" if gain else "–" for gain in (self.predicted, self.measured, self.pasted)]
+        click = f"{self.click_s:.0f} s" if self.click_s else "–"
+        remark = " ".join(self.remark.replace("|", "/").split())
+        return [f"`{self.workload}`", f"`{self.finding}`", self.button or "none", *gains, click, remark]
+
+
+def error_of(gain, true_gain):
+    return abs(gain / true_gain - 1)
+
+
+def press_first_button(run, seconds, save, shares_cores):
+    """Runs in the workload's process. With `shares_cores`, a click that needs all of the cores is put off."""
+    offer = next((offer for offer in run.offers() if offer.primary and not offer.refusal), None)
+    got = {}
+    if offer:
+        has_workers = any(loader.num_workers for loader in run.record.loaders)
+        if shares_cores and (has_workers or USE_ALL_CORES & offer.changes.keys()):
+            return {"put_off": True}
+        began = time.perf_counter()
+        experiment = run.what_if(seconds=seconds, **offer.changes)
+        if experiment.verdict == "undecided" and experiment.speedup is None:  # too short for even one round
+            experiment = run.what_if(seconds=2 * offer.seconds, **offer.changes)
+        got = {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
+    if save:
+        run.save(save)
+    return got
+
+
+def with_edits(text, edits):
+    """The workload with the edits made in its two cells. Raises ValueError for one that fits neither."""
+    head, *cells = re.split(r"^(?=# %% (?:setup|train)\n)", text, flags=re.MULTILINE)
+    by_label = dict(zip(("Cell 1", "Cell 2"), cells))
+    for edit in reversed(edits):
+        label = edit.location.file
+        if label not in by_label:
+            raise ValueError(f"An edit is for {label}, which is no cell of the workload.")
+        by_label[label] = edit.apply(by_label[label])
+    return head + "".join(by_label.values())
+
+
+def gain_of_pasting(text, pasted, promised):
+    """The median of a few rounds. One is enough if it agrees, since chance seldom makes a wrong edit look right."""
+    gains = []
+    while len(gains) < MOST_ROUNDS:
+        gains.append(steady_speed(pasted) / steady_speed(text))
+        if error_of(median(gains), promised) <= TOLERANCE:
+            break
+    return median(gains)
+
+
+def judge(path, args, shares_cores):
+    """The workload's result, or None if it was put off."""
+    result = Result(path.stem)
+    text = path.read_text()
+    save = args.save / f"{path.stem}.json" if args.save else None
+    press = partial(press_first_button, seconds=args.seconds, save=save, shares_cores=shares_cores)
+    try:
+        got = check.in_new_process(text, profiled=True, then=press)
+        if got.get("put_off"):
+            return None
+        result.finding = got["finding"]
+        if "offer" in got:
+            note_click(result, got["offer"], got["experiment"], got["click_s"])
+            note_paste(result, text, got["experiment"])
+    except (RuntimeError, ValueError) as error:
+        print(f"{path.stem}: {error}", file=sys.stderr, flush=True)
+        result.broken = True
+        result.remark = str(error).strip().splitlines()[-1]
+    return result
+
+
+def note_click(result, offer, experiment, click_s):
+    result.button = f"{offer.name} {offer.detail}".strip()
+    result.predicted = offer.predicted
+    result.measured = experiment.speedup
+    result.click_s = click_s
+    if experiment.verdict != "faster":
+        result.remark = experiment.verdict
+    if experiment.speedup is None:
+        result.broken = True
+        result.remark += f": {experiment.reason}"
+
+
+def note_paste(result, text, experiment):
+    if experiment.checked:
+        result.pasted = gain_of_pasting(text, with_edits(text, experiment.edits), experiment.speedup)
+    elif experiment.code:
+        result.sketch = True
+        result.remark = f"sketch: {experiment.sketch}"
+
+
+def results_of(paths, args):
+    """Yield each workload's result when it is ready. Those that were put off come last, one at a time."""
+    alone = paths
+    if args.jobs > 1:
+        alone = []
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
+            path_by_job = {pool.submit(judge, path, args, shares_cores=True): path for path in paths}
+            for job in as_completed(path_by_job):
+                if result := job.result():
+                    yield result
+                else:
+                    alone.append(path_by_job[job])
+    for path in alone:
+        yield judge(path, args, shares_cores=False)
+
+
+def summarize(results):
+    """Print the figures, and return whether every target is met."""
+    pressed = [result for result in results if result.button]
+    predicted = [result for result in pressed if result.predicted and result.measured]
+    pasted = [result for result in pressed if result.pasted]
+    false_promises = [result for result in pressed if result.is_false_promise]
+    unkept = [result for result in pasted if error_of(result.pasted, result.measured) > TOLERANCE]
+    broken = [result for result in results if result.broken]
+    error = median(error_of(result.predicted, result.measured) for result in predicted) if predicted else 0.0
+
+    within = f"{100 * TOLERANCE:.0f} %"
+    targets = [
+        (f"Gains of {PROMISED_GAIN}× predicted where none is measured", false_promises, pressed),
+        (f"Pasted code more than {within} from the measured gain", unkept, pasted),
+        ("Workloads, clicks or pasted code that did not run", broken, results),
+    ]
+    what = f"Prediction against the measured gain, median error of {len(predicted)}"
+    rows = [
+        {"": what, "Measured": f"{100 * error:.1f} %", "Target": f"at most {within}", "Met": met(error <= TOLERANCE)}
+    ]
+    rows += [
+        {"": what, "Measured": f"{len(misses)} of {len(among)}", "Target": "none", "Met": met(not misses)}
+        for what, misses, among in targets
+    ]
+    print()
+    print_table(rows)
+    print(f"{len(pressed)} of {len(results)} workloads have a button up front.\n")
+    lists = [(what, misses) for what, misses, _ in targets]
+    lists.append(("Buttons without a prediction", [result for result in pressed if result.predicted is None]))
+    lists.append(("Sketches, which are not pasted", [result for result in pressed if result.sketch]))
+    for what, listed in lists:
+        if listed:
+            print(f"- {what} ({len(listed)}): {', '.join(f'`{result.workload}`' for result in listed)}")
+    return all(row["Met"] == "yes" for row in rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help="files or names; all by default")
+    parser.add_argument("--seconds", type=float, default=CLICK_S, help="the limit of each click (%(default)s)")
+    parser.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="at a time; clicks that use all cores run alone"
+    )
+    parser.add_argument("--save", type=lambda name: Path(name).resolve(), metavar="FOLDER", help="keep each run there")
+    args = parser.parse_args()
+    paths = check.chosen_workloads(parser, args.workloads)
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+    check.import_ahead(paths)
+
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
+    results = []
+    for result in results_of(paths, args):
+        results.append(result)
+        print(f"| {' | '.join(result.row())} |", flush=True)
+    return not summarize(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

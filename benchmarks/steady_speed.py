@@ -1,0 +1,91 @@
+"""A workload's samples per second at steady state, timed for about a second and without nbgpudiag."""
+
+import time
+from typing import Any, NamedTuple
+
+from tests.workloads import check
+
+TIMED_S = 1.25
+LEAST_STEPS = 12
+WARM_UP_SHARE = 0.2  # of the steps; it also uses up the batches that workers made during the first step
+LEAST_EPOCHS = 3  # with this many, whole epochs are timed, so that their ends count neither too much nor too little
+
+
+class EnoughSteps(BaseException):
+    """Ends the cell."""
+
+
+class Step(NamedTuple):
+    host_s: float
+    event: Any  # on a GPU, since the host may be many steps ahead
+    samples: int
+    epoch: int
+
+
+class Stopwatch:
+    """Notes each update of the weights, or each batch of a cell that makes none."""
+
+    def __init__(self, training):
+        self.training = training
+        self.steps = []
+        self.batch_size = 1
+        self.epoch = 0
+
+    def install(self):
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+        def fetch(iterator, original=_BaseDataLoaderIter.__next__):
+            batch = original(iterator)
+            self.batch_size = getattr(iterator._index_sampler, "batch_size", 1)
+            if iterator._num_yielded == 1:
+                self.epoch += 1
+            if not self.training:
+                self.note_step()
+            return batch
+
+        _BaseDataLoaderIter.__next__ = fetch
+        register_optimizer_step_post_hook(lambda *_: self.note_step())
+
+    def note_step(self):
+        import torch
+
+        event = None
+        if torch.cuda.is_initialized():
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+        self.steps.append(Step(time.perf_counter(), event, self.batch_size, self.epoch))
+        if len(self.steps) >= LEAST_STEPS and self.steps[-1].host_s - self.steps[0].host_s > TIMED_S:
+            raise EnoughSteps
+
+    def samples_per_s(self):
+        steps = self.steps
+        epoch_starts = [number for number in range(1, len(steps)) if steps[number].epoch != steps[number - 1].epoch]
+        if len(epoch_starts) >= LEAST_EPOCHS:
+            steps = steps[epoch_starts[0] : epoch_starts[-1] + 1]
+        else:
+            steps = steps[int(WARM_UP_SHARE * len(steps)) :]
+        first, *others = steps
+        last = others[-1]
+        seconds = last.host_s - first.host_s
+        if first.event:
+            last.event.synchronize()
+            seconds = first.event.elapsed_time(last.event) / 1e3
+        return sum(step.samples for step in others) / seconds
+
+
+def steady_speed(text):
+    """Run the workload in a new process. Without a DataLoader, a step counts as one sample."""
+    return check.in_new_process(text, task=_time_cell)
+
+
+def _time_cell(text, local, slow):
+    expect, _, train = check.read_cells(text)
+    shell = check.set_up(text, local, slow)
+    shell.showtraceback = lambda *_, **__: None  # formatting a traceback takes longer than the timing
+    stopwatch = Stopwatch(training=expect.get("steps") != 0)
+    stopwatch.install()
+    result = shell.run_cell(train)
+    if not isinstance(result.error_in_exec, EnoughSteps):
+        result.raise_error()
+    return stopwatch.samples_per_s()
