@@ -14,7 +14,6 @@ from nbgpudiag.whatif import time_limit, tracing
 from nbgpudiag.whatif.offers import refusal, sandbox_cautions
 from nbgpudiag.whatif.start import Start
 
-RECOMMENDED_SPEEDUP = 1.15  # predictions are good to about a quarter, so a smaller gain is no recommendation
 LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
 TRACED_STEPS = 5  # enough to average over; a trace grows with each step
 
@@ -62,16 +61,9 @@ def _what_if_buttons(run: Run) -> list[Choice]:
 
 
 def _choose_recommended(offers: list[Offer]) -> Offer | None:
-    """The primary offer with the best prediction, if that is good enough to point out."""
-    possible = [offer for offer in offers if offer.primary and not offer.refusal]
-    best = max(possible, key=_predicted_speedup, default=None)
-    if best and _predicted_speedup(best) >= RECOMMENDED_SPEEDUP:
-        return best
-    return None
-
-
-def _predicted_speedup(offer: Offer) -> float:
-    return offer.predicted or 0.0
+    """The first primary offer that can be pressed, if it has a predicted gain."""
+    first = next((offer for offer in offers if offer.primary and not offer.refusal), None)
+    return first if first and first.predicted else None
 
 
 def _tune_button(run: Run, start: Start, caution: str) -> Choice:

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Offer, Report
 from nbgpudiag.record.units import duration
 from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import time_limit
-from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, predict, step_growth
+from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import Button
+from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
+
+
+class _Candidate(NamedTuple):
+    change: Change
+    button: Button
+    expected: Prediction | None
+    finding: int | None  # for a button that is shown up front, the rank of the first finding that it answers
+
+    @property
+    def gain(self) -> float | None:
+        return self.expected.gain if self.expected else None
 
 
 def invitation(record: Record, start: Start) -> str:
@@ -41,17 +56,36 @@ def refusal(record: Record, start: Start | None, changes: Changes) -> str | None
 
 
 def offers(report: Report, start: Start | None) -> list[Offer]:
-    """Return the run's buttons in the order to show them. This never initializes CUDA."""
-    buttons = {change: button for change in ALL if (button := change.offer(report))}
-    in_order = sorted(buttons, key=lambda change: buttons[change].position)
-    return [_offer(change, buttons[change], report.record, start) for change in in_order]
+    """Return the run's buttons in the order to show them. This never initializes CUDA.
+
+    The primary ones answer a finding. They come in the findings' order, and then by their predicted gain.
+    """
+    candidates = [_candidate(change, button, report) for change in ALL if (button := change.offer(report))]
+    return [_offer(candidate, report.record, start) for candidate in sorted(candidates, key=_place)]
 
 
-def _offer(change: Change, button: Button, record: Record, start: Start | None) -> Offer:
+def _candidate(change: Change, button: Button, report: Report) -> _Candidate:
+    expected = None if button.useless else prediction(report.record, {change.key: button.value})
+    answered = [rank for rank, finding in enumerate(report.findings) if finding.id in button.answers]
+    # A disabled button stays up front, where it says why the usual fix does not apply.
+    is_primary = answered and (button.useless or is_worthwhile(expected))
+    return _Candidate(change, button, expected, answered[0] if is_primary else None)
+
+
+def _place(candidate: _Candidate) -> tuple[float, float, int]:
+    if candidate.finding is None:
+        return math.inf, 0.0, candidate.button.position
+    return candidate.finding, -(candidate.gain or 0.0), candidate.button.position
+
+
+def _offer(candidate: _Candidate, record: Record, start: Start | None) -> Offer:
+    change = candidate.change
+    button = candidate.button
+    primary = candidate.finding is not None
     changes = {change.key: button.value}
     notes = [caution(record, changes), _wait_note(record)]
     if reason := refusal(record, start, changes) or button.useless:
-        return Offer(button.name, changes, caution=_joined(notes), refusal=reason, primary=button.primary)
+        return Offer(button.name, changes, caution=_joined(notes), refusal=reason, primary=primary)
     assert start
     growth = step_growth(record, changes)
     seconds = time_limit.for_what_if(record, start, growth)
@@ -61,9 +95,9 @@ def _offer(change: Change, button: Button, record: Record, start: Start | None) 
         button.name,
         changes,
         detail=change.detail(button.value, record),
-        predicted=predict(record, changes),
+        predicted=candidate.gain,
         caution=_joined([*notes, *sandbox_cautions(record, start, growth)]),
-        primary=button.primary,
+        primary=primary,
         seconds=seconds,
     )
 

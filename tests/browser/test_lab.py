@@ -192,12 +192,11 @@ def test_odd_gpus(browser, lab):
         tab.ask("os.environ['SIMGPU_NVML'] = 'mig'")
         tab.run(1, busy + "    torch.ones(1, device=device).item()")
         expect(tab.panel).to_contain_text("estimated from CUDA events")
+        tab.panel.get_by_text("More what-ifs").click()
         expect(tab.button("More workers")).to_be_disabled()
         expect(tab.button("More workers")).to_contain_text("DataLoader")
         tab.shoot("mig")
 
-        if not tab.button("Trace kernels").count():
-            tab.panel.get_by_text("More what-ifs").click()
         tab.button("Trace kernels").click()
         expect(tab.panel.locator(".nbg-sections details[open]")).to_contain_text("Kernels")
         tab.shoot("traced")

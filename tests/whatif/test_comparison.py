@@ -1,4 +1,4 @@
-"""Figures, verdicts, predictions, Tune and the code to keep. How true the figures are is for benchmarks/whatif.py."""
+"""Figures, verdicts, Tune and the code to keep. How true the figures are is for benchmarks/whatif.py."""
 
 import math
 import random
@@ -9,9 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 from fingerprints import state, traceless
+from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
 from nbgpudiag.diagnose.predict import larger_batch, most_workers
-from nbgpudiag.record.model import Gpu, Loader, Machine, Model, Record, Span, ThreadTime
+from nbgpudiag.record.model import Gpu, Machine
 from nbgpudiag.record.results import Report
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, interval
@@ -205,50 +206,6 @@ def test_tune_changes_the_batch_when_allowed(notebook, set_throughput):
     set_throughput(lambda trial: trial.batch)
     run = notebook.loop("loader = DataLoader(data, 2)")
     assert run.tune(seconds=900, allow="batch_size").changes["batch_size"] >= 8
-
-
-def recorded(phases, busy=None, effort=None, cores=8, peak=2**30, **loader):
-    """A hundred steps of 32 samples, with these seconds a step."""
-    sampled, busy = ({name: 100 * seconds for name, seconds in part.items()} for part in (phases, busy or {}))
-    span = Span("training", 0.0, sum(sampled.values()), 100, 3200, sampled, busy=busy, gpu_bytes=2**29)
-    fed = Loader(
-        "Rows", 32, 0, training=True, batches=100, samples=3200, passes=1, length=100, effort=effort, batch_bytes=2**16
-    )
-    return Record(
-        span.seconds,
-        spans=(span,),
-        loaders=(replace(fed, **loader),),
-        cards=(Gpu(0, "card", 2**34),),
-        machine=Machine(cores=cores),
-        model=Model("cuda:0", 10**6, gpu_peak_bytes=peak),
-    )
-
-
-COMPUTING = recorded({"data": 0.08, "backward": 0.002}, effort=ThreadTime(8.0, 8.0, 0.0, 100))
-WAITING = recorded({"data": 0.08, "backward": 0.002}, effort=ThreadTime(8.0, 0.8, 0.0, 100), cores=2)
-HEALTHY = recorded({"backward": 0.1}, {"backward": 0.1})
-
-
-@pytest.mark.parametrize(
-    ("record", "changes", "gain"),
-    [
-        (COMPUTING, {"num_workers": 4}, 4),
-        (replace(COMPUTING, machine=Machine(cores=2)), {"num_workers": 4}, 2),
-        (WAITING, {"num_workers": 8}, 8),
-        (WAITING, {"local_data": True}, 11),
-        (COMPUTING, {"cached_batch": True}, 41),
-        (COMPUTING, {"batch_size": 128}, 1),
-        (recorded({"backward": 0.002}), {"batch_size": 128}, 4),
-        (HEALTHY, {"num_workers": 4, "pin_memory": True, "batch_size": 64}, 1),
-    ],
-)
-def test_predictions(record, changes, gain):
-    assert predict(record, changes) == pytest.approx(gain, rel=0.15)
-
-
-def test_what_the_record_cannot_say_is_not_predicted():
-    assert predict(HEALTHY, {"variables": {"A": 1}}) is None
-    assert predict(Record(1.0), {"num_workers": 2}) is None
 
 
 @pytest.mark.parametrize(("peak", "batch"), [(2**30, 128), (5 * 2**30, 64), (2**33, None)])

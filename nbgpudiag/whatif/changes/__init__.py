@@ -14,7 +14,7 @@ from typing import Any
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole
-from nbgpudiag.whatif import obstacles, step_model
+from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
 from nbgpudiag.whatif.changes.data_loading import (
@@ -29,6 +29,8 @@ from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_cpu import OnCpu
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.variables import Variables
+from nbgpudiag.whatif.prediction import Prediction, predict_step
+from nbgpudiag.whatif.step_model import StepModel
 
 __all__ = [
     "ALL",
@@ -47,6 +49,7 @@ __all__ = [
     "obstacle",
     "parse",
     "predict",
+    "prediction",
     "reads_local_copy",
     "selected",
     "step_growth",
@@ -143,19 +146,25 @@ def caution(record: Record, changes: Changes) -> str | None:
 
 def predict(record: Record, changes: Changes) -> float | None:
     """Return the expected speed-up in samples per second, or None where the record cannot say."""
+    expected = prediction(record, changes)
+    return expected.gain if expected else None
+
+
+def prediction(record: Record, changes: Changes) -> Prediction | None:
+    """Return the least and the most that the changes may gain, or None where the model leaves them out."""
     chosen = selected(changes)
     if chosen and not any(change.modelled for change, _ in chosen):
         return None
-    before = step_model.measured(record)
-    if before is None:
-        return None
-    after = before
-    for change, value in chosen:
-        changed = change.predict(value, after, record)
-        if changed is None:
-            return None
-        after = changed
-    return step_model.speed_up(record, before, after)
+
+    def make_changes(step: StepModel) -> StepModel | None:
+        for change, value in chosen:
+            changed = change.predict(value, step, record)
+            if changed is None:
+                return None
+            step = changed
+        return step
+
+    return predict_step(record, make_changes)
 
 
 def step_growth(record: Record, changes: Changes) -> float:

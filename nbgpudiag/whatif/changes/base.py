@@ -44,8 +44,8 @@ class Button:
 
     name: str
     value: Any
-    position: int  # buttons are shown in rising order
-    primary: bool = False  # shown up front
+    position: int  # buttons that are otherwise equal are shown in rising order
+    answers: tuple[FindingKind, ...] = ()  # with one of these findings it is shown up front, if it may gain
     useless: str | None = None  # why it is disabled even if nothing is in its way
 
 

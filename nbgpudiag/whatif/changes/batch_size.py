@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import copy
 import re
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,20 +13,20 @@ from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import number
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
 from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
 from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.step_changes import batch_lengthens_a_loop, with_batch
 from nbgpudiag.whatif.step_model import StepModel
-
-# Estimates of what a step costs whatever its batch size.
-COPY_LATENCY_S = 1e-4
-KERNEL_FLOOR = 1 / 8  # the shortest that a kernel runs, as a share of the time to launch it
 
 TUNE_MOST_TIMES = 16  # Tune measures each size, so it can go further than the button does
 
 # Relative differences between mean batch sizes. An epoch's short last batch blurs smaller ones.
 CLEARLY_OTHER = 0.2
 SAME = 0.02
+
+_FIXED_COSTS = (FindingKind.LAUNCH_BOUND, FindingKind.PYTHON_LOOP)  # of a step, which a larger batch spreads
 
 
 class BatchSize(LoaderCount):
@@ -53,22 +52,8 @@ class BatchSize(LoaderCount):
     def step_growth(self, value: int, record: Record) -> float:
         return value / (batch_size_of(record) or 1)
 
-    def predict(self, value: int, step: StepModel, record: Record) -> StepModel:
-        times = value / (self.current(record) or step.samples)
-        fixed_copying_s = min(step.copying_s, COPY_LATENCY_S)
-        fixed_kernels_s = min(step.kernels_s, step.launching_s * KERNEL_FLOOR)
-        return replace(
-            step,
-            making_s=step.making_s * times,
-            waiting_s=step.waiting_s * times,
-            pinning_s=step.pinning_s * times,
-            samples=step.samples * times,
-            files=step.files * times,
-            batch_bytes=step.batch_bytes * times,
-            epoch_steps=step.epoch_steps / times,
-            copying_s=fixed_copying_s + (step.copying_s - fixed_copying_s) * times,
-            kernels_s=fixed_kernels_s + (step.kernels_s - fixed_kernels_s) * times,
-        )
+    def predict(self, value: int, step: StepModel, record: Record) -> StepModel | None:
+        return with_batch(step, record, value / (self.current(record) or step.samples))
 
     def offer(self, report: Report) -> Button:
         value = larger_batch(report.record)
@@ -76,7 +61,8 @@ class BatchSize(LoaderCount):
         if value is None:
             value = 2 * (self.current(report.record) or 1)
             useless = "A batch twice the size would not fit in the card's memory, or in the data set."
-        return Button("Larger batch", value, position=30, primary=True, useless=useless)
+        answers = () if batch_lengthens_a_loop(report.record) else _FIXED_COSTS
+        return Button("Larger batch", value, position=30, answers=answers, useless=useless)
 
     def candidates(self, search: SearchState) -> list[int]:
         now = self.current(search.record)

@@ -33,19 +33,23 @@ from nbgpudiag.whatif.changes.base import (
     SearchState,
     Setup,
     Switch,
-    has_finding,
 )
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
+from nbgpudiag.whatif.prediction import is_worthwhile, predict_step
 from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.step_changes import with_pinning
 from nbgpudiag.whatif.step_model import StepModel
 
-# Round figures for a current server.
-PINNED_GAIN = 2.2  # a pinned copy over a pageable one
-HOST_BYTES_PER_S = 8e9  # copying a batch into pinned memory
-
 MOST_WORKER_COUNTS = 5  # that Tune tries, so that time is left for the other changes
+
+_WAITS_FOR_BATCHES = (
+    FindingKind.SLOW_LOADING,
+    FindingKind.SLOW_STORAGE,
+    FindingKind.LOADER_OVERHEAD,
+    FindingKind.CPU_LIMIT,
+)
 
 
 class NumWorkers(LoaderCount):
@@ -66,12 +70,14 @@ class NumWorkers(LoaderCount):
 
     def offer(self, report: Report) -> Button:
         now = self.current(report.record) or 0
+        if now and is_worthwhile(predict_step(report.record, partial(self.predict, 0, record=report.record))):
+            return Button("No workers", 0, position=10, answers=(*_WAITS_FOR_BATCHES, FindingKind.WORKER_RESTARTS))
         most = most_workers(report.record)
         useless = None
         if most <= now:
             cores = cores_in_words(report.record.machine)
             useless = f"The loader has {counted(now, 'worker')}, all that fit on {cores}. Ask for more cores."
-        return Button("More workers", max(most, now + 1), position=10, primary=True, useless=useless)
+        return Button("More workers", max(most, now + 1), position=10, answers=_WAITS_FOR_BATCHES, useless=useless)
 
     def candidates(self, search: SearchState) -> list[int]:
         record = search.record
@@ -141,12 +147,15 @@ class PersistentWorkers(Switch, LoaderArgument):
         return _lacks_workers(self.key, record, changes) if value else None
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        return replace(step, persistent=value)
+        return step if _is_made_anew(record) else replace(step, persistent=value)
 
     def offer(self, report: Report) -> Button | None:
         if not _workers(report.record, {}) or self.current(report.record):
             return None
-        return Button("Persistent workers", True, position=50, primary=has_finding(report, FindingKind.WORKER_RESTARTS))
+        useless = None
+        if _is_made_anew(report.record):
+            useless = "The loop makes a new DataLoader for each epoch. Make it once, outside the loop."
+        return Button("Persistent workers", True, position=50, answers=(FindingKind.WORKER_RESTARTS,), useless=useless)
 
     def candidates(self, search: SearchState) -> list[bool]:
         loader = main_loader(search.record)
@@ -169,16 +178,15 @@ class PinMemory(Switch, LoaderArgument):
         return {Blocked.PINNING} if value else set()
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        loader = main_loader(record)
-        if not value or loader is None:
-            return step
-        step = replace(step, blocking=False)
-        if loader.pin_memory:
-            return step
-        return replace(step, copying_s=step.copying_s / PINNED_GAIN, pinning_s=step.batch_bytes / HOST_BYTES_PER_S)
+        return with_pinning(step, record) if value else step
 
     def offer(self, report: Report) -> Button:
-        return Button("Pinned memory", True, position=20, primary=True)
+        answers = (FindingKind.SLOW_TRANSFER,)
+        if not self.current(report.record):
+            return Button("Pinned memory", True, position=20, answers=answers)
+        if is_worthwhile(predict_step(report.record, partial(with_pinning, record=report.record))):
+            return Button("Non-blocking copies", True, position=20, answers=answers)
+        return Button("Pinned memory", True, position=20, useless="The loader already pins its batches.")
 
     def candidates(self, search: SearchState) -> list[bool]:
         loader = main_loader(search.record)
@@ -233,6 +241,14 @@ def _workers(record: Record, changes: Changes) -> int:
     """Return how many workers the training loader has with these changes."""
     loader = main_loader(record)
     return int(changes.get(NumWorkers.key, loader.num_workers)) if loader else 0
+
+
+def _is_made_anew(record: Record) -> bool:
+    """Whether most passes over the training data use a new DataLoader, which can keep no workers."""
+    loader = main_loader(record)
+    if loader is None or loader.objects is None:
+        return False
+    return loader.objects > max(1, loader.passes / 2)
 
 
 def _lacks_workers(key: str, record: Record, changes: Changes) -> str | None:

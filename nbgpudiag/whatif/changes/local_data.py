@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, SearchState, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.step_changes import with_local_data
 from nbgpudiag.whatif.step_model import StepModel
-
-OPEN_S = 1e-4  # a round figure for the CPU time that a network file system adds to a file
 
 
 class LocalData(Switch):
@@ -20,16 +17,13 @@ class LocalData(Switch):
     tuned_first = True  # it removes the waiting that would make many workers look best
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        if not value:
-            return step
-        saved_s = min(OPEN_S * step.files, step.making_s / 2)  # decoding and collating remain
-        return replace(step, waiting_s=0.0, making_s=step.making_s - saved_s)
+        return with_local_data(step, record) if value else step
 
     def offer(self, report: Report) -> Button | None:
         storage = report.record.storage
         is_slow = has_finding(report, FindingKind.SLOW_STORAGE)
         if storage and (storage.remote or is_slow):
-            return Button("Local data", True, position=40, primary=is_slow)
+            return Button("Local data", True, position=40, answers=(FindingKind.SLOW_STORAGE, FindingKind.SLOW_LOADING))
         return None
 
     def candidates(self, search: SearchState) -> list[bool]:

@@ -12,14 +12,16 @@ import torch
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
-from nbgpudiag.whatif.changes.base import Button, Change, Setup, has_finding
+from nbgpudiag.whatif.changes.base import Button, Change, Setup
 from nbgpudiag.whatif.changes.data_loading import PinMemory
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel, cpu_arithmetic_s
 
 TINY_PARAMETERS = 1_000_000  # up to about here a CPU can keep up with a GPU that waits for Python
 # Estimates for the prediction.
-LEAST_SLOWDOWN = 2  # of the arithmetic, which covers work that the count of parameters misses
+# A kernel's time on the GPU may be all latency, or all arithmetic that the count of parameters misses.
+LEAST_SLOWDOWN = 2
+MOST_SLOWDOWN = 50
 DISPATCH_SHARE = 0.6  # of the time to launch a kernel, the part that a CPU operator pays too
 
 _DEVICE_ASSIGNMENT = re.compile(r"""\s*(\w*device\w*)\s*=.*["']cuda""", re.IGNORECASE)
@@ -39,16 +41,15 @@ class OnCpu(Change):
         return "on the CPU"
 
     def predict(self, value: str, step: StepModel, record: Record) -> StepModel:
-        arithmetic_s = max(cpu_arithmetic_s(record, step.samples), step.kernels_s * LEAST_SLOWDOWN)
+        slowdown = LEAST_SLOWDOWN if step.best_case else MOST_SLOWDOWN
+        arithmetic_s = max(cpu_arithmetic_s(record, step.samples), step.kernels_s * slowdown)
         return replace(step, on_gpu=False, kernels_s=arithmetic_s, launching_s=step.launching_s * DISPATCH_SHARE)
 
     def offer(self, report: Report) -> Button | None:
         if not report.record.on_gpu:
             return None
         is_tiny = (report.record.model.parameters or 0) <= TINY_PARAMETERS
-        if is_tiny and has_finding(report, FindingKind.LAUNCH_BOUND):
-            return Button("On the CPU", "cpu", position=0, primary=True)
-        return Button("On the CPU", "cpu", position=110)
+        return Button("On the CPU", "cpu", position=110, answers=(FindingKind.LAUNCH_BOUND,) if is_tiny else ())
 
     def apply(self, value: str, setup: Setup) -> None:
         """Wrap only the calls that name a device: a `TorchFunctionMode` would slow every operator."""

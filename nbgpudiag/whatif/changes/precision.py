@@ -15,10 +15,12 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import autocast
-from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch, has_finding
+from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch
 from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.step_changes import with_quicker_matrix_work
 from nbgpudiag.whatif.step_model import StepModel
 
+VOLTA = 7.0  # the first compute capability with tensor cores
 AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
 # A round figure for a model's kernels as a whole, on a GPU with tensor cores.
 TF32_GAIN = 1.8
@@ -48,15 +50,16 @@ class MixedPrecision(Switch):
     def predict(self, value: bool | str, step: StepModel, record: Record) -> StepModel:
         if not value or step.autocast:
             return step
-        kernels_s = step.kernels_s / HALF_PRECISION_SPEEDUP
-        return replace(step, autocast=True, kernels_s=kernels_s, launching_s=step.launching_s * CAST_LAUNCHES)
+        if (_capability(record) or VOLTA) >= VOLTA:
+            step = with_quicker_matrix_work(step, record, HALF_PRECISION_SPEEDUP)
+        return replace(step, autocast=True, launching_s=step.launching_s * CAST_LAUNCHES)
 
     def offer(self, report: Report) -> Button | None:
         if not report.record.on_gpu:
             return None
         if report.record.model.autocast:
             return Button("Mixed precision", True, position=80, useless="The model already runs in mixed precision.")
-        return Button("Mixed precision", True, position=80, primary=has_finding(report, FindingKind.GPU_BOUND))
+        return Button("Mixed precision", True, position=80, answers=(FindingKind.GPU_BOUND,))
 
     def candidates(self, search: SearchState) -> list[bool]:
         return [True]
@@ -104,14 +107,15 @@ class TF32(Switch):
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel | None:
         if value and _lacks_tf32(record):
             return None
-        if not value or step.autocast:
+        if not value or step.autocast or not step.best_case:  # convolutions use TF32 by default
             return step
-        return replace(step, kernels_s=step.kernels_s / TF32_GAIN)
+        return with_quicker_matrix_work(step, record, TF32_GAIN)
 
     def offer(self, report: Report) -> Button | None:
         if not report.record.on_gpu or _lacks_tf32(report.record):
             return None
-        return Button("TF32", True, position=90)
+        useless = "The model already runs in half precision." if report.record.model.autocast else None
+        return Button("TF32", True, position=90, useless=useless)
 
     def candidates(self, search: SearchState) -> list[bool]:
         return [] if _lacks_tf32(search.record) else [True]
