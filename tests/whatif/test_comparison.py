@@ -16,7 +16,7 @@ from nbgpudiag.record.model import Gpu, Machine
 from nbgpudiag.record.results import Report
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, interval
-from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, predict, step_growth
+from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import SearchState
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.offers import offers
@@ -251,7 +251,7 @@ def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
     if not has_tf32:
         names.remove("TF32")
     assert [offer.name for offer in offers(Report(record, ()), None)] == names
-    assert (predict(record, {"tf32": True}) is not None) == has_tf32
+    assert (prediction(record, {"tf32": True}) is not None) == has_tf32
     search = SearchState(record, {}, waits_for_files=False, whole_passes=False, predict=lambda changes: None)
     assert ("tf32" in [change.key for change in ALL if change.candidates(search)]) == has_tf32
     reason = obstacle(record, {"tf32": True}, {})
