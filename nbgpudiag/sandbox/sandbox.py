@@ -118,7 +118,7 @@ class Sandbox:
         self.prepare()
         sources = scripts.scripts_of(self.start.cell.source).values()
         read = {name for name in self._values if root_of(name) in self._copy.read}
-        return read | {name for name in self._values if any(scripts.assigns(source, name) for source in sources)}
+        return read | {name for name in self._values if any(scripts.assignments_in(source, name) for source in sources)}
 
     def prepare(self) -> None:
         """Make the copy and start its process, which the first `run` would do otherwise."""

@@ -28,6 +28,10 @@ class Assignment(NamedTuple):
     statement: ast.stmt
     block: list[ast.stmt]
 
+    @property
+    def is_top_level(self) -> bool:
+        return self.block[0].col_offset == 0
+
 
 def scripts_of(cell_source: str) -> dict[str, str]:
     """Return the source of the Python files that a cell's `%run` lines name, by path."""
@@ -46,31 +50,31 @@ def assignments(script: ast.Module, name: str) -> list[Assignment]:
 
     They are at the top level, or else in the only function that has any, such as a `main` that parses arguments.
     """
-    if at_top_level := list(_assignments_in(script.body, name)):
+    if at_top_level := list(_in_block(script.body, name)):
         return at_top_level
     functions = [statement for statement in script.body if isinstance(statement, _FUNCTIONS)]
-    by_function = [found for function in functions if (found := list(_assignments_in(function.body, name)))]
+    by_function = [found for function in functions if (found := list(_in_block(function.body, name)))]
     return by_function[0] if len(by_function) == 1 else []
 
 
-def assigns(source: str, name: str) -> bool:
-    """Whether a rerun can override this name in a script."""
+def assignments_in(source: str, name: str) -> list[Assignment]:
+    """As `assignments`, for source text. There are none if it does not parse."""
     try:
-        return bool(assignments(ast.parse(source), name))
+        return assignments(ast.parse(source), name)
     except (SyntaxError, ValueError):
-        return False
+        return []
 
 
-def _assignments_in(block: list[ast.stmt], name: str) -> Iterator[Assignment]:
+def _in_block(block: list[ast.stmt], name: str) -> Iterator[Assignment]:
     for statement in block:
-        if any(name == target or name.startswith(f"{target}.") for target in _targets(statement)):
+        if any(name == target or name.startswith(f"{target}.") for target in targets(statement)):
             yield Assignment(statement, block)
         if isinstance(statement, ast.If | ast.With | ast.Try):
             for field in ("body", "orelse", "finalbody"):
-                yield from _assignments_in(getattr(statement, field, []), name)
+                yield from _in_block(getattr(statement, field, []), name)
 
 
-def _targets(statement: ast.stmt) -> list[str]:
+def targets(statement: ast.stmt) -> list[str]:
     """Return the plain and dotted names that one statement binds."""
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [alias.asname or root_of(alias.name) for alias in statement.names]

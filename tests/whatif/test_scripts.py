@@ -138,3 +138,23 @@ def test_a_dotted_name_in_a_cell(notebook, holder, where):
     )
     assert "AssertionError: 16 rows" in run.what_if(variables={"args.rows": 16}).reason
     assert eval(reading, notebook.variables) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "body", "code"),
+    [
+        ("rows", "rows = 4\ntrain(rows)", "rows = 16"),
+        (
+            "args.batch_size",
+            PARSING + "args = parser.parse_args()\ntrain(args.batch_size)",
+            "args = parser.parse_args()\nargs.batch_size = 16",
+        ),
+    ],
+    ids=["plain", "dotted"],
+)
+def test_the_code_to_keep_edits_the_script(notebook, decisive, name, body, code):
+    write_script(body)
+    result = notebook.profile("%run script.py").what_if(variables={name: 16})
+    assert result.code.endswith(code)
+    assert result.code_at.file == str(Path("script.py").resolve())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import ast
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -51,7 +51,7 @@ class Variables(Change):
         setup.after_first_step.append(overrides.refuse_unless_kept)
 
     def code(self, value: dict[str, Any], sources: Sources) -> list[Snippet]:
-        return [Snippet(f"{name} = {given!r}", _last_assignment(name, sources)) for name, given in value.items()]
+        return [_assigning(name, given, sources) for name, given in value.items()]
 
 
 class _Overrides:
@@ -94,11 +94,21 @@ def _short(value: Any) -> str:
     return type(value).__name__
 
 
-def _last_assignment(name: str, sources: Sources) -> Location | None:
-    """Find the latest top-level line of a cell that assigns the variable."""
-    assignment = re.compile(rf"{re.escape(name)}\s*(:[^=]+)?=[^=]")
-    for cell, source in reversed(sources.cells.items()):
-        for number, line in reversed(list(enumerate(source.splitlines(), 1))):
-            if assignment.match(line):
-                return Location(cell, number, line)
-    return None
+def _assigning(name: str, value: Any, sources: Sources) -> Snippet:
+    """Replace the variable's last assignment. If that also assigns something else, add a line after it instead."""
+    line = f"{name} = {value!r}"
+    latest_first = [*scripts.scripts_of(sources.facts.source).items(), *reversed(sources.cells.items())]
+    for file, source in latest_first:
+        found = scripts.assignments_in(source, name) if pinning.root_of(name) in source else []
+        if file in sources.cells:  # a rerun overrides nothing inside a cell's blocks and functions
+            found = [assignment for assignment in found if assignment.is_top_level]
+        if not found:
+            continue
+        statement = found[-1].statement
+        first_line = source.split("\n")[statement.lineno - 1]
+        place = Location(file, statement.lineno, first_line.strip())
+        if scripts.targets(statement) == [name] and isinstance(statement, ast.Assign | ast.AnnAssign):
+            return Snippet(line, place)
+        indent = first_line.removesuffix(first_line.lstrip())
+        return Snippet(f"{ast.get_source_segment(source, statement)}\n{indent}{line}", place)
+    return Snippet(line)
