@@ -23,13 +23,16 @@ _REMEDIES: dict[str, str] = {
         "store the data uncompressed, such as in .npy files opened with mmap_mode='r', "
         "so that a sample reads only its own part and nothing is decompressed"
     ),
+    Activity.READ_IN_THREADS: "store the data uncompressed, or in chunks no larger than what one sample needs",
     Activity.PARSE: "parse the text once, before training, and keep the result as arrays or tensors",
     Activity.CONVERT: _CONVERT_ONCE,
     package_activity("pandas"): _CONVERT_ONCE,
     Activity.TOKENIZE: "tokenize the text once, before training, and keep the token ids",
-    Activity.READ: "hold the data in memory, or map it (mmap_mode='r') and read only the part that a sample needs",
+    Activity.READ: "hold the data in memory, or read only the part of a file that a sample needs",
+    Activity.NETWORK: "download the data to local disk once, before training",
     Activity.SLEEP: "remove the sleep from loading",
 }
+_WAITING_ACTIVITIES = (Activity.READ, Activity.NETWORK, Activity.SLEEP)
 _PREPARE_ONCE = "do the costly part once, ahead of training, and keep the result"
 
 
@@ -68,7 +71,10 @@ def remedy(source: Supply) -> Remedy:
     """Return the remedy that removes most of making a batch, or a general one if none removes much."""
     parts: dict[str, float] = defaultdict(float)
     for activity, clause in _REMEDIES.items():
-        parts[clause] += source.share_of(activity)
+        share = source.share_of(activity)
+        if activity not in _WAITING_ACTIVITIES:  # a call that converts a mapped file may in truth wait for it
+            share = min(share, 1 - (source.waiting or 0.0))
+        parts[clause] += share
     best = max(parts, key=lambda clause: parts[clause])
     if parts[best] < MIN_REMEDY_SHARE:
         return Remedy(_PREPARE_ONCE)

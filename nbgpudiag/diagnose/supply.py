@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line, total_s
 from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
 from nbgpudiag.record.model import LineSample, Loader, Location
+from nbgpudiag.record.vocabulary import Activity
 
 # A thread is taken to be off the run queue for at least this share of the time, so that on a very crowded machine
 # the correction for queueing cannot multiply an error in its CPU time by more than ten.
@@ -58,8 +59,14 @@ def supply(context: Context) -> Supply:
     own_reads_idle_s = _own_reads_idle_s(context, own_reads)
     loader_idle_s = context.idle_s("data") - restart_idle_s(context)
     if own_reads_idle_s > loader_idle_s:
-        return _own_reads_supply(context, own_reads, own_reads_idle_s)
-    return _loader_supply(context, loading, loader_idle_s)
+        source = _own_reads_supply(context, own_reads, own_reads_idle_s)
+    else:
+        source = _loader_supply(context, loading, loader_idle_s)
+    storage = context.record.storage
+    if source.waiting is None or (storage and storage.remote):
+        return source
+    # A wait for a library's threads is no evidence against a local disk: they may well be computing.
+    return replace(source, waiting=max(0.0, source.waiting - source.share_of(Activity.READ_IN_THREADS)))
 
 
 def restart_idle_s(context: Context) -> float:

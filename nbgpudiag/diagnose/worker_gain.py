@@ -17,6 +17,7 @@ MESSAGE_S = 1.5e-4  # on each side, for a batch without tensors
 SEND_TENSOR_S = 3.5e-4
 RECEIVE_TENSOR_S = 5e-4
 SHARED_BYTES_PER_S = 1e9  # filling fresh shared memory
+WORKER_START_S = 0.04  # forking a process that has PyTorch loaded, and ending it
 USUAL_TENSORS = 2  # inputs and labels, where the batch's were not counted
 
 
@@ -58,6 +59,9 @@ def worker_gain(context: Context, loader: Loader, count: int) -> float | None:
     cores = context.record.machine.cores or 1
     before_s = _period_s(times, loader, loader.num_workers, cores)
     after_s = _period_s(times, loader, count, cores)
+    if loader.passes > 1 and not loader.persistent_workers:
+        added_workers = max(0, count - loader.num_workers)
+        after_s += added_workers * WORKER_START_S * loader.passes / loader.batches
     gain = before_s / after_s
     if not times.rest_s:
         return gain

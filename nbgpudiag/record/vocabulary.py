@@ -85,6 +85,7 @@ class Activity(PlainStrEnum):
     NETWORK = "network"
     DECODE = "decode"
     DECOMPRESS = "decompress"
+    READ_IN_THREADS = "read in threads"  # a library's, which also decompress, while the calling thread waits
     PARSE = "parse"  # of text such as CSV or JSON
     CONVERT = "convert"  # between lists, arrays, Arrow and tensors, or between data types
     TOKENIZE = "tokenize"
@@ -122,6 +123,7 @@ ACTIVITY_WORDS: dict[str, str] = {
     Activity.NETWORK: "waiting for the network",
     Activity.DECODE: "decoding",
     Activity.DECOMPRESS: "decompressing",
+    Activity.READ_IN_THREADS: "reading and decompressing",
     Activity.PARSE: "parsing text",
     Activity.CONVERT: "converting formats",
     Activity.TOKENIZE: "tokenizing",

@@ -78,6 +78,13 @@ def test_workers_are_not_advised_where_sending_costs_more_than_making(cores):
     assert worker_gain(Context(record), record.loaders[0], 2) < 0.6  # 0.3 by hand
 
 
+def test_starting_workers_for_each_short_epoch_counts_against_them():
+    record = recorded("arrow_rows_through_lists")
+    short_epochs = with_loader(record, passes=record.loaders[0].batches // 2)
+    assert "load with 2 workers" in diagnose(record)[0].advice
+    assert diagnose(short_epochs)[0].command is None
+
+
 def test_workers_that_mostly_wait_are_never_said_to_lack_cores():
     record = with_loader(waiting_for(recorded("slow_mount_and_transforms", cores=2), 0.95), num_workers=10)
     assert "workers mostly wait, so more may help" in diagnose(record)[0].advice

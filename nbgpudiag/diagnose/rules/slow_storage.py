@@ -18,6 +18,10 @@ from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
 from nbgpudiag.record.vocabulary import Activity, FindingKind, transform_name
 
+# The workers' gain assumes that the drive serves them all at once, and a copy also saves the CPU time of each remote
+# call. So workers lead only if their estimate is larger by this factor, which is a judgement.
+COPY_PREFERENCE = 1.4
+
 # The activities in which no file is read, so that their lines are not the ones to show.
 _NOT_READING = (Activity.TOKENIZE, Activity.TRANSFORMS, Activity.COLLATE, Activity.COLLATE_FUNCTION, Activity.SLEEP)
 
@@ -52,7 +56,7 @@ def slow_storage(context: Context) -> Finding | None:
         FindingKind.SLOW_STORAGE,
         title=waits_for(context, share, cause),
         evidence=evidence,
-        advice=in_order_of_gain(fix, speed_up(moving_saving(context, source)), workers),
+        advice=in_order_of_gain(fix, COPY_PREFERENCE * speed_up(moving_saving(context, source)), workers),
         share=share,
         location=_reading_line(source),
         command=command,

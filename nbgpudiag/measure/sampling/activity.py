@@ -33,6 +33,7 @@ _LOADING_PATTERNS = {
         r"/(imageio|soundfile|av|librosa)\b",
     ),
     Activity.DECOMPRESS: (r"/(blosc2?|numcodecs|zstandard|lz4)/",),
+    Activity.READ_IN_THREADS: (r"/zarr/core/sync\.py", r"/pyarrow/parquet/"),
     Activity.PARSE: (
         r"/(json|yaml|xml|pandas/io/parsers)/",
         r"/csv\.py",
