@@ -21,6 +21,7 @@ from nbgpudiag.record.results import Finding
 from nbgpudiag.record.vocabulary import FindingKind
 
 HARMLESS_SHARE = 0.03  # of the loop's time; a part that takes less is lost in the noise between two runs
+FREQUENT_SHARE = 0.5  # of the steps; a rarer wait leaves most steps free to run ahead
 # The advised interval is a multiple of the present one, as other settings may have to divide it.
 _MULTIPLES = (2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
@@ -162,11 +163,13 @@ def _for_frameworks_waits(context: Context, framework: Framework, finding: Findi
     if part and part.kind != STEPS:
         advice, command = advise_on_part(part, finding.share or 0.0)
         return replace(finding, evidence=f"{finding.evidence} That is for {part}.", advice=advice, command=command)
-    calls = [call for call in context.calls("sync") if call.location == finding.location]
-    longest = max(calls, key=lambda call: call.host_s, default=None)
+    # Each frequent wait is named, since removing one only moves the stall to the next.
+    calls = sorted(context.calls("sync"), key=lambda call: -call.host_s)
+    frequent = [call for call in calls if call.count >= FREQUENT_SHARE * context.judged.steps]
+    names = dict.fromkeys(call.name for call in frequent if call.location == finding.location)
+    fixes = [framework.reading_back_advice[name] for name in names if name in framework.reading_back_advice]
     general = f"{framework.name} itself reads results back in each step. A larger batch makes that rarer."
-    advice = framework.reading_back_advice.get(longest.name, general) if longest else general
-    return replace(finding, advice=advice, command=None)
+    return replace(finding, advice=" ".join(fixes) or general, command=None)
 
 
 def _waiting_part(context: Context, finding: Finding) -> FrameworkPart | None:

@@ -34,7 +34,7 @@ _PARTS = (
     Part(
         parts.CHECKPOINTS,
         "Save the model only once, when training ends.",
-        "SaveModelCallback(..., at_end=True)",
+        "SaveModelCallback(..., every_epoch=False, at_end=True)",
         classes=("SaveModelCallback",),
         read_interval=interval_at("every_epoch", "every_epoch"),
         interval_call="SaveModelCallback",

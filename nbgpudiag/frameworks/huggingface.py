@@ -90,6 +90,7 @@ HUGGING_FACE = Framework(
     evaluation_advice="In TrainingArguments, `eval_steps` sets how often, and `per_device_eval_batch_size` the batch.",
     reading_back_advice={
         "__bool__": "The Trainer tests the loss for NaN in every step. `logging_nan_inf_filter=False` ends that.",
-        "item": "The Trainer reads the loss back whenever it logs. Raise `logging_steps`.",
+        "item": "Each log entry reads the loss back. Raise `logging_steps`.",
+        "empty_cache": "Emptying the cache waits for the GPU. Leave `torch_empty_cache_steps` out.",
     },
 )

@@ -1,5 +1,6 @@
 """Findings inside a framework's `fit()` name its parts, and give its own arguments as the fix."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from nbgpudiag.diagnose.framework_advice import advise_on_part, in_frameworks_te
 from nbgpudiag.diagnose.framework_time import notable_parts
 from nbgpudiag.frameworks.parts import STEPS
 from nbgpudiag.present.sections import build_sections
-from nbgpudiag.record.model import FrameworkPart, LineSample, Loader, Location, Model, Record, Span
+from nbgpudiag.record.model import Call, FrameworkPart, LineSample, Loader, Location, Model, Record, Span
 from nbgpudiag.record.results import Finding, Report
 
 FIT = Location("Cell 2", 1, "trainer.fit(model)")
@@ -143,6 +144,16 @@ def test_workers_are_kept_between_epochs_only_where_the_framework_can():
     finding = Finding("worker-restarts", "title", "evidence", "advice", command="loader = DataLoader(...)")
     assert reworded(TRAINER, finding).command == "TrainingArguments(..., dataloader_persistent_workers=True)"
     assert "fastai cannot keep workers" in reworded("fastai", finding).advice
+
+
+def test_each_frequent_wait_inside_the_trainer_gets_its_argument():
+    counts = {"__bool__": 200, "empty_cache": 100, "item": 2}
+    calls = tuple(Call(FIT, "sync", name, count, 0.1, 0.1) for name, count in counts.items())
+    record = replace(record_of([sample(1.0, framework=TRAINER)], {"other": 1.0}, {}), calls=calls)
+    stall = Finding("sync-stall", "title", "evidence", "advice", location=FIT, command="total += loss.detach()")
+    [finding] = in_frameworks_terms(Context(record), [stall])
+    assert re.findall(r"`(\w+)", finding.advice) == ["logging_nan_inf_filter", "torch_empty_cache_steps"]
+    assert finding.command is None
 
 
 def test_no_loop_is_advised_where_the_framework_runs_it():
