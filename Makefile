@@ -44,8 +44,8 @@ test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
 	run $$simulate $(PYTEST) -n $(WORKERS) -m "$$simulated and not frameworks"; \
 	exit $$status
 
-test-frameworks: $(VENV)/has-frameworks  ## what-ifs on fastai, Keras and other libraries too heavy for `make test`
-	$(ON_GPU) $(PYTEST) -m frameworks tests/whatif
+test-frameworks: $(VENV)/has-frameworks  ## the tests on fastai, Keras and other libraries too heavy for `make test`
+	$(ON_GPU) $(PYTEST) -m frameworks
 
 test-places: $(VENV)/has-test  ## every rerun test in a confined process, without Landlock, and inside the kernel
 	ALL_PLACES=1 $(PYTEST) -m "not gpu and not frameworks" -n $(WORKERS) tests/whatif

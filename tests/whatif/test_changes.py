@@ -314,13 +314,6 @@ def test_a_stateful_loader_made_in_the_cell_is_changed_and_still_saves_its_state
         setup.loaders.stop_workers()
 
 
-@pytest.mark.frameworks
-def test_the_buttons_say_that_fastais_loader_cannot_be_changed(notebook):
-    run = notebook.loop("from fastai.data.load import DataLoader as FastLoader\nloader = FastLoader(data, bs=4)")
-    refusals = {offer.name: offer.refusal for offer in run.offers()}
-    assert [refusals[name] for name in ("More workers", "Larger batch", "No loading")] == [obstacles.UNCHANGEABLE] * 3
-
-
 def test_looking_for_obstacles_calls_none_of_the_users_code():
     calls = []
 

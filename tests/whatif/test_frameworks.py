@@ -138,6 +138,7 @@ def test_pytorch_geometric(notebook, place):
 @pytest.mark.frameworks
 def test_keras(notebook, place, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_TORCH_DEVICE", "cpu")  # its losses use a kernel that the simulated GPU cannot build
     notebook.run("""
         import keras
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(1)])
