@@ -132,6 +132,7 @@ class StepCounter:
         if mostly_acted and not updates:
             self._counts["evaluation"] = 0
             self._bursts.recount_as_rollout()
+            self._lines.refile("evaluation", "warm-up")
         if self.sweep.begins_turn(step.trained_module, updates):
             self._warm_after["training"] = updates + WARM_UP_STEPS["training"]
             self._bursts.begin_turn(len(self.sweep.turns) - 1)

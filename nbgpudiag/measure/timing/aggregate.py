@@ -6,36 +6,18 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation, Pause
+from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, USUAL_PHASE, Invocation
 from nbgpudiag.measure.timing.segments import BACKLOG_S, Segment, split_into_segments
 from nbgpudiag.measure.timing.series import BoundedSeries
 from nbgpudiag.measure.timing.step_table import StepTable
+from nbgpudiag.measure.timing.timed_window import TimedStep, TimedWindow, add_acting, merge_spans
 from nbgpudiag.measure.timing.turn_totals import TurnTotals
-from nbgpudiag.measure.timing.window import NOT_STEPS, STEADY_STAGES, Anchor, RowStage, StepWindow, Timing
+from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, RowStage, StepWindow, Timing
 from nbgpudiag.record.model import Call, Span, Stage, Steps
-from nbgpudiag.record.totals import add_up
 from nbgpudiag.runtime import user_code
 
 SPAN_SLOTS = 128  # about as many as a chart can show
 FIRST_SLOT_S = 0.1  # so that a run of a second or two already has a shape
-
-
-class _TimedStep(NamedTuple):
-    segments: list[Segment]
-    pause_s: float  # a longer segment is a rare pause, and stands for no other step
-
-
-class _TimedWindow(NamedTuple):
-    window: StepWindow
-    start_s: float
-    seconds: list[float]  # of each row, by the GPU's clock
-    timed: dict[int, _TimedStep]  # by row
-    mark_cost_s: float
-
-
-class _Rows(NamedTuple):
-    steps: list[int]
-    actions: list[int]  # that came before those steps
 
 
 class _CallKey(NamedTuple):
@@ -62,10 +44,10 @@ class Aggregator:
         self._table = StepTable()
         self.turns: dict[int, TurnTotals] = {}
         self._until = origin  # where the last window ended, by the GPU's clock
-        self._spans = BoundedSeries(_merge_spans, SPAN_SLOTS, FIRST_SLOT_S)
+        self._spans = BoundedSeries(merge_spans, SPAN_SLOTS, FIRST_SLOT_S)
         self._calls: dict[_CallKey, _CallTotals] = {}
         self._gap_s: dict[tuple[str, str], float] = {}  # by a gap's state, and the phase that it turned out to be
-        self._latest_timed: dict[RowStage, list[_TimedStep]] = {}
+        self._latest_timed: dict[RowStage, list[TimedStep]] = {}
         self._acting: Span | None = None  # that no step has followed yet
 
     @property
@@ -78,24 +60,26 @@ class Aggregator:
             self._recount_as_warm_up()
         start_s = self._until - self.origin
         seconds, timed = self._time_rows(window)
-        self._table.add(window, seconds, {row: _seconds_by_phase(step) for row, step in timed.items()})
+        timed_window = TimedWindow(window, start_s, seconds, timed)
+        self._table.add(timed_window)
         totals = self.turns.setdefault(window.turn, TurnTotals(start_s))
         totals.steps += sum(window.training)
 
-        timed_window = _TimedWindow(window, start_s, seconds, timed, mark_cost_s)
-        groups, last_actions = _group_rows(window.stages)
+        groups, last_actions = timed_window.group_rows()
         for stage, (rows, actions) in groups.items():
-            span = self._span(timed_window, stage, rows)
+            span = self._span(timed_window, stage, rows, mark_cost_s)
             if actions:
-                span = _with_acting(span, self._span(timed_window, stage, actions))
+                span = add_acting(span, self._span(timed_window, stage, actions, mark_cost_s))
             if self._acting:
-                span = _with_acting(span, self._acting)
-                self._acting = None
-            self._spans.add(span.start_s, stage, span)
+                span = add_acting(span, self._acting)
             totals.add(span)
+            is_plain_training = stage == "training" and len(rows) == window.rows and not self._acting
+            self._acting = None
+            for part in timed_window.split(span, self._spans.slot_s) if is_plain_training else [span]:
+                self._spans.add(part.start_s, stage, part)
         if last_actions:
-            acting = self._span(timed_window, "training", last_actions)
-            self._acting = _merge_spans(self._acting, acting) if self._acting else acting
+            acting = self._span(timed_window, "training", last_actions, mark_cost_s)
+            self._acting = merge_spans(self._acting, acting) if self._acting else acting
 
     def spans(self) -> tuple[Span, ...]:
         """The spans so far, earliest first."""
@@ -116,7 +100,7 @@ class Aggregator:
             phases[state] = phase
         return phases
 
-    def _time_rows(self, window: StepWindow) -> tuple[list[float], dict[int, _TimedStep]]:
+    def _time_rows(self, window: StepWindow) -> tuple[list[float], dict[int, TimedStep]]:
         """Each row's seconds by the GPU's clock, and the timed steps by row.
 
         The host may run far ahead of the GPU, so untimed rows are stretched to fill the time between events.
@@ -133,7 +117,7 @@ class Aggregator:
             seconds.append(reached_at[-1] - self._until)
             self._until = reached_at[-1]
             segments = split_into_segments(timing.marks, reached_at, on_gpu=timing.events is not None)
-            timed[row] = _TimedStep(segments, timing.pause_s)
+            timed[row] = TimedStep(segments, timing.pause_s)
         remaining = window.host_s[len(seconds) :]
         seconds += self._stretch(remaining, ends_at=window.ends_at or self._until + sum(remaining))
         return seconds, timed
@@ -159,34 +143,11 @@ class Aggregator:
         self._until = max(self._until, ends_at)
         return [seconds * scale for seconds in host_s]
 
-    def _span(self, timed_window: _TimedWindow, stage: Stage, rows: list[int]) -> Span:
+    def _span(self, timed_window: TimedWindow, stage: Stage, rows: list[int], mark_cost_s: float) -> Span:
         """The sum of some rows, which are all steps of `stage` or all acting before such steps."""
-        window, window_start_s, seconds, timed, mark_cost_s = timed_window
-        row_stage = window.stages[rows[0]]
-        members = set(rows)
-        timed_steps = [step for row, step in timed.items() if row in members]
-        pauses = [pause for row, row_pauses in window.pauses.items() if row in members for pause in row_pauses]
-        sampled, busy = self._scale_up(row_stage, timed_steps, len(rows), mark_cost_s)
-        step_rows = [] if row_stage in NOT_STEPS else rows
-        gpu_bytes, host_bytes = window.memory
-        span = Span(
-            stage=stage,
-            start_s=window_start_s + sum(seconds[: rows[0]]),
-            seconds=sum(seconds[row] for row in rows),
-            steps=len(step_rows),
-            samples=sum(count for row in step_rows if (count := window.samples[row]) > 0),
-            sampled=sampled,
-            stalls=_stalls(pauses, timed_steps),
-            busy=busy,
-            gpu_bytes=gpu_bytes,
-            host_bytes=host_bytes,
-            model=window.turn,
-        )
-        if not window.core_time or not span.seconds:
-            return span
-        share = span.seconds / sum(seconds)
-        cpu_s, queued_s = window.core_time
-        return replace(span, cpu_s=share * cpu_s, queued_s=share * queued_s)
+        row_stage = timed_window.window.stages[rows[0]]
+        sampled, busy = self._scale_up(row_stage, timed_window.timed_among(rows), len(rows), mark_cost_s)
+        return timed_window.span(stage, rows, sampled, busy)
 
     def _recount_as_warm_up(self) -> None:
         """All steps so far were an agent's first rollout, which is part of its first update."""
@@ -200,7 +161,7 @@ class Aggregator:
         self._table.recount_as_acting()
 
     def _scale_up(
-        self, stage: RowStage, timed: list[_TimedStep], steps: int, mark_cost_s: float
+        self, stage: RowStage, timed: list[TimedStep], steps: int, mark_cost_s: float
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Let the timed steps stand for all `steps`. Returns the seconds by phase, and the GPU's busy part of each."""
         if stage in STEADY_STAGES:  # a stage with no timed step in this window borrows its latest ones
@@ -240,65 +201,3 @@ def _gpu_end(anchor: Anchor) -> float:
     reached_at = anchor.events.read(anchor.stamp, anchor.recorded_at)
     gpu_was_behind = reached_at - anchor.recorded_at > BACKLOG_S
     return reached_at if gpu_was_behind else anchor.host_end
-
-
-def _group_rows(stages: list[RowStage]) -> tuple[dict[Stage, _Rows], list[int]]:
-    """The rows of each stage, earliest stage first, and the rows of acting that no step follows."""
-    groups: dict[Stage, _Rows] = defaultdict(lambda: _Rows([], []))
-    actions: list[int] = []
-    for row, stage in enumerate(stages):
-        if stage == "acting":
-            actions.append(row)
-            continue
-        groups[stage].steps.append(row)
-        if actions:
-            groups[stage].actions.extend(actions)
-            actions = []
-    return groups, actions
-
-
-def _seconds_by_phase(step: _TimedStep) -> dict[str, float]:
-    phase_s: dict[str, float] = defaultdict(float)
-    for segment in step.segments:
-        phase_s[segment.phase] += segment.seconds
-    return phase_s
-
-
-def _stalls(pauses: list[Pause], timed: list[_TimedStep]) -> dict[str, float]:
-    """The seconds by phase of the untimed steps' `pauses`, and of those in the timed steps."""
-    stalls: dict[str, float] = defaultdict(float)
-    for pause in pauses:
-        phase = USUAL_PHASE.get(pause.state, pause.state)
-        stalls[phase] += pause.seconds
-    for step in timed:
-        for segment in step.segments:
-            if segment.host_s > step.pause_s:
-                stalls[segment.phase] += segment.seconds
-    return dict(stalls)
-
-
-def _with_acting(span: Span, acting: Span) -> Span:
-    merged = _merge_spans(acting, span)
-    return replace(merged, stage=span.stage, start_s=min(span.start_s, acting.start_s), model=span.model)
-
-
-def _merge_spans(first: Span, second: Span) -> Span:
-    return Span(
-        stage=first.stage,
-        start_s=first.start_s,
-        seconds=first.seconds + second.seconds,
-        steps=first.steps + second.steps,
-        samples=first.samples + second.samples,
-        sampled=add_up((first.sampled, second.sampled)),
-        stalls=add_up((first.stalls, second.stalls)),
-        busy=add_up((first.busy, second.busy)),
-        gpu_bytes=second.gpu_bytes or first.gpu_bytes,
-        host_bytes=second.host_bytes or first.host_bytes,
-        cpu_s=_add_known(first.cpu_s, second.cpu_s),
-        queued_s=_add_known(first.queued_s, second.queued_s),
-        model=first.model if first.model == second.model else None,
-    )
-
-
-def _add_known(first: float | None, second: float | None) -> float | None:
-    return None if first is None or second is None else first + second

@@ -162,6 +162,7 @@ class Bursts:
         self._close_window()
 
         self._append("outside", False, 0, code_ended_at)
+        self._window.ends_at = drained_at  # the wait for the steps' work must not count here again
         self._close_window()
 
         # A last row is stretched over whatever is left, so that the rows add up to the run's time.

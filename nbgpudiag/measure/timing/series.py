@@ -16,14 +16,14 @@ class BoundedSeries(Generic[T]):
         """`merge` takes the earlier item first. `slot_s` doubles whenever `slots` no longer cover the time."""
         self._merge = merge
         self._slots = slots
-        self._slot_s = slot_s
+        self.slot_s = slot_s
         self._items: dict[Key, T] = {}
 
     def add(self, time_s: float, kind: Hashable, item: T) -> None:
         """`time_s` counts from the start of the run."""
-        while time_s >= self._slots * self._slot_s:
+        while time_s >= self._slots * self.slot_s:
             self._double_slots()
-        slot = int(time_s / self._slot_s)
+        slot = int(time_s / self.slot_s)
         self._put(self._items, (slot, kind), item)
 
     def items(self) -> tuple[T, ...]:
@@ -38,7 +38,7 @@ class BoundedSeries(Generic[T]):
         for (slot, kind), item in self._items.items():
             self._put(merged, (slot // 2, kind), item)
         self._items = merged
-        self._slot_s *= 2
+        self.slot_s *= 2
 
     def _put(self, items: dict[Key, T], key: Key, item: T) -> None:
         if key in items:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 
-from nbgpudiag.measure.timing.window import StepWindow
+from nbgpudiag.measure.timing.timed_window import TimedWindow
 from nbgpudiag.record.model import PHASES, Steps
 from nbgpudiag.record.totals import add_up
 
@@ -17,13 +17,14 @@ class StepTable:
         self._acting_s = 0.0  # since the last step
         self._acting_phases: dict[str, float] | None = {}  # None unless all of that acting was timed
 
-    def add(self, window: StepWindow, seconds: list[float], phases: dict[int, dict[str, float]]) -> None:
-        """Take a window's rows with their `seconds`, and the seconds by phase of those that were timed."""
+    def add(self, timed_window: TimedWindow) -> None:
+        window = timed_window.window
+        seconds = timed_window.seconds
         steps = self.steps
         for row, stage in enumerate(window.stages):
             if stage == "outside":
                 continue
-            row_phases = phases.get(row)
+            row_phases = timed_window.seconds_by_phase(row)
             if self._acting_phases is None:
                 row_phases = None
             elif self._acting_phases and row_phases is not None:
