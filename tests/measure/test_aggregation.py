@@ -133,3 +133,28 @@ def test_a_long_run_keeps_its_totals_in_a_bounded_number_of_spans():
     assert SPAN_SLOTS / 2 <= len(spans) <= SPAN_SLOTS
     assert sum(span.steps for span in spans) == 10_000
     assert sum(span.seconds for span in spans) == pytest.approx(5000)
+
+
+def test_work_on_results_that_are_read_back_is_not_part_of_the_next_forward_pass():
+    read = Invocation(None, "item")
+    aggregator = aggregate(
+        Moment("forward", 0, 0),
+        Moment(AFTER_FORWARD, 1, 1),
+        Moment("sync", 1.5, 1.5, read),
+        Moment(AFTER_FORWARD, 1.6, 1.6),
+        Moment("sync", 2.1, 2.1, read),
+        Moment("forward", 2.2, 2.2),
+        Moment("other", 3.2, 3.2),
+    )
+    assert phases_ms(aggregator) == {"forward": 2, "sync": 0.2, "other": 1}
+
+
+def test_a_long_window_shows_how_its_pace_changed():
+    window = StepWindow(memory=(100, 200))
+    window.extend("training", [8] * 40, [0.02] * 20 + [0.04] * 20)
+    aggregator = Aggregator(origin=0.0)
+    aggregator.add(window, mark_cost_s=0.0)
+
+    spans = aggregator.spans()
+    assert [span.seconds / span.steps for span in spans] == pytest.approx([0.02, 0.02, 0.04, 0.04])
+    assert [span.gpu_bytes for span in spans] == [None, None, None, 100]

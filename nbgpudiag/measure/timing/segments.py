@@ -51,6 +51,7 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
     """
     segments = []
     next_phase = OTHER
+    reads_back = False  # the host waits for a result before that phase begins
     for index in reversed(range(len(marks) - 1)):
         start = marks[index]
         end = marks[index + 1]
@@ -62,10 +63,15 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
         phase = USUAL_PHASE.get(start.state, start.state)
         if start.state in _GAPS:
             computes = _gpu_was_busy(seconds, lag_s) if on_gpu else cpu_s > host_s / 2
-            if computes or min(host_s, seconds) < LONG_GAP_S:
+            # Work on results that are read back, as when an agent acts, is no operation between two modules.
+            is_users_work = reads_back and next_phase == FORWARD
+            if computes or (min(host_s, seconds) < LONG_GAP_S and not is_users_work):
                 phase = _phase_of_gap(start.state, next_phase)
+        elif start.state == SYNC:
+            reads_back = True
         elif start.state not in _INCIDENTAL:
             next_phase = phase
+            reads_back = False
 
         busy_s = _busy_s(phase, seconds, lag_s, host_s, cpu_s)
         blocked_s = min(host_s, reached_at[index] - start.host)
