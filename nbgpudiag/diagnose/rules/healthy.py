@@ -61,5 +61,5 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
 def _advise_on_feeding(context: Context) -> str:
     feeding_share = context.loop.share("data", "transfer")
     if feeding_share >= MIN_FEEDING_SHARE:
-        return f"More workers or pinned memory could gain {percent(feeding_share)} at most."
+        return f"Faster loading and copying could gain {percent(feeding_share)} at most."
     return "More workers or pinned memory will not help."
