@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbgpudiag.diagnose import host_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import is_mostly_computing
 
@@ -24,3 +25,10 @@ def is_in_vain(context: Context) -> bool:
     """Return whether compiling fails to cut the launches, so that `recompiling` explains an idle GPU."""
     compiling = context.record.compiling
     return bool(compiling and compiling.limit_reached) or is_fragmented(context)
+
+
+def launching_share(context: Context) -> float:
+    """Return the share of the steady loop in which the GPU waits for launches that compiling was meant to save."""
+    if not context.record.on_gpu or not is_in_vain(context):
+        return 0.0
+    return context.share(context.compute_idle_s - host_work.idle_in_forward_s(context))

@@ -67,7 +67,7 @@ def test_every_finding_is_documented():
 
 # For each part of a record, the findings that cannot be made without it.
 NEEDED_BY = {
-    "samples": {"host-code"},
+    "samples": {"python-loop", "host-code"},
     "calls": {"sync-stall"},
     "loaders": {"unused-batch", "loader-overhead", "worker-restarts"},
     "storage": {"slow-storage"},
@@ -78,6 +78,7 @@ NEEDED_BY = {
 }
 # The findings that may take over the time of one that has lost its evidence. The time itself is still measured.
 SUCCESSORS = {
+    "python-loop": {"launch-bound"},
     "slow-storage": {"slow-loading"},
     "worker-restarts": {"slow-loading"},
     "loader-overhead": {"slow-loading"},

@@ -11,8 +11,8 @@ dict(
 import torch
 from torch import nn
 
-loader = torch.utils.data.DataLoader(torch.randn(120 * 8, 128, 64), batch_size=8)
-model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(24)]).to(DEVICE)
+batches = [torch.randn(8, 384, 256, device=DEVICE)] * 120
+model = nn.Sequential(*[nn.Linear(256, 256) for _ in range(24)]).to(DEVICE)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 weights = list(model.parameters())
 averages = {decay: [weight.detach().clone() for weight in weights] for decay in (0.9, 0.99, 0.999, 0.9999)}
@@ -32,8 +32,8 @@ def all_at_once():
 
 
 # %% train
-for x in loader:
+for x in batches:
     optimizer.zero_grad()
-    model(x.to(DEVICE)).mean().backward()
+    model(x).mean().backward()
     optimizer.step()
     one_by_one()
