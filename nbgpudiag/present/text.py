@@ -39,6 +39,13 @@ _MARKDOWN_SYNTAX = re.compile(
 )
 _SHORTEST_FENCE = 3  # backticks
 
+
+class _Code(str):
+    """A line that the user will paste, so that it is neither indented nor cut."""
+
+    __slots__ = ()
+
+
 # Plain text. Each of its helpers returns a list of lines.
 
 
@@ -62,7 +69,7 @@ def render(report: Report) -> str:
     paragraphs = []
     for block in blocks:
         if block:
-            lines = [clip(line).rstrip() for line in block]
+            lines = [line if isinstance(line, _Code) else clip(line).rstrip() for line in block]
             paragraphs.append("\n".join(lines))
     return _join_paragraphs(paragraphs)
 
@@ -118,11 +125,11 @@ def _explain_experiment(experiment: Experiment) -> list[str]:
         return lines
     if experiment.after and experiment.after.bottleneck:
         lines += _wrap(f"With the change: {experiment.after.bottleneck}")
-    if experiment.code:
-        where = f" at {experiment.code_at}" if experiment.code_at else ""
-        lines.append(f"To keep it{where}:")
-        lines += _indent(experiment.code.splitlines())
-    return lines
+    for block in what_ifs.list_code(experiment):
+        lines += _wrap(block.heading)
+        if block.code is not None:
+            lines += map(_Code, block.code.split("\n"))
+    return lines + _wrap(what_ifs.describe_check(experiment))
 
 
 def _format_other_findings(findings: Iterable[Finding]) -> list[str]:
@@ -171,7 +178,7 @@ def _wrap(*sentences: str | None) -> list[str]:
 
 
 def _indent(lines: Iterable[str]) -> list[str]:
-    return ["  " + line for line in lines]
+    return [line if isinstance(line, _Code) else "  " + line for line in lines]
 
 
 def _under_title(title: str, lines: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbgpudiag.record.model import PHASES
-from nbgpudiag.record.results import Arm, Experiment, Offer
+from nbgpudiag.record.results import Arm, Edit, Experiment, Offer
 from nbgpudiag.record.units import duration, number
 
 MAX_EXPERIMENTS = 10  # the latest are shown; `run.experiments` has them all
@@ -17,6 +17,7 @@ WIDE_INTERVAL_RATIO = 2
 # The larger a speedup, the wider its interval and the fewer of its decimals mean anything.
 TWO_DECIMALS_BELOW = 1.5
 ONE_DECIMAL_BELOW = 20
+MAX_CODE_CHARS = 5000  # about 100 lines; ten experiments with more would not fit in a saved report
 
 
 class ArmBar(NamedTuple):
@@ -25,6 +26,13 @@ class ArmBar(NamedTuple):
     name: str
     shares: dict[str, float]
     time: str
+
+
+class CodeBlock(NamedTuple):
+    """One edit of the code to keep. `code` is None if it is too long to show, as it is never cut."""
+
+    heading: str
+    code: str | None
 
 
 def select_latest(experiments: Sequence[Experiment]) -> tuple[Experiment, ...]:
@@ -121,3 +129,43 @@ def _sample_s(arm: Arm) -> float:
 def _arm_bar(name: str, arm: Arm, longest_s: float) -> ArmBar:
     shares = {phase: arm.phases.get(phase, 0.0) / longest_s for phase in PHASES}
     return ArmBar(name, shares, f"{duration(_sample_s(arm))} a sample")
+
+
+def list_code(experiment: Experiment) -> list[CodeBlock]:
+    """The code to keep, as one block for each place."""
+    edits = experiment.edits
+    if not edits and experiment.code:  # saved by an earlier version
+        edits = (Edit(experiment.code_at, "", experiment.code),)
+    opening = "To keep it" if experiment.checked else "To keep it (a sketch)"
+    blocks = []
+    for index, edit in enumerate(edits):
+        heading = ("And also" if index else opening) + _describe_place(edit)
+        if len(edit.new) > MAX_CODE_CHARS:
+            blocks.append(CodeBlock(f"{heading}: the code is too long to show, and is in the result's `edits`.", None))
+        else:
+            blocks.append(CodeBlock(f"{heading}:", edit.new.encode(errors="replace").decode()))
+    return blocks
+
+
+def _describe_place(edit: Edit) -> str:
+    if edit.location is None:
+        return ""
+    if not edit.old:
+        return f", at {edit.location}"
+    first = edit.location.line
+    last = first + edit.old.count("\n")
+    lines = f"line {first}" if first == last else f"lines {first}–{last}"
+    return f", replace {edit.location.file}, {lines}"
+
+
+def describe_check(experiment: Experiment) -> str:
+    """Whether the code to keep was run, and what to do after pasting it. Empty if there is no code."""
+    if not experiment.code and not experiment.edits:
+        return ""
+    text = "Checked by running the edited source."
+    if not experiment.checked:
+        text = f"This is a sketch, not checked code. {experiment.sketch or ''}".strip()
+    steps = [f"reload {name}" if name.endswith(".py") else f"run {name} again" for name in experiment.run_again]
+    if steps:
+        text += f" After pasting, {', '.join(steps)}, and then run the profiled cell."
+    return text

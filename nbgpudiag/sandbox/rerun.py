@@ -50,9 +50,10 @@ class Rerun:
         self.values = loaded.values  # the copies of those that the sandbox was given
         self.tensors = loaded.context.tensors
         self.loaders = loaded.context.loaders  # the DataLoaders, each with its variable
+        self.functions = loaded.context.functions
         self.patches = patches  # undone when the rerun ends
         self.failure: Failure | None = None  # the cell's error, once `run` has returned
-        self._program = loaded.program
+        self.program = loaded.program  # the cell
         self._runner = runner
 
     def replace(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
@@ -74,7 +75,7 @@ class Rerun:
                 try:
                     runner.containment.scope.is_running = True
                     runner.between_steps()
-                    self._program.run(self.namespace, self.namespace, pinned or {})
+                    self.program.run(self.namespace, self.namespace, pinned or {})
                 finally:
                     runner.containment.scope.is_running = False
         except RerunAborted:
@@ -198,6 +199,7 @@ def _discard(loaded: LoadedCopy) -> None:
         loaded.values,
         context.tensors,
         context.loaders,
+        context.functions,
         context.finalizing,
         context.referents,
     ):

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,8 +53,8 @@ def obstacle(start: CellStart | None) -> str | None:
 class Sandbox:
     """A `with` block within which `run` may be called. An interrupt arrives once everything is cleaned up.
 
-    `values` are copied along with the variables. `growth` is how many times larger the activations may get, and
-    `workers` whether a rerun may start DataLoader workers that the run did not have.
+    `values` are copied along with the variables, and so are the `spare` ones if that is possible. `growth` is how many
+    times larger the activations may get, and `workers` whether a rerun may start workers that the run did not have.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Sandbox:
         deadline: Deadline,
         *,
         values: dict[str, Any] | None = None,
+        spare: dict[str, Any] | None = None,
         growth: float = 1.0,
         workers: bool = False,
     ) -> None:
@@ -75,6 +77,7 @@ class Sandbox:
         self.deadline = deadline
         self._record = record
         self._values = values or {}
+        self._spare = spare or {}
         self._gpu = plan.gpu_of(record)
         self._has_workers = workers or any(loader.num_workers for loader in record.loaders)
         self._should_park = plan.must_park(record, start, growth) and not parking.obstacle()
@@ -124,9 +127,10 @@ class Sandbox:
         """Make the copy and start its process, which the first `run` would do otherwise."""
         self._with_runner(lambda: None)
 
-    def run(self, task: Callable[[Rerun], T], view: FileView) -> T:
+    def run(self, task: Callable[[Rerun], T], view: FileView, *, adapts: bool = True) -> T:
         """Call `task`, which must be picklable, with a fresh copy.
 
+        Unless it `adapts`, a task that needs the network or the kernel is refused, and not given them.
         Raises Refused, Crashed, StoppedByUser or OutOfTime.
         """
 
@@ -136,9 +140,9 @@ class Sandbox:
             self._blocked = self._blocked or answer.blocked
             return answer.value
 
-        return self._with_runner(attempt)
+        return self._with_runner(attempt, adapts=adapts)
 
-    def _with_runner(self, action: Callable[[], T]) -> T:
+    def _with_runner(self, action: Callable[[], T], *, adapts: bool = True) -> T:
         """Start again, as often as the rerun turns out to need something more."""
         while True:
             self.deadline.check()
@@ -152,7 +156,7 @@ class Sandbox:
                     raise
             except (NeedsKernel, NeedsNetwork, Crashed) as error:
                 self._end_runner()
-                if not self._learn_from(error):
+                if not adapts or not self._learn_from(error):
                     raise
 
     def _learn_from(self, error: Exception) -> bool:
@@ -207,9 +211,16 @@ class Sandbox:
         self.deadline.announce(status)
 
     def _write_copy(self, in_kernel: bool) -> Manifest:
-        manifest = self._copy.write(
-            self._values, to_host=not self._record.on_gpu, in_kernel=in_kernel, check=self.deadline.check
+        write = partial(
+            self._copy.write, to_host=not self._record.on_gpu, in_kernel=in_kernel, check=self.deadline.check
         )
+        try:
+            manifest = write(self._spare | self._values)
+        except Refused:
+            if not self._spare:
+                raise
+            self._spare = {}
+            manifest = write(self._values)
         if self._should_park:
             self._park()
         return manifest

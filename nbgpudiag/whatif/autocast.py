@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.measure.model import half_precision
 from nbgpudiag.runtime.user_code import local_variables, stack
 from nbgpudiag.sandbox.user_objects import is_users
 from nbgpudiag.whatif.loader_overrides import Replace
 
+WATCHED_PASSES = 2  # a step may have one for each of two models; they fall within warm-up, so cost no measured time
 # Modules whose frames stand between a `with` statement and our `__enter__`.
 _PASS_THROUGH = ("nbgpudiag.", "torch.cuda.amp.autocast_mode", "contextlib")
 
@@ -60,6 +62,25 @@ def force_on(dtype: torch.dtype, replace: Replace, exit_stack: ExitStack) -> Non
     replace(torch.autocast, "__enter__", enter_region)
     replace(torch.autograd, "backward", backward_in_full_precision)
     replace(torch.Tensor, "numpy", numpy_without_bfloat16)
+
+
+def watch_backward(replace: Replace) -> list[bool]:
+    """Return a list that tells, for each of the first backward passes, whether it is one of mixed precision.
+
+    That is so if its graph was computed in half precision, and it runs outside autocast itself. A region around
+    all of training would keep its casts of the first weights.
+    """
+    passes: list[bool] = []
+    backward = torch.autograd.backward
+
+    def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if len(passes) < WATCHED_PASSES:
+            losses = tensors if isinstance(tensors, list | tuple) else [tensors]
+            passes.append(not torch.is_autocast_enabled() and any(map(half_precision.in_graph, losses)))
+        backward(tensors, *args, **kwargs)
+
+    replace(torch.autograd, "backward", watched)
+    return passes
 
 
 def _enter_with(enter: Callable[[Any], Any], region: Any, overrides: dict[str, Any]) -> Any:

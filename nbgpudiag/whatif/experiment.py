@@ -18,10 +18,13 @@ from nbgpudiag.sandbox.exceptions import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import caveats, changes, failures, time_limit
 from nbgpudiag.whatif.changes import Changes
+from nbgpudiag.whatif.editing.edited_source import EditedSource, values_of
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.interval import Estimate, estimate
-from nbgpudiag.whatif.keep import code_to_keep
+from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
 from nbgpudiag.whatif.offers import refusal
+from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
@@ -55,17 +58,32 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
     if reason := refusal(record, start, asked):
         return replace(blank, reason=reason)
     assert start
+    source = _edited_source(report, start, asked)
     growth = changes.step_growth(record, asked)
     deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
     deadline.seconds = seconds or time_limit.for_what_if(record, start, growth)
     blank = replace(blank, predicted=changes.predict(record, asked), seconds=deadline.seconds)
     values = changes.values(asked)
+    spare = spare_variables(report, start, asked) | values_of(start, source.variables if source else ())
+    workers = changes.needs_loader(asked) or source is not None
     try:
-        with Sandbox(record, start, deadline, values=values, growth=growth, workers=changes.needs_loader(asked)) as box:
+        with Sandbox(record, start, deadline, values=values, spare=spare, growth=growth, workers=workers) as box:
             _check_are_read(values, box)
-            return compare(TrialRunner(report, box), blank, deadline.seconds)
+            return compare(TrialRunner(report, box, source), blank, deadline.seconds)
     except Exception as error:
         return failures.without_result(blank, error)
+
+
+def _edited_source(report: Report, start: Start, asked: Changes) -> EditedSource | None:
+    """Make the edits that the user asked for, if any. Raises ValueError unless they give valid Python."""
+    if not changes.source_edits(asked):
+        return None
+    facts = Facts.of(report, start)
+    edits = code_to_keep(facts, changes.source_edits(asked)).edits
+    try:
+        return EditedSource.of(start, list(Sources(facts).documents.values()), edits)
+    except SyntaxError as error:
+        raise ValueError(f"With the edit, {error.filename}, line {error.lineno} is not valid: {error.msg}.") from None
 
 
 def _check_are_read(variables: Changes, sandbox: Sandbox) -> None:
@@ -82,7 +100,11 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     """Measure `blank`'s changes, for at most `most_s` or until the sandbox's deadline, and fill in the result."""
     if changes.needs_epoch_end(blank.changes):
         runner.across_epochs = True
-    rounds = _run_rounds(runner, blank, most_s)
+    deadline = runner.sandbox.deadline
+    spare_s = max(0.0, deadline.left_s - most_s)
+    runner.sandbox.prepare()
+    trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
+    rounds = _run_rounds(runner, blank, trial_s, spare_s)
     result = _estimate(rounds)
     before = _arm(runner, [one.before for one in rounds])
     after = _arm(runner, [one.after for one in rounds])
@@ -99,8 +121,7 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     )
     if result.verdict != "faster":
         return measured
-    code, code_at = code_to_keep(runner.facts, blank.changes)
-    return replace(measured, code=code, code_at=code_at)
+    return with_checked_code(runner, measured, trial_s)
 
 
 def _notes(
@@ -124,12 +145,9 @@ def _notes(
     return notes + runner.sandbox.notes()
 
 
-def _run_rounds(runner: TrialRunner, blank: Experiment, most_s: float) -> list[Round]:
-    """At least one round, or an error."""
+def _run_rounds(runner: TrialRunner, blank: Experiment, trial_s: float, spare_s: float) -> list[Round]:
+    """At least one round, or an error. It leaves `spare_s` unused, and for a gain the time to check its code."""
     deadline = runner.sandbox.deadline
-    spare_s = max(0.0, deadline.left_s - most_s)
-    runner.sandbox.prepare()
-    trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
     rounds: list[Round] = []
     while len(rounds) < MOST_ROUNDS:
         try:
@@ -147,8 +165,10 @@ def _run_rounds(runner: TrialRunner, blank: Experiment, most_s: float) -> list[R
             rounds.clear()
         rounds.append(latest)
         next_round_s = NEXT_ROUND * (latest.before.seconds + latest.after.seconds)
+        so_far = _estimate(rounds)
+        check_s = NEXT_ROUND * latest.after.seconds if so_far.verdict == "faster" else 0.0
         is_first = len(rounds) == 1  # it pays for imports and compiling, so the second is always tried
-        if _estimate(rounds).clear or (not is_first and next_round_s > deadline.left_s - spare_s):
+        if so_far.clear or (not is_first and next_round_s + check_s > deadline.left_s - spare_s):
             break
     return rounds
 

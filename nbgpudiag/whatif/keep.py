@@ -1,38 +1,81 @@
-"""The code that keeps a what-if's changes."""
+"""The code that keeps a what-if's changes: exact replacements of the user's lines, or else a sketch."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
 from nbgpudiag import frameworks
 from nbgpudiag.frameworks.framework import Arguments, Framework
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location
+from nbgpudiag.record.results import Edit, Experiment
 from nbgpudiag.whatif.changes import Changes, selected
-from nbgpudiag.whatif.source_edit import CallSite, Facts, Snippet, Sources
+from nbgpudiag.whatif.editing.call_site import CallSite
+from nbgpudiag.whatif.editing.document import MAGIC, Rewrite, merged
+from nbgpudiag.whatif.source_edit import Facts, Snippet, Sources
 
-__all__ = ["Facts", "code_to_keep"]
+__all__ = ["Facts", "Kept", "code_to_keep", "with_code"]
 
 _LOADER_POSITIONS = {"batch_size": 1, "num_workers": 5, "pin_memory": 7}  # in DataLoader's signature
+NO_LOADER_CALL = "No call in your code was found to make the training loader. A library may make it."
+HAS_MAGIC = "A line to change holds a magic or a shell command, so it is not shown as you typed it."
 
 
-def code_to_keep(facts: Facts, changes: Changes) -> tuple[str | None, Location | None]:
-    """Return the lines to copy and the first one's place. Each later one stands under a comment naming its own."""
+class Kept(NamedTuple):
+    """Code to keep, before it has been run."""
+
+    edits: tuple[Edit, ...]
+    sketch: str | None  # why running it would prove nothing, if that is known already
+
+    @property
+    def code(self) -> str | None:
+        """The new lines of all edits. Each after the first stands under a comment that names its place."""
+        lines = []
+        for index, edit in enumerate(self.edits):
+            if index and edit.location:
+                lines.append(f"# {edit.location}")
+            lines.append(edit.new)
+        return "\n".join(lines) if lines else None
+
+    @property
+    def code_at(self) -> Location | None:
+        return self.edits[0].location if self.edits else None
+
+
+def with_code(experiment: Experiment, kept: Kept, run_again: Sequence[str] = ()) -> Experiment:
+    """Give an experiment its code, which counts as checked unless it is a sketch."""
+    code = f"# A sketch, not checked.\n{kept.code}" if kept.sketch else kept.code
+    return replace(
+        experiment,
+        code=code,
+        code_at=kept.code_at,
+        edits=kept.edits,
+        checked=not kept.sketch,
+        sketch=kept.sketch,
+        run_again=tuple(run_again),
+    )
+
+
+def code_to_keep(facts: Facts, changes: Changes) -> Kept:
+    """Write the edits that make these changes. Those with a place come first."""
     sources = Sources(facts)
-    snippets, rest = _edit_framework_settings(sources, changes)
-    snippets += _edit_loader(sources, rest)
+    settings, rest = _edit_framework_settings(sources, changes)
+    parts: list[Snippet | Rewrite] = [*settings, *_edit_loader(sources, rest)]
     for change, value in selected(rest):
-        snippets += change.code(value, sources)
-    if not snippets:
-        return None, None
+        parts += change.code(value, sources)
+    parts = [(sources.replacing(part) or part) if isinstance(part, Snippet) else part for part in parts]
 
-    first, *others = snippets
-    lines = [first.text]
-    for snippet in others:
-        if snippet.place:
-            lines.append(f"# {snippet.place}")
-        lines.append(snippet.text)
-    return "\n".join(lines), first.place
+    placed = merged(part for part in parts if isinstance(part, Rewrite))
+    unplaced = [Edit(None, "", part.text) for part in parts if isinstance(part, Snippet)]
+    reasons = [part.reason if isinstance(part, Snippet) else part.sketch for part in parts]
+    if any(MAGIC in edit.old for edit in placed):
+        reasons.append(HAS_MAGIC)
+    return Kept((*placed, *unplaced), " ".join(dict.fromkeys(filter(None, reasons))) or None)
 
 
-def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[Snippet], Changes]:
+def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[Rewrite], Changes]:
     """Put changes into the settings of the framework that runs the loop. Also returns those that it lacks."""
     found = _find_settings_call(sources)
     if found is None:
@@ -41,7 +84,10 @@ def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[S
 
     arguments: Arguments = {}
     remaining = dict(changes)
+    loader = main_loader(sources.record)
     for change, value in selected(changes):
+        if change.needs_loader and loader and not framework.made(loader):
+            continue  # the user has passed it a DataLoader, which its settings do not reach
         setting = framework.arguments_for(change.key, change.framework_value(value, sources.record))
         if setting:
             arguments.update(setting)
@@ -62,7 +108,7 @@ def _find_settings_call(sources: Sources) -> tuple[Framework, CallSite] | None:
     return None
 
 
-def _edit_loader(sources: Sources, changes: Changes) -> list[Snippet]:
+def _edit_loader(sources: Sources, changes: Changes) -> list[Snippet | Rewrite]:
     """Put all of the changes' arguments into one DataLoader call."""
     arguments: Arguments = {}
     for change, value in selected(changes):
@@ -73,5 +119,5 @@ def _edit_loader(sources: Sources, changes: Changes) -> list[Snippet]:
     call = sources.loader_call
     if call is None:
         written = ", ".join(f"{name}={text}" for name, text in arguments.items() if text is not None)
-        return [Snippet(f"DataLoader(..., {written})")]
+        return [Snippet(f"DataLoader(..., {written})", reason=NO_LOADER_CALL)]
     return [call.edited(arguments, _LOADER_POSITIONS if call.name == "DataLoader" else None)]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.runtime.user_code import stack as frames_from
+from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
+from nbgpudiag.whatif.editing.edited_source import TRAINS, EditedSource
 from nbgpudiag.whatif.loader_overrides import Loaders, RowsRead
 from nbgpudiag.whatif.timing import Block, Pace, StepTimer
 
@@ -30,6 +35,7 @@ class RerunTiming:
     loader_made_at: Location | None
     drawn: list[Any]  # the batches of indices, if they were asked for
     rows_read: RowsRead | None
+    in_effect: bool  # false if it only watched, and a change was not made
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class TimedRerun:
     replay: list[Any] | None = None
     times_turnover: bool = False
     reports_drawn: bool = False
+    source: EditedSource | None = None
+    only_watches: bool = False  # the changes are not applied, as `source` is meant to make them
 
     def __call__(self, rerun: Rerun) -> RerunTiming:
         loaders = Loaders(self.record, self.pace.whole_passes)
@@ -52,17 +60,21 @@ class TimedRerun:
         try:
             with ExitStack() as stack:
                 setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
-                changes.apply(changes.with_values(self.changes, rerun.values), setup)
+                earlier = self.source.install(rerun, stack) if self.source else ()
+                tests = self._apply_or_watch(changes.with_values(self.changes, rerun.values), setup)
                 loaders.install(rerun.replace, rerun.patches, [loader for _, loader in rerun.loaders])
 
                 def on_block(steps: int) -> None:
                     if steps and not packages:
+                        if any(frame.f_code in earlier for frame in frames_from(sys._getframe())):
+                            refuse(TRAINS)
                         packages.update(module.partition(".")[0] for module in calling_modules())
                         for callback in setup.after_first_step:
                             callback()
 
                 timer = StepTimer(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
                 record = rerun.run(timer, setup.pinned)
+                in_effect = all(test(record) for test in tests)
             drawn = loaders.drawn[: timer.steps] if self.reports_drawn else []
             times_turnover = self.times_turnover and loaders.workers and not rerun.failure
             turnover_s = loaders.time_turnover() if times_turnover else 0.0
@@ -81,7 +93,15 @@ class TimedRerun:
             loader_made_at=loaders.made_at,
             drawn=drawn,
             rows_read=loaders.rows_read,
+            in_effect=in_effect,
         )
+
+    def _apply_or_watch(self, asked: Changes, setup: Setup) -> list[Callable[[Record], bool]]:
+        """Return the tests of whether the edited source has made the changes, if it is meant to."""
+        if self.only_watches:
+            return [change.watch(value, setup) for change, value in changes.selected(asked)]
+        changes.apply(asked, setup)
+        return []
 
 
 def _without_warm_up(record: Record, timer: StepTimer) -> Record:

@@ -17,7 +17,8 @@ from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import failures, obstacles
-from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, step_growth, without_values
+from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, source_edits, step_growth, without_values
+from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
@@ -48,12 +49,14 @@ class Trial:
     record: Record
     seconds: float  # all that it took
     cached: bool  # it had to read files that were read before
+    in_effect: bool = True  # false if edited source was to make the changes, and did not
 
 
 class TrialRunner:
     """Runs trials in a sandbox, and keeps what one must know of the others."""
 
-    def __init__(self, report: Report, sandbox: Sandbox) -> None:
+    def __init__(self, report: Report, sandbox: Sandbox, source: EditedSource | None = None) -> None:
+        """`source` has the edits of the changes that are made by editing it."""
         record = report.record
         self.report = report
         self.record = record
@@ -64,6 +67,7 @@ class TrialRunner:
         self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.counts_samples = True
+        self._source = source
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
         self._rows_read = self._unread_rows()
         self._hide_after: float | None = None
@@ -89,14 +93,10 @@ class TrialRunner:
     @property
     def facts(self) -> Facts:
         """For the code to keep. There must have been a trial."""
-        cell = self.sandbox.start.cell
         latest = self._latest
         assert latest
-        return Facts(
-            record=self.record,
-            findings=self.report.findings,
-            cells=cell.sources(),
-            source=cell.source,
+        return replace(
+            Facts.of(self.report, self.sandbox.start),
             loader_names=latest.loader_names,
             made_at=latest.loader_made_at,
             packages=latest.packages,
@@ -116,8 +116,18 @@ class TrialRunner:
 
     def trial(self, changes: Changes, most_s: float) -> Trial:
         """`most_s` is as in `Pace`. Raises Failed, and what `Sandbox.run` raises."""
-        task = TimedRerun(self._small_record, without_values(changes), self._pace(most_s), self._rows_read)
-        if reads_local_copy(changes):
+        return self._timed(self._task(changes, self._source if source_edits(changes) else None, most_s))
+
+    def check(self, changes: Changes, source: EditedSource, most_s: float) -> Trial:
+        """A trial of edited source that is meant to make the changes by itself. It raises as `trial` does."""
+        return self._timed(replace(self._task(changes, source, most_s), only_watches=True))
+
+    def _task(self, changes: Changes, source: EditedSource | None, most_s: float) -> TimedRerun:
+        pace = self._pace(most_s)
+        return TimedRerun(self._small_record, without_values(changes), pace, self._rows_read, source=source)
+
+    def _timed(self, task: TimedRerun) -> Trial:
+        if reads_local_copy(task.changes):
             task = self._after_copying_files(task)
         turnovers = self._turnovers.setdefault(repr(task.changes), [])
         times_turnover = self.across_epochs and not self.whole_passes and len(turnovers) < TURNOVERS
@@ -145,6 +155,7 @@ class TrialRunner:
             record=timing.record,
             seconds=perf_counter() - began_s,
             cached=bool(timing.rows_read and timing.rows_read.ran_out),
+            in_effect=timing.in_effect,
         )
 
     def _pace(self, most_s: float) -> Pace:
@@ -204,7 +215,8 @@ class TrialRunner:
         if reads_local_copy(task.changes):
             storage = self.record.storage
             copy_from = storage.mount if storage and storage.mount else "/"
-        return self.sandbox.run(task, FileView(hide_after=self._hide_after, copy_from=copy_from))
+        view = FileView(hide_after=self._hide_after, copy_from=copy_from)
+        return self.sandbox.run(task, view, adapts=not task.only_watches)  # a check is not worth less protection
 
     def _after_copying_files(self, task: TimedRerun) -> TimedRerun:
         """An untimed rerun copies what it reads. The timed ones then draw the same batches, again and again."""

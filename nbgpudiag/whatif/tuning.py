@@ -17,6 +17,7 @@ from nbgpudiag.whatif.changes import ALL, Change, Changes, check_allowed, label,
 from nbgpudiag.whatif.changes.base import SearchState
 from nbgpudiag.whatif.experiment import compare
 from nbgpudiag.whatif.failures import Failed, without_result
+from nbgpudiag.whatif.keep_check import spare_variables
 from nbgpudiag.whatif.obstacles import Found
 from nbgpudiag.whatif.offers import refusal
 from nbgpudiag.whatif.start import Start
@@ -44,7 +45,7 @@ def tune(
         return replace(blank, reason=reason)
     assert start
     try:
-        with Sandbox(record, start, deadline, workers=True) as sandbox:
+        with Sandbox(record, start, deadline, spare=spare_variables(report, start, None), workers=True) as sandbox:
             sandbox.prepare()
             runner = TrialRunner(report, sandbox)
             comparison_s = COMPARISON_SHARE * deadline.left_s

@@ -13,7 +13,7 @@ from traitlets.config import Config
 
 from nbgpudiag.sandbox import plan
 from nbgpudiag.sandbox.process import landlock
-from nbgpudiag.whatif import experiment, interval, time_limit, trials
+from nbgpudiag.whatif import experiment, interval, keep_check, time_limit, trials
 
 pytest.register_assert_rewrite("fingerprints")
 
@@ -131,5 +131,6 @@ def quick(monkeypatch, place):
 
 @pytest.fixture
 def decisive(quick, monkeypatch):
-    """Every comparison says `faster`, with the speed-up that was measured, however busy the machine."""
+    """Every comparison says `faster`, with the speed-up that was measured, and all code is as fast as that."""
     monkeypatch.setattr(interval.Estimate, "verdict", "faster")
+    monkeypatch.setattr(keep_check, "ABOUT_AS_FAST", 0)

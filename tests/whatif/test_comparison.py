@@ -12,7 +12,7 @@ from fingerprints import state, traceless
 from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
 from nbgpudiag.diagnose.predict import larger_batch, most_workers
-from nbgpudiag.record.model import Gpu, Machine
+from nbgpudiag.record.model import Gpu, Location, Machine
 from nbgpudiag.record.results import Report
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, interval
@@ -231,7 +231,8 @@ def on_card(capability):
 
 
 def kept(changes, cell="", record=HEALTHY, packages=()):
-    return code_to_keep(Facts(record, (), {"Cell 1": cell}, cell, packages=packages), changes)[0]
+    made_at = Location("Cell 1", cell[: cell.find("DataLoader")].count("\n") + 1, "")
+    return code_to_keep(Facts(record, (), {"Cell 1": cell}, cell, made_at=made_at, packages=packages), changes).code
 
 
 @pytest.mark.parametrize(("capability", "half"), [(7.5, "float16"), (8.6, "bfloat16"), (None, "float16")])
@@ -271,7 +272,7 @@ def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
             "lightning",
             "rows = DataLoader(data)\ntrainer = L.Trainer()",
             {"amp": "float16", "num_workers": 2},
-            'trainer = L.Trainer(precision="16-mixed")\n# Cell 1, line 1\nrows = DataLoader(data, num_workers=2)',
+            'rows = DataLoader(data, num_workers=2)\n# Cell 1, line 2\ntrainer = L.Trainer(precision="16-mixed")',
         ),
         (
             "torch",
@@ -288,6 +289,5 @@ def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
         ),
     ],
 )
-def test_the_code_to_keep_follows_the_users_own_interface(monkeypatch, package, cell, changes, code):
-    monkeypatch.setattr("nbgpudiag.whatif.source_edit._user_files", dict)  # the tests' own files would count
+def test_the_code_to_keep_follows_the_users_own_interface(package, cell, changes, code):
     assert kept(changes, cell, on_card(8.0), {package}) == code

@@ -52,7 +52,7 @@ def may_start_a_program():
 
 cell = "fitter = toy.Fitter(model, rows=8)"
 facts = Facts(Record(wall_s=1.0), (), {"Cell 1": cell}, cell, packages={"toy"})
-code, _ = code_to_keep(facts, {"batch_size": 64})
+code = code_to_keep(facts, {"batch_size": 64}).code
 state_class = type("State", (), {"__module__": "toy"})
 answers = {
     "edits its settings": code == "fitter = toy.Fitter(model, rows=64)",

@@ -108,7 +108,7 @@ def test_lightning(notebook, decisive, options):
     steps = notebook["trainer"].global_step
     experiment = traceless(notebook, batch_size=8)
     assert notebook["trainer"].global_step == steps
-    assert experiment.code == "return DataLoader(data, batch_size=8, shuffle=True)"
+    assert experiment.code == "        return DataLoader(data, batch_size=8, shuffle=True)"
     notebook.run("trainer.fit_loop.max_epochs = 4; trainer.fit(model)")
     assert notebook["trainer"].current_epoch == 4
 
@@ -129,6 +129,7 @@ def test_hugging_face(notebook, decisive, device):
     assert experiment.speedup, experiment.reason
     assert describe() == before
     assert "per_device_train_batch_size=16, num_train" in experiment.code
+    assert experiment.checked, experiment.sketch
 
 
 @pytest.mark.parametrize(

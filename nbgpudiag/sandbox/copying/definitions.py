@@ -223,7 +223,9 @@ def _fill_class(fill: Callable[[type, Any], None], cls: type, state: tuple[Any, 
 def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
     variables = home if isinstance(home, dict) else vars(home or _notebook())
     variables.setdefault("__builtins__", builtins)
-    return types.FunctionType(code, variables, None, None, closure)
+    function = types.FunctionType(code, variables, None, None, closure)
+    load_context.current.get().functions.append(function)
+    return function
 
 
 def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], ...]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class LoadContext:
     variable: str = ""  # the one that is being loaded
     tensors: list[torch.Tensor] = field(default_factory=list)
     loaders: list[tuple[str, Any]] = field(default_factory=list)  # the DataLoaders, each with its variable
+    functions: list[FunctionType] = field(default_factory=list)  # the copies of functions, not those imported
     finalizing: list[Any] = field(default_factory=list)  # objects with a `__del__`
     referents: list[Any] = field(default_factory=list)  # of weak references
     files: list[Any] = field(default_factory=list)

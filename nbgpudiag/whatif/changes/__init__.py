@@ -28,6 +28,7 @@ from nbgpudiag.whatif.changes.data_loading import (
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_cpu import OnCpu
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
+from nbgpudiag.whatif.changes.text_edit import TextEdit
 from nbgpudiag.whatif.changes.variables import Variables
 from nbgpudiag.whatif.prediction import Prediction, predict_step
 from nbgpudiag.whatif.step_model import StepModel
@@ -47,11 +48,13 @@ __all__ = [
     "needs_epoch_end",
     "needs_loader",
     "obstacle",
+    "only_edit_source",
     "parse",
     "predict",
     "prediction",
     "reads_local_copy",
     "selected",
+    "source_edits",
     "step_growth",
     "timed_card",
     "values",
@@ -73,6 +76,7 @@ ALL: tuple[Change, ...] = (
     CudnnBenchmark(),
     OnCpu(),
     Variables(),
+    TextEdit(),
 )
 _BY_KEY = {change.key: change for change in ALL}
 KEYS = tuple(_BY_KEY)
@@ -188,6 +192,15 @@ def may_resize_batches(changes: Changes) -> bool:
 
 def reads_local_copy(changes: Changes) -> bool:
     return any(change.reads_local_copy(value) for change, value in selected(changes))
+
+
+def source_edits(changes: Changes) -> dict[str, Any]:
+    """Return those of the changes that are made by editing the source."""
+    return {change.key: value for change, value in selected(changes) if change.edits_source}
+
+
+def only_edit_source(changes: Changes) -> bool:
+    return source_edits(changes).keys() == changes.keys()
 
 
 def values(changes: Changes) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.loader_overrides import Loaders, Replace
 from nbgpudiag.whatif.obstacles import Blocked
-from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.source_edit import Code, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 Changes = Mapping[str, Any]  # values by key, such as {"num_workers": 4}
@@ -63,7 +63,7 @@ class SearchState:
 class Change(ABC):
     """One key of a what-if. Instances hold no state: each method is given the value, as `check` returned it.
 
-    Only `apply` runs in the rerun. All other methods run in the kernel, where they must not initialize CUDA.
+    Only `apply` and `watch` run in the rerun. All other methods run in the kernel, where they must not initialize CUDA.
     """
 
     key: ClassVar[str]
@@ -75,6 +75,7 @@ class Change(ABC):
     opt_in: ClassVar[bool] = False  # it alters the results, so Tune tries it only when allowed
     group: ClassVar[str | None] = None  # a name that allows it together with others
     tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
+    edits_source: ClassVar[bool] = False  # it is made by running its `code`, and not by `apply`
     may_resize_batches: ClassVar[bool] = False  # so steps per second are no fair measure of it
     advice_on_memory: ClassVar[str | None] = None  # for a rerun that ran out of GPU memory
     advice_on_error: ClassVar[str | None] = None  # for one that raised another error
@@ -153,9 +154,16 @@ class Change(ABC):
         """Return the arguments that keep the change in the user's DataLoader call."""
         return {}
 
-    def code(self, value: Any, sources: Sources) -> list[Snippet]:
-        """Return the other lines that keep the change."""
+    def code(self, value: Any, sources: Sources) -> Code:
+        """Return the other edits that keep the change."""
         return []
+
+    def watch(self, value: Any, setup: Setup) -> Callable[[Record], bool]:
+        """Stand in for `apply` in a rerun of the code to keep.
+
+        Returns a function that is given the rerun's record, and tells whether that code has made the change.
+        """
+        return lambda record: True
 
     def framework_value(self, value: Any, record: Record) -> Any:
         """Return the value to write into a framework's setting for this key. See `Framework.settings`."""
@@ -197,6 +205,9 @@ class LoaderArgument(Change):
 
     def loader_arguments(self, value: Any, sources: Sources) -> Arguments:
         return {self.key: repr(value)}
+
+    def watch(self, value: Any, setup: Setup) -> Callable[[Record], bool]:
+        return lambda record: bool(self.current(record) == value)
 
 
 class LoaderCount(LoaderArgument):

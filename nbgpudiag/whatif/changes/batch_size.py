@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from nbgpudiag.record.units import number
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Changes, LoaderCount, SearchState, Setup
 from nbgpudiag.whatif.obstacles import Blocked, sized_sampler
-from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_changes import batch_lengthens_a_loop, with_batch
 from nbgpudiag.whatif.step_model import StepModel
 
@@ -87,13 +88,17 @@ class BatchSize(LoaderCount):
     def loader_arguments(self, value: int, sources: Sources) -> Arguments:
         return {} if _has_own_batch_sampler(sources) else super().loader_arguments(value, sources)
 
-    def code(self, value: int, sources: Sources) -> list[Snippet]:
+    def code(self, value: int, sources: Sources) -> Code:
         if not _has_own_batch_sampler(sources):
             return []
         sampler = sources.latest_call(r".*((Batch|Bucket).*Sampler|Batches).*")
         if sampler is None:
             return [Snippet(f"# batches of {value}")]
         return [sampler.edited({self.key: repr(value)}, positions={self.key: 1})]
+
+    def watch(self, value: int, setup: Setup) -> Callable[[Record], bool]:
+        setup.loaders.repeat_short_passes = True  # as for the change itself, so that there are steps to time
+        return super().watch(value, setup)
 
 
 def _resize(batch_size: int, loader: Any) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import math
-import re
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,10 +35,11 @@ from nbgpudiag.whatif.changes.base import (
     Switch,
 )
 from nbgpudiag.whatif.changes.local_data import LocalData
+from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
 from nbgpudiag.whatif.prediction import is_worthwhile, predict_step
-from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.source_edit import Code, Sources
 from nbgpudiag.whatif.step_changes import with_pinning
 from nbgpudiag.whatif.step_model import StepModel
 
@@ -203,12 +204,13 @@ class PinMemory(Switch, LoaderArgument):
             for name in ("to", "cuda"):
                 setup.replace(torch.Tensor, name, _non_blocking(getattr(torch.Tensor, name)))
 
-    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+    def code(self, value: bool, sources: Sources) -> Code:
         if not value:
             return []
-        copies = [call.location for call in sources.record.calls if call.phase == "transfer" and call.location]
-        snippets = [Snippet(_non_blocking_line(place.source), place) for place in dict.fromkeys(copies)]
-        return [snippet for snippet in snippets if snippet.place and snippet.text != snippet.place.source]
+        places = [call.location for call in sources.record.calls if call.phase == "transfer" and call.location]
+        calls = {call.node: call for place in places for call in sources.calls_at(place)}
+        copies = [call for call in calls.values() if _copies_to_gpu(call)]
+        return [call.edited({"non_blocking": "True"}, {"non_blocking": _flag_position(call)}) for call in copies]
 
 
 class CachedBatch(Switch):
@@ -288,11 +290,25 @@ def _non_blocking(original: Callable[..., Any]) -> Callable[..., Any]:
     return copy_tensor
 
 
-def _non_blocking_line(line: str) -> str:
-    if "non_blocking" in line:
-        return re.sub(r"non_blocking=\w+", "non_blocking=True", line)
-    line = re.sub(r"\.to\(([^()]+)\)", r".to(\1, non_blocking=True)", line)
-    return line.replace(".cuda()", ".cuda(non_blocking=True)")
+def _copies_to_gpu(call: CallSite) -> bool:
+    """Whether a call is `.cuda()`, or a `.to()` that names neither the CPU nor only a type.
+
+    A copy to the CPU must go on blocking, or its result would be read too soon.
+    """
+    if not isinstance(call.node.func, ast.Attribute) or call.name not in ("to", "cuda"):
+        return False
+    target = call.argument("device", 0)
+    if target is None:
+        return call.name == "cuda"
+    is_type = isinstance(target, ast.Attribute) and isinstance(vars(torch).get(target.attr), torch.dtype)
+    names_cpu = any(isinstance(node, ast.Constant) and node.value == "cpu" for node in ast.walk(target))
+    return not is_type and not names_cpu
+
+
+def _flag_position(call: CallSite) -> int:
+    """Return where `non_blocking` would be by position: after the device, and after the type if one is given."""
+    second = call.argument("non_blocking", 1)
+    return 1 if call.name == "cuda" or isinstance(getattr(second, "value", None), bool) else 2
 
 
 def _weak_fetcher(iterator: Any) -> Callable[[], Any]:

@@ -10,6 +10,8 @@ from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_changes import with_local_data
 from nbgpudiag.whatif.step_model import StepModel
 
+BY_HAND = "The rerun read a copy that it made itself. Only you know where your data set takes its path from."
+
 
 class LocalData(Switch):
     key = "local_data"
@@ -40,4 +42,4 @@ class LocalData(Switch):
         ]
         copies = [f"!{command}" for command in commands if command.startswith("cp ")]
         first_line = copies[0] if copies else "# copy the data to local disk"
-        return [Snippet(f"{first_line}\n# and point your data set at the copy")]
+        return [Snippet(f"{first_line}\n# and point your data set at the copy", reason=BY_HAND)]

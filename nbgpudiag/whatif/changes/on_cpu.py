@@ -74,6 +74,9 @@ class OnCpu(Change):
                     return [Snippet(f'{found[1]} = torch.device("cpu")', Location(file, number, line.strip()))]
         return [Snippet('# use "cpu" wherever the model and the batches are moved to "cuda"')]
 
+    def watch(self, value: str, setup: Setup) -> Callable[[Record], bool]:
+        return lambda record: not record.on_gpu
+
 
 def _move_to_cpu(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import textwrap
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,9 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import autocast
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch
-from nbgpudiag.whatif.source_edit import Snippet, Sources
+from nbgpudiag.whatif.editing import forward_pass
+from nbgpudiag.whatif.editing.document import Rewrite
+from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_changes import with_quicker_matrix_work
 from nbgpudiag.whatif.step_model import StepModel
 
@@ -25,6 +27,14 @@ AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
 # A round figure for a model's kernels as a whole, on a GPU with tensor cores.
 TF32_GAIN = 1.8
 CAST_LAUNCHES = 1.15  # autocast's casts are kernels too, and the host must launch them
+
+NO_FORWARD_PASS = "No statement of yours was found that holds the forward pass without the backward pass."
+NEEDS_SCALER = "float16 also needs a GradScaler, or small gradients are lost."
+_SCALING = """scaler = torch.amp.GradScaler("cuda")  # before the loop
+scaler.scale(loss).backward()  # for loss.backward()
+scaler.step(optimizer)  # for optimizer.step()
+scaler.update()"""
+_SETS_TF32 = r"[\w.]*(set_float32_matmul_precision\(|matmul\.(allow_tf32|fp32_precision)\s*=)"
 
 
 class MixedPrecision(Switch):
@@ -70,17 +80,18 @@ class MixedPrecision(Switch):
         else:
             autocast.force_off(setup.replace)
 
-    def code(self, value: bool | str, sources: Sources) -> list[Snippet]:
+    def code(self, value: bool | str, sources: Sources) -> Code:
         if not value:
             return [Snippet("# remove torch.autocast")]
-        place = sources.record.model.called_at
         dtype = _half_type(value, sources.record)
-        statement = sources.statement_at(place) if place else None
-        body = statement or Snippet("loss = ...  # a sketch: put your forward pass and loss here", place)
-        lines = [f'with torch.autocast("cuda", {dtype}):', textwrap.indent(body.text, "    ")]
-        if dtype == torch.float16:
-            lines.append('# and scale the loss with torch.amp.GradScaler("cuda")')
-        return [Snippet("\n".join(lines), body.place)]
+        header = f'with torch.autocast("cuda", {dtype}):'
+        scaling = [Snippet(_SCALING, reason=NEEDS_SCALER)] if dtype == torch.float16 else []
+        general = Snippet(f"{header}\n    loss = ...  # your forward pass and loss", reason=NO_FORWARD_PASS)
+        return [_around_forward_pass(header, sources) or general, *scaling]
+
+    def watch(self, value: bool | str, setup: Setup) -> Callable[[Record], bool]:
+        passes = autocast.watch_backward(setup.replace)
+        return lambda record: (any(passes) if passes else record.model.autocast) == bool(value)
 
     def framework_value(self, value: bool | str, record: Record) -> bool | str:
         if not value:
@@ -124,11 +135,16 @@ class TF32(Switch):
         _set_tf32(value)
         setup.after_first_step.append(partial(_set_tf32, value))  # the cell may set the flags itself
 
-    def code(self, value: bool, sources: Sources) -> list[Snippet]:
+    def code(self, value: bool, sources: Sources) -> Code:
         # PyTorch raises if its two interfaces disagree, so the code uses the one that the user does.
         if any("fp32_precision" in text for text in sources.texts.values()):
-            return [Snippet(f'torch.backends.cuda.matmul.fp32_precision = "{"tf32" if value else "ieee"}"')]
-        return [Snippet(f'torch.set_float32_matmul_precision("{"high" if value else "highest"}")')]
+            line = f'torch.backends.cuda.matmul.fp32_precision = "{"tf32" if value else "ieee"}"'
+        else:
+            line = f'torch.set_float32_matmul_precision("{"high" if value else "highest"}")'
+        return [sources.setting(line, _SETS_TF32)]
+
+    def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
+        return lambda record: _uses_tf32() == value
 
 
 class CudnnBenchmark(Switch):
@@ -152,8 +168,24 @@ class CudnnBenchmark(Switch):
         set_flag()
         setup.after_first_step.append(set_flag)  # the cell may set the flag itself
 
-    def code(self, value: bool, sources: Sources) -> list[Snippet]:
-        return [Snippet(f"torch.backends.cudnn.benchmark = {value}")]
+    def code(self, value: bool, sources: Sources) -> Code:
+        return [sources.setting(f"torch.backends.cudnn.benchmark = {value}", r"[\w.]*cudnn\.benchmark\s*=")]
+
+    def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
+        return lambda record: bool(torch.backends.cudnn.benchmark) == value
+
+
+def _around_forward_pass(header: str, sources: Sources) -> Rewrite | None:
+    """Put the training's forward pass and loss under `header`, if the user's own code makes them."""
+    place = sources.record.model.called_at
+    document = sources.documents.get(place.file) if place else None
+    if place is None or document is None:
+        return None
+    # Where a library calls the model, the user's line is the one that starts all of training.
+    if any(sources.record.steps.training) and not sources.calls(r"\w*backward|grad"):
+        return None
+    header = sources.with_torch(document, header, document.indentation(place.line))
+    return forward_pass.wrapped(document, place.line, header, sources.facts.models)
 
 
 def _capability(record: Record) -> float | None:
@@ -173,6 +205,14 @@ def _half_type(amp: bool | str, record: Record) -> torch.dtype:
         return torch.bfloat16 if amp == "bfloat16" else torch.float16
     capability = _capability(record)
     return torch.bfloat16 if capability is not None and capability >= AMPERE else torch.float16
+
+
+def _uses_tf32() -> bool:
+    """Whether matrix products use TF32. Where there are two interfaces, only the newer can always be asked."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        return bool(backends.cuda.matmul.fp32_precision == "tf32")
+    return bool(backends.cuda.matmul.allow_tf32)
 
 
 def _set_tf32(enabled: bool) -> None:
