@@ -65,7 +65,8 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
     blank = replace(blank, predicted=changes.predict(record, asked), seconds=deadline.seconds)
     values = changes.values(asked)
     spare = spare_variables(report, start, asked) | values_of(start, source.variables if source else ())
-    workers = changes.needs_loader(asked) or source is not None
+    # Workers need /dev/shm, which otherwise stays read-only if the user has data there.
+    workers = changes.needs_loader(asked) or "workers" in str(changes.source_edits(asked))
     try:
         with Sandbox(record, start, deadline, values=values, spare=spare, growth=growth, workers=workers) as box:
             _check_are_read(values, box)
