@@ -18,6 +18,7 @@ MIN_STEPS = 24  # six a quarter; with fewer, a few slow steps would move a quart
 MIN_SLOWDOWN = 1.5  # the last quarter against the first; a busy neighbour or a warming GPU gives less
 MIN_RISE = 1.1  # from one quarter to the next; a smaller change either way is taken as noise
 MIN_RISES = 2  # a single change of pace is no trend
+MIN_PHASE_LEAD = 1.2  # the growing phase against the rest of the step; timed steps differ by less by chance
 MAX_QUIET_SHARE = 0.1  # of the time that the loop wants a core; an idle machine keeps it waiting for far less
 CROWDED_FACTOR = 2  # on a crowded machine the phases also slow unevenly by chance, so the evidence must be stronger
 # The earliest spans are the shortest, and may lack what comes round only now and then, such as an epoch's end.
@@ -85,7 +86,7 @@ def _find_trend(context: Context, spans: list[Span]) -> _Trend | None:
         if not _rises_steadily(uncrowded_s) or _waits_for_other_threads(context.record, phase):
             return None
         min_ratio *= CROWDED_FACTOR
-    if not _outgrows_other_phases(phase, first, last, min_ratio):
+    if not _outgrows_other_phases(phase, quarters[0], quarters[-1], min_ratio):
         return None
 
     at_first_pace_s = median_sample_s[0] * (whole.samples or whole.steps)
@@ -150,12 +151,27 @@ def _rest_of_step_s(totals: Totals, phase: str) -> float:
     return (totals.seconds - totals.phases[phase]) / totals.steps
 
 
-def _outgrows_other_phases(phase: str, first: Totals, last: Totals, min_ratio: float) -> bool:
+def _timed_rest_s(spans: list[Span], phase: str) -> float:
+    """Return the seconds outside `phase` of a timed step, as measured and not fitted to the other steps."""
+    rest_s = sum(seconds for span in spans for name, seconds in span.sampled.items() if name != phase)
+    return rest_s / sum(span.steps for span in spans)
+
+
+def _outgrows_other_phases(phase: str, early: list[Span], late: list[Span], min_ratio: float) -> bool:
     """Other processes on the machine slow every phase alike, and a fault in the loop does not."""
-    # The two growth factors are compared cross-multiplied, since either part of the step may start at zero.
+    first = Totals.of(early)
+    last = Totals.of(late)
+    # Growth factors are compared cross-multiplied, since either part of the step may start at zero.
     phase_growth = _phase_step_s(last, phase) * _rest_of_step_s(first, phase)
     rest_growth = _rest_of_step_s(last, phase) * _phase_step_s(first, phase)
-    return phase_growth >= min_ratio * rest_growth
+    if phase_growth >= min_ratio * rest_growth:
+        return True
+    if phase_growth < MIN_PHASE_LEAD * rest_growth:
+        return False
+    # Steps take their phases from timed steps that come later, which understates the growth. Their lengths are exact.
+    step_growth = last.seconds / last.steps * _timed_rest_s(early, phase)
+    timed_rest_growth = first.seconds / first.steps * _timed_rest_s(late, phase)
+    return step_growth >= min_ratio * timed_rest_growth
 
 
 def _latest_line(context: Context, phase: str) -> Location | None:

@@ -75,8 +75,9 @@ class Aggregator:
             totals.add(span)
             is_plain_training = stage == "training" and len(rows) == window.rows and not self._acting
             self._acting = None
+            kind = (stage, window.turn) if stage == "training" else stage  # a sweep has a bounded number of turns
             for part in timed_window.split(span, self._spans.slot_s) if is_plain_training else [span]:
-                self._spans.add(part.start_s, stage, part)
+                self._spans.add(part.start_s, kind, part)
         if last_actions:
             acting = self._span(timed_window, "training", last_actions, mark_cost_s)
             self._acting = merge_spans(self._acting, acting) if self._acting else acting

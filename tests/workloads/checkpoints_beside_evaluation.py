@@ -1,0 +1,31 @@
+# A checkpoint and an evaluation each take under a fifth of the time, but together they take a third of it.
+# %% expect
+dict(finding="host-code", line="sleep", steps=120, by_hand=("if step % 40 == 20:", "if False:"))
+# %% setup
+import time
+
+import torch
+from torch import nn
+
+x = torch.randn(1024, 2048, device=DEVICE)
+model = nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(4)]).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def save_checkpoint():
+    time.sleep(0.11)
+
+
+# %% train
+for step in range(1, 121):
+    loss = model(x).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    loss.item()
+    if step % 40 == 20:
+        save_checkpoint()
+    if step % 40 == 0:
+        with torch.no_grad():
+            for _ in range(36):
+                model(x).mean().item()
