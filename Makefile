@@ -17,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs first-buttons case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs first-buttons memory case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -76,6 +76,9 @@ what-ifs: $(VENV)/has-test  ## hold what-ifs, predictions and Tune against chang
 
 first-buttons: $(VENV)/has-test  ## press each workload's first button, paste its code, and hold both to their promises
 	$(ON_GPU) $(BIN)/python -m benchmarks.first_buttons $(ARGS)
+
+memory: $(VENV)/has-test  ## hold GPU memory by owner against known sizes, and time the report after a failure
+	$(ON_GPU) $(BIN)/python -m benchmarks.memory $(ARGS)
 
 case-studies: $(VENV)/has-test  ## hold the notebooks to what their text says
 	$(BIN)/python -m benchmarks.case_studies $(ARGS)

@@ -2,11 +2,12 @@
 
 from nbgpudiag.api import profile
 from nbgpudiag.errors import Error
+from nbgpudiag.freeing import free_memory
 from nbgpudiag.reading import load
 from nbgpudiag.run import Run, last_run
 from nbgpudiag.version import __version__
 
-__all__ = ["Error", "Run", "__version__", "last_run", "load", "profile"]
+__all__ = ["Error", "Run", "__version__", "free_memory", "last_run", "load", "profile"]
 
 
 def load_ipython_extension(shell: object) -> None:

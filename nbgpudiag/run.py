@@ -91,6 +91,13 @@ class Run:
         return dataframes.lines(self.record)
 
     @property
+    def memory(self) -> pd.DataFrame:
+        """A row for each owner of GPU memory, with its `bytes` at the peak, or when memory ran out."""
+        from nbgpudiag.record import memory_table
+
+        return memory_table.build_table(self.record.memory)
+
+    @property
     def kernels(self) -> pd.DataFrame:
         """Time by kernel and launching operator. Empty until `trace()`, or if `attrs["note"]` says why."""
         from nbgpudiag.record import dataframes

@@ -17,7 +17,7 @@ from nbgpudiag.record import ranks
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import percent
-from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
 
 MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
 MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
@@ -33,6 +33,8 @@ _SYNC_WEIGHT_BESIDE_HOST_CODE = 0.8
 # Under these the GPU may look busy, so a small share must not let the loop pass as healthy.
 _ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED, FindingKind.RECOMPILING)
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
+# These would say that nothing is wrong, that nothing is known, or that memory is going to run out.
+_MOOT_AFTER_FAILURE = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
 _LISTING_ORDER = list(FindingKind)
 
 
@@ -49,12 +51,14 @@ def diagnose(record: Record) -> list[Finding]:
         findings.append(only_verdict)
     else:
         findings += _judge_loop(context, runner, has_mistakes=bool(findings))
+    if failures := runner.apply(Tier.FAILURE, context):
+        findings = failures + [finding for finding in findings if finding.id not in _MOOT_AFTER_FAILURE]
     if not findings:
         findings = [_rules_failed()]
     findings = in_frameworks_terms(context, findings)
 
     remarks = sorted(runner.failures)
-    if _is_crowded_unexplained(context, findings):
+    if not failures and _is_crowded_unexplained(context, findings):
         queued = percent(context.queued_share)
         remarks.append(f"The loop also queued for a core {queued} of the time: the machine is crowded.")
     first, *others = findings

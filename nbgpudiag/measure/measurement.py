@@ -32,6 +32,7 @@ class Measurement:
         self.options = options
         self.clock = clock
         self.ended_at: float | None = None
+        self.between_steps: list[Callable[[], object]] = []  # called on the training thread, after each burst
         self._notes: dict[str, None] = {}  # an ordered set
 
         self.tracker = PhaseTracker(clock)
@@ -80,6 +81,8 @@ class Measurement:
         return True
 
     def _read_memory(self) -> Memory:
+        for listener in self.between_steps:
+            listener()
         return self.inspector.memory(self.tracker.gpu_index, self.wall_s)
 
     def _switch_detail(self, wanted: bool) -> bool:

@@ -136,6 +136,7 @@ class Recorder:
             _Task(_INCOMPLETE, self._begin_record),
             _Task(_INCOMPLETE, self._add_failure),
             *(_Task(collector.loss, partial(self._add_contribution, collector)) for collector in collectors),
+            *(_Task(collector.loss, partial(self._add_conclusion, collector)) for collector in collectors),
             _Task(_INCOMPLETE, self._add_late_notes),
         ]
 
@@ -175,6 +176,10 @@ class Recorder:
 
     def _add_contribution(self, collector: Collector) -> None:
         self.record = collector.contribute(self.record)
+
+    def _add_conclusion(self, collector: Collector) -> None:
+        error = self._error if self.record.outcome == "failed" else None
+        self.record = collector.conclude(self.record, error)
 
     def _add_late_notes(self) -> None:
         notes = dict.fromkeys((*self.record.notes, *self.measurement.notes))

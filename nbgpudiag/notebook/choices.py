@@ -1,11 +1,13 @@
-"""Which buttons a run gets: its what-ifs, Tune, Trace kernels and Measure longer."""
+"""Which buttons a run gets: Free memory, its what-ifs, Tune, Trace kernels and Measure longer."""
 
 from __future__ import annotations
 
 from functools import partial
 
+from nbgpudiag.freeing import free_and_describe
 from nbgpudiag.present.what_ifs import describe_changes, describe_offer
 from nbgpudiag.present.widgets import Choice
+from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.results import Experiment, Offer
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
@@ -25,6 +27,20 @@ def build_choices(run: Run) -> list[Choice]:
     start = run.start
     if start is None:
         return []
+    return [*_free_memory_buttons(run), *_rerun_buttons(run, start)]
+
+
+def _free_memory_buttons(run: Run) -> list[Choice]:
+    """The button is up front after memory ran out, and under More if an earlier cell's error or output holds some."""
+    record = run.record
+    ran_out = record.failure is not None and record.failure.out_of_memory
+    if not ran_out and not (record.memory and record.memory.bytes_of(OwnerKind.TRACEBACKS, OwnerKind.OUTPUT_HISTORY)):
+        return []
+    lines = ["Lets go of tracebacks and old outputs, and deletes no variable", "Ends %debug"]
+    return [Choice("Free memory", lines, action=lambda: free_and_describe()[1], primary=ran_out)]
+
+
+def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
     buttons = _what_if_buttons(run)
     if not any(button.action for button in buttons):
         return buttons

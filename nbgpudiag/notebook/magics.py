@@ -25,7 +25,14 @@ class GpuDiagMagics(Magics):
     @no_var_expand
     @line_cell_magic
     def gpudiag(self, line: str, cell: str | None = None) -> object:
-        """Run this cell unchanged, and show why its training is slow. `%gpudiag [NAME]` shows a run again."""
+        """Run this cell unchanged, and show why its training is slow. `%gpudiag [NAME]` shows a run again.
+
+        `%gpudiag --memory` shows who holds GPU memory now.
+        """
+        if cell is None and split(line) == [options.MEMORY]:
+            self._show_memory()
+            return None
+
         from nbgpudiag.notebook import profiling, reporting
 
         if cell is None:
@@ -57,6 +64,12 @@ class GpuDiagMagics(Magics):
             raise
         return None  # the cell was ended early
 
+    def _show_memory(self) -> None:
+        from nbgpudiag.measure.memory.kernel import measure_now
+        from nbgpudiag.present.kernel_memory import render_memories
+
+        self.shell.display_pub.publish(render_memories(measure_now()))
+
     def _find_run(self, line: str) -> Run:
         """The run that `%gpudiag [NAME]` names, or else the latest."""
         words = split(line)
@@ -67,7 +80,10 @@ class GpuDiagMagics(Magics):
                 raise UsageError(str(error)) from None
         name = words[0]
         if len(words) > 1 or name.startswith("-"):
-            raise UsageError("%gpudiag [NAME] shows a run again. To measure a cell, begin it with %%gpudiag.")
+            raise UsageError(
+                "%gpudiag [NAME] shows a run again, and %gpudiag --memory shows who holds GPU memory. "
+                "To measure a cell, begin it with %%gpudiag."
+            )
         if name not in self.shell.user_ns:
             raise UsageError(f"There is no variable {name!r}. Store a run with %%gpudiag -o NAME.")
         run = self.shell.user_ns[name]

@@ -18,6 +18,7 @@ from IPython.core.error import UsageError
 from nbgpudiag.notebook.magic_line import split
 from nbgpudiag.record.storage import check_replaceable
 
+MEMORY = "--memory"  # of the line magic
 AWAITED = "--awaited"  # added by our input transformer, together with the `await` before the magic's call
 
 
@@ -126,4 +127,7 @@ PARSER = _build_parser()
 
 def parse(line: str) -> Options:
     """Parse the rest of the magic's line. Raises `UsageError` for a bad option."""
-    return PARSER.parse_args(split(line), Options())
+    words = split(line)
+    if MEMORY in words:
+        raise UsageError("%%gpudiag always reports memory. For the kernel as it stands, run %gpudiag --memory alone.")
+    return PARSER.parse_args(words, Options())

@@ -131,7 +131,9 @@ class RerunControls:
                 self._stop_button.pressed = False
                 self.watcher.progress(f"{choice.name}: starting…", 0.0)
                 self._is_rerunning_for_click = True
-                choice.action()
+                result = choice.action()
+                if isinstance(result, str):  # a button that reruns nothing says what it has done
+                    message = result
         except KeyboardInterrupt:
             message = f"{choice.name} was interrupted."
         except Refused as refusal:

@@ -49,7 +49,7 @@ def _gpu_use(record: Record) -> Figure:
 
 
 def _gpu_memory(record: Record) -> Figure:
-    """The peak on the first GPU in use, by NVML's readings or else by PyTorch's allocator."""
+    """The peak on the first GPU in use: by PyTorch's allocator once the run has ended, or else by NVML's readings."""
     candidates = gpus_in_use(record) or record.cards
     gpu = candidates[0]
     used_bytes = []
@@ -59,6 +59,9 @@ def _gpu_memory(record: Record) -> Figure:
     peak_bytes = max(used_bytes, default=record.model.gpu_peak_bytes)
 
     hint = "peak"
+    if record.memory and record.memory.gpu == gpu.index and record.memory.peak_bytes is not None:
+        peak_bytes = record.memory.peak_bytes
+        hint = "this run's peak"
     if gpu.memory_bytes:
         hint += f", of {size(gpu.memory_bytes)}"
     if len(record.cards) > 1:

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbgpudiag.present import charts, figures, phases, strings, summary, svg, text, what_ifs
+from nbgpudiag.present import charts, figures, memory_bar, phases, strings, summary, svg, text, what_ifs
 from nbgpudiag.present.sections import Section, build_sections
 from nbgpudiag.present.table import Bar, Code
 from nbgpudiag.record import units
@@ -37,6 +37,7 @@ def load_macros() -> Any:
     environment.globals.update(
         charts=charts,
         figures=figures,
+        memory_bar=memory_bar,
         phases=phases,
         strings=strings,
         summary=summary,

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from nbgpudiag.present import summary, what_ifs
 from nbgpudiag.present.figures import build_figures
+from nbgpudiag.present.memory_bar import build_bar, format_bar
 from nbgpudiag.present.phases import build_breakdown
 from nbgpudiag.present.sections import Section, build_sections
 from nbgpudiag.present.sections.busiest_lines import find_busiest
@@ -53,10 +54,14 @@ def render(report: Report) -> str:
     """The report as plain text, safe to print in a terminal."""
     record = report.record
     verdict, *other_findings = report.findings
+    memory = format_bar(build_bar(record.memory)) if record.memory and record.memory.owners else []
+    ran_out = record.memory is not None and record.memory.moment == "failure"
     blocks = [
         _format_finding(verdict),
+        memory if ran_out else [],
         _format_overview(record),
         _format_breakdown(record),
+        [] if ran_out else memory,
         _format_experiments(report),
         _format_other_findings(other_findings),
         _format_busiest_lines(record),

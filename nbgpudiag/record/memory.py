@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from nbgpudiag.record.vocabulary import PlainStrEnum
+
+FREE_CALL = "import nbgpudiag; nbgpudiag.free_memory()"  # `%load_ext` does not bind the name
 
 
 class OwnerKind(PlainStrEnum):
@@ -44,8 +47,10 @@ class MemoryOwner:
 
     @property
     def label(self) -> str:
-        """A variable's name, or else the kind."""
-        return self.name or str(self.kind)
+        """Such as "weights", "outputs" or "gradients of model"."""
+        if self.kind == OwnerKind.VARIABLE:
+            return self.name or "other variables"
+        return f"{self.kind} of {self.name}" if self.name else str(self.kind)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ class GpuMemory:
     peak_bytes: int | None = None  # the most that tensors held in this run
     peak_is_exact: bool = True  # or else a lower bound, as an earlier cell's higher peak hid all but a few steps
     fixed_bytes: int | None = None  # of the allocated bytes, those that do not grow with the batch
-    batch_bytes: int | None = None  # the rest. After a failure, the step would have needed more
+    # The rest. After a failure the step needed more; at a peak this includes the gradients, to be on the safe side.
+    batch_bytes: int | None = None
     batch_size: int | None = None  # the samples in the step that failed, or else in the largest step
     largest_batch_shape: tuple[int, ...] = ()  # of the largest input seen; only some steps are looked at
     grown_bytes: int = 0  # the rise from step to step, without gradients and optimizer state
@@ -89,3 +95,9 @@ class GpuMemory:
     def used_bytes(self) -> int:
         """What all the owners hold together."""
         return sum(owner.bytes for owner in self.owners)
+
+
+def deletion_line(owners: Iterable[MemoryOwner]) -> str | None:
+    """The `del` statement that lets go of these owners, or None if no variable of the notebook's holds them."""
+    names = dict.fromkeys(name for owner in owners for name in owner.held_by)
+    return f"del {', '.join(names)}" if names else None

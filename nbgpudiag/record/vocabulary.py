@@ -31,6 +31,8 @@ class FindingKind(PlainStrEnum):
     Findings that are equally important are listed in the order of these members.
     """
 
+    # The run ended in an error
+    OUT_OF_MEMORY = "out-of-memory"
     # Mistakes
     GPU_UNUSED = "gpu-unused"
     UNUSED_BATCH = "unused-batch"

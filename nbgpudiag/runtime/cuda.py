@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.runtime import allocator
+
 _native: Any = torch._C
 
 # Every `torch.cuda.synchronize()` goes through this attribute, even if the program imported the function by name.
@@ -29,17 +31,17 @@ def used_devices() -> list[int]:
     return [index for index in range(torch.cuda.device_count()) if _has_reserved_memory(index)]
 
 
+def has_context(index: int) -> bool:
+    """Whether the user's code has set this GPU up."""
+    is_there = torch.cuda.is_initialized() and index < torch.cuda.device_count()
+    return bool(is_there and _native._cuda_hasPrimaryContext(index))
+
+
 def _has_reserved_memory(index: int) -> bool:
-    if not _native._cuda_hasPrimaryContext(index):
+    if not has_context(index):
         return False
-    _, peak_bytes = memory(index)
-    return peak_bytes > 0
-
-
-def memory(index: int) -> tuple[int, int]:
-    """Bytes held by tensors now, and the most that the allocator has reserved."""
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["peak"]
+    stats = allocator.read_stats(index)
+    return stats is None or stats.reserved_peak_bytes > 0  # a pluggable allocator does not say
 
 
 def graph_capture_check() -> Callable[[], bool]:

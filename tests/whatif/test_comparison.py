@@ -285,7 +285,7 @@ def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
             "torch",
             "torch.backends.fp32_precision = 'ieee'",
             {"tf32": True},
-            'torch.backends.cuda.matmul.fp32_precision = "tf32"\ntorch.backends.fp32_precision = \'ieee\'',
+            "torch.backends.cuda.matmul.fp32_precision = \"tf32\"\ntorch.backends.fp32_precision = 'ieee'",
         ),
     ],
 )

@@ -10,6 +10,7 @@ from tests.workloads.check import HEALTHY, HERE, accepted, all_workloads, change
 
 KEYS = {"finding", "line", "phase", "steps", "samples", "by_hand", "no_gain", "what_if", "faster"}
 KEYS |= {"never", "env", "slow_ms", "read_ms"}
+KEYS |= {"raises", "cause", "says"}
 
 
 @pytest.mark.parametrize("path", all_workloads(), ids=lambda path: path.stem)

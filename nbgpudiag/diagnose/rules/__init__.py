@@ -18,6 +18,7 @@ from nbgpudiag.diagnose.rules import (
     loader_overhead,
     memory_growth,
     mostly_recompiling,
+    out_of_memory,
     outside_loop,
     python_loop,
     recompiling,
@@ -36,6 +37,7 @@ from nbgpudiag.diagnose.rules import (
 
 # The order of this list has no effect.
 RULES: tuple[Rule, ...] = (
+    Rule(out_of_memory.out_of_memory, Tier.FAILURE),
     Rule(gpu_unused.gpu_unused, Tier.MISTAKE),
     Rule(unused_batch.unused_batch, Tier.MISTAKE),
     Rule(debug_mode.debug_mode, Tier.MISTAKE),

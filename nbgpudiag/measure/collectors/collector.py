@@ -47,6 +47,10 @@ class Collector:
         """`record` with this source's results. Also during the run, from any thread, so its cost must be bounded."""
         return record
 
+    def conclude(self, record: Record, error: BaseException | None) -> Record:
+        """Once, with every source's results. `error` is the exception of a failed run, and must not be kept."""
+        return record
+
 
 def add_overhead(record: Record, seconds: float) -> Record:
     """`record` with `seconds` more in its estimate of what measuring cost."""

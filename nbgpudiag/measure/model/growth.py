@@ -45,6 +45,17 @@ class GrowthDetector:
         return [*reversed(containers), *tensors]
 
 
+def find_growing_line(name: str, filenames: list[str]) -> Location | None:
+    """Find the line that adds to a variable. An attribute such as `model.outputs` may be `self.outputs` there."""
+    spellings = [name]
+    if "." in name:
+        spellings.append("self." + name.rpartition(".")[2])
+    for spelling in spellings:
+        if location := _find_appending_line(spelling, filenames) or _find_accumulating_line(spelling, filenames):
+            return location
+    return None
+
+
 def _user_filenames(frame: FrameType | None) -> list[str]:
     filenames = (user_frame.f_code.co_filename for user_frame in user_code.user_frames(frame))
     return list(dict.fromkeys(filenames))
@@ -88,13 +99,13 @@ def _is_array(value: object) -> bool:
 def _find_accumulating_line(name: str, filenames: list[str]) -> Location | None:
     """Find a line such as `total += loss`, `total = total + loss` or `total = torch.cat([total, output])`."""
     variable = _pattern_for(name)
-    assignments = (r"\+=", rf"=.*{variable}\s*[+*]", rf"=.*cat\(.*{variable}")
+    assignments = (r"\+=", rf"=.*{variable}\s*[+*]", rf"=.*(cat|stack)\(.*{variable}\b")
     return user_code.search(rf"^\s*{variable}\s*({'|'.join(assignments)})", filenames)
 
 
 def _find_appending_line(name: str, filenames: list[str]) -> Location | None:
     """Find a line such as `outputs.append(output)`, `outputs += [output]` or `outputs[step] = output`."""
-    additions = (r"\.(append|extend)\(", r"\s*\+=", r"\[.*\]\s*=")
+    additions = (r"(\[.*\])?\.(append|extend|add|update|setdefault)\(", r"\s*\+=", r"\[.*\]\s*\+?=(?!=)")
     return user_code.search(rf"{_pattern_for(name)}({'|'.join(additions)})", filenames)
 
 

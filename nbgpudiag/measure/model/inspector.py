@@ -13,7 +13,7 @@ import torch
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.model import debug_flags, half_precision
 from nbgpudiag.measure.model.growth import GrowthDetector
-from nbgpudiag.measure.model.memory import MemoryInUse, MemoryMeter
+from nbgpudiag.measure.model.memory_meter import MemoryInUse, MemoryMeter
 from nbgpudiag.record.model import Model, Observation
 from nbgpudiag.runtime import guard, module_tree, passive, user_code
 
@@ -59,7 +59,6 @@ class ModelInspector:
         reading = self._memory.read_if_due(gpu_index, age_s)
         if reading is None:
             return MemoryInUse()
-        self.model = replace(self.model, gpu_peak_bytes=self._memory.gpu_peak_bytes)
         if self._memory.check_growth(reading):
             for observation in self._growth.find_growing(sys._getframe()):
                 self.clues[observation.name] = observation

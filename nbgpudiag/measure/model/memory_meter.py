@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from nbgpudiag.runtime import cuda
+from nbgpudiag.runtime import allocator
 
 # The time between readings is a share of the run so far, up to a limit. That gives a short run enough readings to show
 # a trend, and keeps their cost low in a long one.
@@ -30,7 +30,6 @@ class MemoryMeter:
     """Reads the memory in use at a limited rate, and tells when it has grown."""
 
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
-        self.gpu_peak_bytes: int | None = None  # reserved by PyTorch's allocator, as of the last reading
         self._clock = clock
         self._due_at = 0.0
         self._baseline = MemoryInUse()
@@ -42,11 +41,8 @@ class MemoryMeter:
         if now < self._due_at:
             return None
         self._due_at = now + min(MAX_INTERVAL_S, INTERVAL_SHARE * age_s)
-        gpu_bytes = None
-        self.gpu_peak_bytes = None
-        if gpu_index is not None:
-            gpu_bytes, self.gpu_peak_bytes = cuda.memory(gpu_index)
-        return MemoryInUse(gpu_bytes, _read_host_bytes())
+        stats = None if gpu_index is None else allocator.read_stats(gpu_index)
+        return MemoryInUse(stats.allocated_bytes if stats else None, _read_host_bytes())
 
     def check_growth(self, reading: MemoryInUse) -> bool:
         """Return whether either kind of memory has risen past the threshold. If so, `reading` is the new baseline."""

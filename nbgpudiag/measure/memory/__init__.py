@@ -1,0 +1,1 @@
+"""GPU memory: its peak through a run, and who holds it."""
