@@ -42,7 +42,7 @@ def _backward_jumps(code: CodeType) -> Iterator[range]:
     From Python 3.12, exception handlers come last and jump back without being loops. They are left out, as code
     that neither a jump nor the previous instruction leads to.
     """
-    targets = set()
+    targets: set[int] = set()
     is_reached = True
     for instruction in dis.get_instructions(code):
         if not is_reached and instruction.offset not in targets:

@@ -42,6 +42,15 @@ def test_a_loop_is_charged_with_its_part_of_the_backward_pass():
     assert with_graph.share > 1.5 * without_graph.share
 
 
+def test_a_backward_pass_that_looks_busy_to_cuda_events_is_charged_by_nvml():
+    record = recorded("loss_pair_by_pair")
+    spans = [replace(span, busy=span.busy | {"backward": span.sampled.get("backward", 0.0)}) for span in record.spans]
+    record = replace(record, spans=tuple(spans))
+    assert "backward pass" in findings(record)["python-loop"].evidence
+    without_nvml = replace(record, readings=(), utilization_estimated=True)
+    assert not any("backward pass" in finding.evidence for finding in diagnose(without_nvml))
+
+
 def test_launch_bound_claims_only_what_the_loop_leaves():
     record = recorded("recurrent_cell_in_python")
     assert "launch-bound" not in findings(record)

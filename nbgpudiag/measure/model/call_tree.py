@@ -96,8 +96,8 @@ class CallTree:
 def _users_calls(innermost: FrameType | None) -> list[_Call]:
     """Outermost first."""
     calls = []
-    callee = None
-    module_call = None
+    callee: FrameType | None = None
+    module_call: FrameType | None = None
     for frame in user_code.stack(innermost):
         code = frame.f_code
         if user_code.package_of(code.co_filename) is None:
