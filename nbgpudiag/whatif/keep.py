@@ -69,10 +69,10 @@ def code_to_keep(facts: Facts, changes: Changes) -> Kept:
 
     placed = merged(part for part in parts if isinstance(part, Rewrite))
     unplaced = [Edit(None, "", part.text) for part in parts if isinstance(part, Snippet)]
-    reasons = [part.reason if isinstance(part, Snippet) else part.sketch for part in parts]
+    reasons = [part.reason for part in parts if isinstance(part, Snippet)]
     if any(MAGIC in edit.old for edit in placed):
         reasons.append(HAS_MAGIC)
-    return Kept((*placed, *unplaced), " ".join(dict.fromkeys(filter(None, reasons))) or None)
+    return Kept((*placed, *unplaced), " ".join(dict.fromkeys(reasons)) or None)
 
 
 def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[Rewrite], Changes]:

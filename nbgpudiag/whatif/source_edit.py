@@ -38,17 +38,22 @@ class Facts:
     packages: Collection[str] = ()  # those that the loop runs in
     files: Mapping[str, str] = field(default_factory=dict)  # the source of the user's modules and scripts, by path
     models: Collection[str] = ()  # the variables that hold a `torch.nn.Module`
+    optimizers: Collection[str] = ()  # and those that hold an optimizer
     loader_choice: int = 0  # which of the calls that may have made the training loader is taken; 0 is the likeliest
 
     @classmethod
     def of(cls, report: Report, start: CellStart) -> Facts:
         """Return what is known before any rerun."""
         cell = start.cell
-        models = {name for name, value in cell.namespace.copy().items() if issubclass(type(value), torch.nn.Module)}
+        classes = {name: type(value) for name, value in cell.namespace.copy().items()}
+        models = {name for name, kind in classes.items() if issubclass(kind, torch.nn.Module)}
+        optimizers = {name for name, kind in classes.items() if issubclass(kind, torch.optim.Optimizer)}
         cells = cell.sources()
         scripts = scripts_of(cell.source)
         files = scripts | _user_files([*cells.values(), *scripts.values()])
-        return cls(report.record, report.findings, cells, cell.source, files=files, models=models)
+        return cls(
+            report.record, report.findings, cells, cell.source, files=files, models=models, optimizers=optimizers
+        )
 
     def without_sources(self) -> Facts:
         """Return facts from which only general code can be written, which points at no line."""

@@ -158,8 +158,26 @@ def test_autocast_is_a_sketch_where_the_forward_pass_has_no_statement_of_its_own
     assert "without the backward pass" in result.sketch
 
 
-def test_float16_is_a_sketch_until_it_has_a_scaler():
-    result = kept(["loss = model(x)"], {"amp": True}, capability=7.5)
+def test_float16_gets_a_scaler():
+    cell = "for x in rows:\n    loss = model(x)\n    (loss / 4).backward()\n"
+    cell += "    clip_grad_norm_(p, 1)\n    opt.step(); lr.step()"
+
+    assert pasted(cell, kept([cell], {"amp": True}, 2, capability=7.5, optimizers={"opt"})).splitlines() == [
+        'grad_scaler = torch.amp.GradScaler("cuda")',
+        "for x in rows:",
+        '    with torch.autocast("cuda", torch.float16):',
+        "        loss = model(x)",
+        "    grad_scaler.scale(loss / 4).backward()",
+        "    grad_scaler.unscale_(opt)",
+        "    clip_grad_norm_(p, 1)",
+        "    grad_scaler.step(opt)",
+        "    grad_scaler.update(); lr.step()",
+    ]
+
+
+@pytest.mark.parametrize("rest", ["", "loss.backward(); a.step(); b.step()", "loss.backward(); log(w.grad); a.step()"])
+def test_float16_is_a_sketch_where_the_scalers_place_is_not_plain(rest):
+    result = kept([f"loss = model(x)\n{rest}"], {"amp": True}, capability=7.5, optimizers={"a", "b"})
 
     assert "GradScaler" in result.sketch
     assert "scaler.update()" in result.code

@@ -128,8 +128,8 @@ def test_long_code_is_shown_whole_and_with_its_own_indentation(notebook):
     assert f"<pre>{code}</pre>" in html.page(run.report)
 
 
+@pytest.mark.frameworks
 def test_a_librarys_loader_is_not_mistaken_for_one_of_the_users(notebook, decisive):
-    pytest.importorskip("skorch")
     notebook.run("""
         from skorch import NeuralNetClassifier
         X, y = np.random.rand(400, 5).astype("float32"), np.random.randint(2, size=400)
@@ -158,6 +158,20 @@ def test_mixed_precision_goes_on_the_line_that_trains(notebook, decisive):
     result = run.what_if(amp="bfloat16", tf32=False, cudnn_benchmark=True)
     assert result.checked, result.sketch
     assert result.edits[-1].old == "    loss = model(x).mean()  # training"
+
+
+@pytest.mark.gpu
+def test_float16_is_checked_with_its_scaler_in_an_earlier_cells_function(notebook, decisive):
+    result = notebook.profile(LOOP).what_if(amp="float16")
+    assert result.checked, result.sketch
+    assert "grad_scaler.update()" in result.code
+
+
+@pytest.mark.gpu
+def test_the_model_is_made_again_on_the_cpu(notebook, decisive):
+    notebook.run("device = 'cuda'\nnet = nn.Linear(4, 1)\nnet.to(device)")
+    result = notebook.profile("for x, y in loader: net(x.to(device)).sum().backward()").what_if(device="cpu")
+    assert (result.sketch, result.code) == (None, 'device = torch.device("cpu")')
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import autocast
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch
-from nbgpudiag.whatif.editing import forward_pass
+from nbgpudiag.whatif.editing import forward_pass, loss_scaling
 from nbgpudiag.whatif.editing.document import Rewrite
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_changes import with_quicker_matrix_work
@@ -29,7 +29,7 @@ TF32_GAIN = 1.8
 CAST_LAUNCHES = 1.15  # autocast's casts are kernels too, and the host must launch them
 
 NO_FORWARD_PASS = "No statement of yours was found that holds the forward pass without the backward pass."
-NEEDS_SCALER = "float16 also needs a GradScaler, or small gradients are lost."
+NEEDS_SCALER = "float16 also needs a GradScaler, and it is not plain where that belongs in your step."
 _SCALING = """scaler = torch.amp.GradScaler("cuda")  # before the loop
 scaler.scale(loss).backward()  # for loss.backward()
 scaler.step(optimizer)  # for optimizer.step()
@@ -85,7 +85,7 @@ class MixedPrecision(Switch):
             return [Snippet("# remove torch.autocast")]
         dtype = _half_type(value, sources.record)
         header = f'with torch.autocast("cuda", {dtype}):'
-        scaling = [Snippet(_SCALING, reason=NEEDS_SCALER)] if dtype == torch.float16 else []
+        scaling = _loss_scaling(sources) if dtype == torch.float16 else []
         general = Snippet(f"{header}\n    loss = ...  # your forward pass and loss", reason=NO_FORWARD_PASS)
         return [_around_forward_pass(header, sources) or general, *scaling]
 
@@ -186,6 +186,15 @@ def _around_forward_pass(header: str, sources: Sources) -> Rewrite | None:
         return None
     header = sources.with_torch(document, header, document.indentation(place.line))
     return forward_pass.wrapped(document, place.line, header, sources.facts.models)
+
+
+def _loss_scaling(sources: Sources) -> Code:
+    place = sources.record.model.called_at
+    if place and place.file in sources.cells:
+        document = sources.documents[place.file]
+        if rewrites := loss_scaling.with_scaler(document, place.line, sources.facts.optimizers):
+            return rewrites
+    return [Snippet(_SCALING, reason=NEEDS_SCALER)]
 
 
 def _capability(record: Record) -> float | None:

@@ -26,13 +26,12 @@ class Splice:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Splices within some lines of a document. With a `sketch`, which is the reason, they are known not to suffice."""
+    """Splices within the lines `first` to `last` of a document."""
 
     document: Document
     first: int
     last: int
     splices: tuple[Splice, ...]
-    sketch: str | None = None
 
 
 class Document:

@@ -73,7 +73,8 @@ class EditedSource:
         filenames = _filenames(start, old)
         *earlier, profiled = [name for name in new if name in start.cell.names().values()]
         history = History([new[name] for name in earlier], [new[name] for name in new if name not in earlier])
-        needed = needed_variables(start)
+        read = {name for lines in ranges for name in _names_on(new[lines.file], lines)}
+        needed = needed_variables(start) | (read - start.cell.namespace.keys())  # an edit may bring a new variable
         before = history.to_run_again(ranges, needed, whole_cells=False)
         repeated = {statement.cell for statement in history.to_run_again(ranges, needed, whole_cells=True)}
 
@@ -85,8 +86,7 @@ class EditedSource:
         imported = {vars(module).get("__file__") for module in user_code.users_modules().values()}
         scripts = frozenset(edited) - imported - {*earlier, profiled}
         cell = tuple(_Compilable(filenames[profiled][-1], node) for node in new[profiled].tree.body)
-        variables = {name for statement in before for name in statement.reads}
-        variables.update(name for lines in ranges for name in _names_on(new[lines.file], lines))
+        variables = read.union(*(statement.reads for statement in before))
         return cls(
             texts=texts,
             scripts=scripts,
