@@ -129,7 +129,7 @@ def test_a_command_is_in_the_frameworks_terms(framework, dataset, command, expec
 
 
 def test_the_rules_commands_have_the_form_that_is_reworded():
-    record = recorded("one_worker_transforms", cores=8)
+    record = recorded("one_worker_transforms")
     record = replace(record, samples=(*record.samples, sample(0.01, framework=TRAINER)))
     assert diagnose(record)[0].command.startswith("TrainingArguments(..., dataloader_num_workers=")
 

@@ -41,6 +41,12 @@ PROGRAMS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def keras_on_pytorch(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_TORCH_DEVICE", "cpu")  # its losses use a kernel that the simulated GPU cannot build
+
+
 @pytest.mark.parametrize(("changes", "batch"), [({"batch_size": 8}, (8, False)), ({"num_workers": 1}, (4, True))])
 @pytest.mark.parametrize("where", ["setup", "cell"])
 def test_a_change_reaches_fastais_training_batches(notebook, where, changes, batch):
@@ -72,9 +78,7 @@ def test_fastais_loader_is_described_and_changed_in_a_process(notebook, place):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_no_enabled_button_is_refused(notebook, monkeypatch, program):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
-    monkeypatch.setenv("KERAS_TORCH_DEVICE", "cpu")  # its losses use a kernel that the simulated GPU cannot build
+def test_no_enabled_button_is_refused(notebook, program):
     setup, training = PROGRAMS[program]
     notebook.run(setup)
     run = notebook.profile(training)
@@ -97,3 +101,18 @@ def test_the_buttons_say_that_fastais_loader_over_a_stream_cannot_be_changed(not
     """)
     refusals = {offer.name: offer.refusal for offer in run.offers()}
     assert [refusals[name] for name in ("More workers", "Larger batch", "No loading")] == [obstacles.UNCHANGEABLE] * 3
+
+
+@pytest.mark.parametrize(
+    ("program", "changes", "argument"),
+    [
+        ("fastai", {"batch_size": 8}, "bs=8, num_workers=0"),
+        ("Keras", {"batch_size": 8}, "model.fit(x, y, batch_size=8,"),
+        ("skorch", {"num_workers": 1}, "train_split=None, iterator_train__num_workers=1)"),
+    ],
+    ids=["fastai", "Keras", "skorch"],
+)
+def test_the_code_to_keep_uses_the_frameworks_argument(notebook, decisive, program, changes, argument):
+    setup, training = PROGRAMS[program]
+    notebook.run(setup)
+    assert argument in notebook.profile(training).what_if(**changes).code
