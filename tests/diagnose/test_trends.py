@@ -90,3 +90,15 @@ def test_workers_on_a_crowded_machine_may_fall_behind_without_a_fault(queued, ex
 def test_host_memory_must_keep_growing_after_the_allocator_has_warmed_up(steps, expected):
     rows = [{"steps": count, "host_bytes": (500 + 40 * span) * MB} for span, count in enumerate(steps)]
     assert trends(record(rows)) == expected
+
+
+@pytest.mark.parametrize(("late_other_s", "expected"), [(0.0055, ["slowdown"]), (0.004, [])])
+def test_early_steps_may_have_borrowed_their_phases_from_later_ones(late_other_s, expected):
+    """The steps' lengths are exact. Without a rise in the timed steps too, nothing shows which phase grew."""
+    made_up = record({"other": 0.001 * span} for span in range(8))
+    timed_other_s = [0.004] * 4 + [late_other_s] * 4
+    spans = [
+        replace(span, sampled={"forward": span.steps * COMPUTE_S, "other": span.steps * other_s})
+        for span, other_s in zip(made_up.spans, timed_other_s)
+    ]
+    assert trends(replace(made_up, spans=tuple(spans))) == expected
