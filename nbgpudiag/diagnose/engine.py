@@ -116,8 +116,8 @@ def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) ->
 
 def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
     """Return the causes that are at least minor, most important first."""
-    causes = [finding for finding in runner.apply(Tier.EVALUATION, context) if _is_major(finding)]
-    if causes:  # otherwise the evaluation's time would be reported a second time, under another cause
+    causes = runner.apply(Tier.EVALUATION, context)
+    if any(map(_is_major, causes)):  # or else its time would be reported a second time, under another cause
         context = context.without_evaluation()
     causes += runner.apply(Tier.CAUSE, context)
     listed = without_neighbours_doing(context, [cause for cause in causes if _is_listed(cause)])
@@ -128,10 +128,13 @@ def _are_worth_reporting(causes: list[Finding], context: Context) -> bool:
     """Return whether these causes make the verdict on a loop with no other problem."""
     if any(_is_major(cause) for cause in causes):
         return True
-    # Two causes may claim the same time, and together they cannot cost more than the time spent not computing.
     not_computing = 1 - computing_share(context)
-    together = min(sum(cause.share or 0.0 for cause in causes), not_computing)
-    if together >= MAJOR_SHARE:
+    # Two causes may claim the same time, and together they cannot cost more than the time spent not computing.
+    # Needless evaluation is the exception, since it is computing.
+    idle = [cause for cause in causes if cause.id != FindingKind.EVALUATION]
+    evaluating = sum(cause.share or 0.0 for cause in causes if cause.id == FindingKind.EVALUATION)
+    together = min(sum(cause.share or 0.0 for cause in idle), not_computing)
+    if together + evaluating >= MAJOR_SHARE:
         return True
     explain_most = together >= not_computing / 2
     return explain_most and not is_mostly_computing(context)

@@ -1,5 +1,7 @@
 """A loop is called healthy only on evidence, on made-up records."""
 
+from dataclasses import replace
+
 import pytest
 
 from nbgpudiag.diagnose.engine import diagnose
@@ -60,3 +62,17 @@ def test_minor_causes_that_add_up_to_a_noticeable_gain_are_reported_together(dev
 def test_a_minor_cause_leads_only_if_it_explains_most_of_the_lost_time(compute_s, small_lines, expected):
     findings = diagnose(record("cuda:0", compute_s, lines_s=[1.8] + [0.3] * small_lines))
     assert [finding.id for finding in findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("evaluated", "checkpoints_s", "expected"),
+    [(2900, [1.4], {"host-code", "evaluation"}), (2900, [], {"gpu-bound"}), (800, [1.4], {"gpu-bound"})],
+    ids=["both", "only the evaluation", "a usual split"],
+)
+def test_frequent_evaluation_adds_up_with_a_minor_cause(evaluated, checkpoints_s, expected):
+    training = record("cuda:0", compute_s=6.4, lines_s=checkpoints_s)
+    forward = {"forward": 2.2 * evaluated / 2900}
+    evaluation = Span("evaluation", training.wall_s, forward["forward"], 90, evaluated, sampled=forward, busy=forward)
+    loaders = (*training.loaders, Loader("Rows", 32, 0, batches=90, passes=5))
+    made_up = replace(training, spans=(*training.spans, evaluation), loaders=loaders)
+    assert {finding.id for finding in diagnose(made_up)} == expected

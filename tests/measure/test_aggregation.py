@@ -158,3 +158,8 @@ def test_a_long_window_shows_how_its_pace_changed():
     spans = aggregator.spans()
     assert [span.seconds / span.steps for span in spans] == pytest.approx([0.02, 0.02, 0.04, 0.04])
     assert [span.gpu_bytes for span in spans] == [None, None, None, 100]
+
+
+def test_an_environment_step_after_an_action_is_not_part_of_the_next_forward_pass():
+    aggregator = aggregate(Moment(AFTER_FORWARD, 0, 0), Moment("forward", 0.5, 0.5), Moment("other", 1.5, 1.5))
+    assert phases_ms(aggregator) == {"forward": 1, "other": 0.5}

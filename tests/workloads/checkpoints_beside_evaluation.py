@@ -1,6 +1,6 @@
-# A checkpoint and an evaluation each take under a fifth of the time, but together they take a third of it.
+# A checkpoint and an evaluation each take about a fifth or less of the time, but together they take a third of it.
 # %% expect
-dict(finding="host-code", line="sleep", steps=120, by_hand=("if step % 40 == 20:", "if False:"))
+dict(finding=("host-code", "evaluation"), steps=200, by_hand=("step % 40 ==", "step % 400 =="))
 # %% setup
 import time
 
@@ -17,7 +17,7 @@ def save_checkpoint():
 
 
 # %% train
-for step in range(1, 121):
+for step in range(1, 201):
     loss = model(x).mean()
     optimizer.zero_grad()
     loss.backward()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.record.model import Loader, Location, Record
@@ -12,8 +14,10 @@ from nbgpudiag.record.vocabulary import FindingKind
 MIN_SHARE = 0.3  # of the loop; a usual split, evaluated once an epoch, stays below
 MIN_TRAINING_STEPS = 3  # with fewer, the cell is there to evaluate
 FAIR_SAMPLE_RATIO = 0.5  # evaluation samples for each training sample; usual splits hold out a tenth to a third
+USUAL_SAMPLE_RATIO = 1 / 3  # the largest of those splits
 TOO_OFTEN_SAMPLE_RATIO = 1.0  # above this, more samples are evaluated than trained on
 MIN_PASSES = 3  # one evaluation before training and one after are not too often, however large
+MAX_FREQUENT_SHARE = 0.15  # of the loop; below a major cause, since how much to evaluate is partly a matter of taste
 MIN_EXCESS_SHARE = 1 / 3  # of the evaluation's time; a smaller excess may be the ordinary cost of metrics
 MOSTLY_LOADING_SHARE = 0.5  # of the evaluation's time; from there, no other fix could gain as much
 
@@ -25,7 +29,7 @@ def evaluation(context: Context) -> Finding | None:
     """
     evaluation_s = context.evaluation.seconds
     evaluation_share = context.share(evaluation_s)
-    if context.training.steps < MIN_TRAINING_STEPS or evaluation_share < MIN_SHARE:
+    if context.training.steps < MIN_TRAINING_STEPS:
         return None
     loader = _evaluation_loader(context.record)
     sample_ratio = _sample_ratio(context)
@@ -33,8 +37,13 @@ def evaluation(context: Context) -> Finding | None:
     is_too_often = sample_ratio > TOO_OFTEN_SAMPLE_RATIO and is_repeated
     fair_ratio = FAIR_SAMPLE_RATIO if is_too_often else sample_ratio
     excess_s = evaluation_s - context.training.seconds * fair_ratio
-    if excess_s < MIN_EXCESS_SHARE * evaluation_s:
-        return None
+    if evaluation_share < MIN_SHARE or excess_s < MIN_EXCESS_SHARE * evaluation_s:
+        # Evaluation that is merely frequent may still add up with other small causes.
+        if sample_ratio <= FAIR_SAMPLE_RATIO or _passes(context.record, loader) < MIN_PASSES:
+            return None
+        is_too_often = True
+        excess_s = evaluation_s * (1 - USUAL_SAMPLE_RATIO / sample_ratio)
+        excess_s = min(excess_s, MAX_FREQUENT_SHARE * context.loop.seconds)
 
     if is_too_often:
         evidence = _describe_frequency(sample_ratio, loader)
@@ -55,6 +64,14 @@ def evaluation(context: Context) -> Finding | None:
 def _evaluation_loader(record: Record) -> Loader | None:
     loaders = [loader for loader in record.loaders if not loader.training]
     return max(loaders, key=lambda loader: loader.batches, default=None)
+
+
+def _passes(record: Record, loader: Loader | None) -> int:
+    """Return how often evaluation began. Without a loader this is a lower bound, as a span may hold several passes."""
+    if loader:
+        return loader.passes
+    stages = [span.stage for span in record.spans]
+    return sum(earlier != later == "evaluation" for earlier, later in pairwise(stages))
 
 
 def _sample_ratio(context: Context) -> float:

@@ -178,7 +178,7 @@ class Aggregator:
                 unmarked_s = max(segment.busy_s, segment.seconds - mark_cost_s)
                 sampled[segment.phase] += weight * unmarked_s
                 busy[segment.phase] += weight * segment.busy_s
-                if stage == "training" and segment.state in (AFTER_FORWARD, AFTER_BACKWARD):
+                if stage in ("training", "acting") and segment.state in (AFTER_FORWARD, AFTER_BACKWARD):
                     gap = segment.state, segment.phase
                     self._gap_s[gap] = self._gap_s.get(gap, 0.0) + weight * segment.host_s
                 if segment.call and stage in STEADY_STAGES:

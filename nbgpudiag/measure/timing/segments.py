@@ -51,7 +51,7 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
     """
     segments = []
     next_phase = OTHER
-    reads_back = False  # the host waits for a result before that phase begins
+    between_modules = _between_modules(marks)
     for index in reversed(range(len(marks) - 1)):
         start = marks[index]
         end = marks[index + 1]
@@ -63,20 +63,33 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
         phase = USUAL_PHASE.get(start.state, start.state)
         if start.state in _GAPS:
             computes = _gpu_was_busy(seconds, lag_s) if on_gpu else cpu_s > host_s / 2
-            # Work on results that are read back, as when an agent acts, is no operation between two modules.
-            is_users_work = reads_back and next_phase == FORWARD
-            if computes or (min(host_s, seconds) < LONG_GAP_S and not is_users_work):
+            is_users_work = next_phase == FORWARD and index not in between_modules and not (on_gpu and computes)
+            if not is_users_work and (computes or min(host_s, seconds) < LONG_GAP_S):
                 phase = _phase_of_gap(start.state, next_phase)
-        elif start.state == SYNC:
-            reads_back = True
         elif start.state not in _INCIDENTAL:
             next_phase = phase
-            reads_back = False
 
         busy_s = _busy_s(phase, seconds, lag_s, host_s, cpu_s)
         blocked_s = min(host_s, reached_at[index] - start.host)
         segments.append(Segment(start.state, phase, seconds, busy_s, host_s, blocked_s, start.call))
     return segments
+
+
+def _between_modules(marks: list[Mark]) -> set[int]:
+    """The indices of the marks between two of the step's forward passes, where no result is read back in between.
+
+    Work that needs a result on the host, such as an environment's step after an agent has acted, is not the model's.
+    """
+    between: set[int] = set()
+    previous_forward = None
+    for index, mark in enumerate(marks):
+        if USUAL_PHASE.get(mark.state, mark.state) == FORWARD:
+            if previous_forward is not None:
+                between.update(range(previous_forward + 1, index))
+            previous_forward = index
+        elif mark.state == SYNC:
+            previous_forward = None
+    return between
 
 
 def _gpu_was_busy(seconds: float, lag_s: float) -> bool:
