@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.supply import supply
+from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
 from nbgpudiag.diagnose.worker_gain import hand_over
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import COMPUTE_PHASES, Loader, Record
@@ -43,6 +44,8 @@ def fit(record: Record) -> StepModel | None:
         autocast=record.model.autocast,
         on_gpu=record.on_gpu,
         cores=record.machine.cores or 1.0,
+        running_share=_running_share(context),
+        crowded=context.queued_share > CROWDED_SHARE and not any(loader.num_workers for loader in record.loaders),
     )
     if loader := main_loader(record):
         step = _with_loader(step, loader, phase_s["data"])
@@ -68,6 +71,14 @@ def _split_computing(context: Context, loop: Totals, samples: float) -> tuple[fl
         return computing_s, kernels_s
     hidden_s = min(computing_s * HIDDEN_LAUNCHING_SHARE, TYPICAL_LAUNCHING_S)
     return max(computing_s - queued_s, hidden_s), kernels_s
+
+
+def _running_share(context: Context) -> float:
+    """Return the share of the loop's time on a core, out of that in which it wanted one."""
+    cpu_s = sum(sample.cpu_s or 0.0 for sample in context.samples if not sample.worker)
+    if not cpu_s:
+        return 1.0
+    return cpu_s / (cpu_s + context.queued_share * context.loop.seconds)
 
 
 def _copies_block(context: Context) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from nbgpudiag.diagnose.worker_gain import WORKER_START_S
 from nbgpudiag.record.model import Record
 
 # Round figures for a current server. They matter only where the record cannot say.
-WORKER_START_S = 0.04  # forking a kernel that has PyTorch loaded, and ending the fork
 CORE_FLOPS = 3e10  # what one core sustains in float32 matrix products
 FLOPS_PER_PARAMETER = 6  # for one sample: two in the forward pass and four in the backward pass
 # Other work, or a sleep, empties the core's caches gradually. Refilling them takes at most this share of that time.
@@ -42,6 +42,8 @@ class StepModel:
     autocast: bool = False
     on_gpu: bool = True
     cores: float = 1.0
+    running_share: float = 1.0  # of the host's seconds, those on a core rather than queued for one
+    crowded: bool = False  # other jobs use the cores, and may leave none for workers
     epoch_steps: float = math.inf
     worker_start_s: float = WORKER_START_S
     abandoned_share: float = 0.0  # of the epochs, those left early: workers first finish a batch that nobody reads
@@ -75,7 +77,8 @@ class StepModel:
         loop_s = self.launching_s + self.host_s + self.cold_s + self.receiving_s + self.pinning_s
         if not self.on_gpu:  # the arithmetic takes every core
             loop_s += self.kernels_s * self.cores
-        return (loop_s + self.making_s + self.sending_s) / self.cores
+        cores = min(1.0, self.cores) if self.crowded and not self.best_case else self.cores
+        return (self.running_share * loop_s + self.making_s + self.sending_s) / cores
 
     def _loop_s(self, fetching_s: float) -> float:
         """Return the step's duration if getting its batch takes the loop this long."""

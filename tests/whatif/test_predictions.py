@@ -78,6 +78,11 @@ ON_A_DRIVE = replace(
     storage=Storage("/data", "/data", "NFS", remote=True, files_per_batch=32),
     samples=(on_line("data", 0.079, "read", loading=True), on_line("data", 0.001, "collate", loading=True)),
 )
+SHARING_ONE_CORE = replace(
+    recorded({"data": 0.02, "backward": 0.01}, effort=ThreadTime(17.0, 2.8, 14.2, 100), num_workers=6),
+    machine=Machine(cores=1, queued_s=1.5),
+    samples=(on_line("backward", 0.01, cpu_s=0.2),),
+)
 SLOW_LINE = replace(recorded({"backward": 0.002, "other": 0.02}), samples=(on_line("other", 0.02, "numpy"),))
 RECOMPILING = replace(LAUNCHING, wall_s=9.0, compiling=Compiling(8.0, 1, 50, 8, 7.0, "shape", called_at=LINE))
 
@@ -93,6 +98,7 @@ GAINS = {
     "local files": (ON_A_DRIVE, {"local_data": True}, 22),
     "no loading leaves a warm step": (COMPUTING, {"cached_batch": True}, 82),
     "loading grows with the batch": (COMPUTING, LARGER, 1),
+    "also where workers keep the loop off its core": (SHARING_ONE_CORE, LARGER, 1),
     "launching does not": (LAUNCHING, LARGER, 4),
     "nor does a loop over time steps": (looping(follows_batch=False), LARGER, 4),
     "a sync for each sample does": (reading_back(32), LARGER, 1.1),
@@ -106,6 +112,7 @@ GAINS = {
 UNKNOWN = {
     "variables": (HEALTHY, {"variables": {"A": 1}}),
     "no steps": (Record(1.0), {"num_workers": 2}),
+    "the cores that other jobs leave": (replace(COMPUTING, machine=Machine(cores=8, queued_s=4.0)), {"num_workers": 4}),
     "the share of matrix work": (HEALTHY, {"amp": True}),
     "whether TF32 is in use": (traced(1.0), {"tf32": True}),
     "whether a line grows with the batch": (SLOW_LINE, LARGER),
