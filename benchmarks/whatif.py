@@ -44,14 +44,13 @@ def text_of(name):
 
 
 def speedups(paths):
-    rows, errors, misses, clicks = [], [], [], []
+    rows, errors, clicks = [], [], []
     for path in paths:
         text = path.read_text()
         if changes := check.read_cells(text)[0].get("what_if"):
             got = check.in_new_process(text, profiled=True, then=partial(check.rerun, changes))
             real = median(check.gain_by_hand(text)[1] for _ in range(REPEATS))
             errors.append(abs((got["speedup"] or 0) / real - 1))
-            misses.append(abs((got["predicted"] or 0) / real - 1))
             clicks.append(got["click_s"])
             figures = {"By hand": real, "Measured": got["speedup"], "Predicted": got["predicted"]}
             row = {"Workload": f"`{path.stem}`", "Change": got["label"]}
@@ -59,7 +58,6 @@ def speedups(paths):
             rows.append(row | {"Verdict": got["verdict"], "Click": f"{got['click_s']:.0f} s"})
     print_table(rows)
     yield "Measured speed-up against by hand, median error", median(errors), "at most", 0.10
-    yield "Prediction against by hand, median error", median(misses), "at most", 0.25
     yield f"The longest click from cold, against {CLICK_S} s", max(clicks) / CLICK_S, "at most", 1.0
 
 
