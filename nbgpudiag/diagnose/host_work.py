@@ -9,7 +9,7 @@ from nbgpudiag.diagnose import framework_time, loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP, NOTABLE_LINE_SHARE
-from nbgpudiag.record.model import COMPUTE_PHASES, LineSample
+from nbgpudiag.record.model import COMPUTE_PHASES, LineSample, Location
 from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, Activity, Operands, package_name
 
 MAX_NOTABLE_LINES = 8  # time that is spread over more lines is a fixed cost of the step, not a few lines to mend
@@ -38,9 +38,7 @@ def idle_between_phases(context: Context) -> list[LineSample]:
     Lines that make many synchronizing calls or many tiny operations are left to `sync-stall` and `python-loop`.
     """
     samples = context.samples_in("other")
-    many_calls = MANY_CALLS_A_STEP * context.judged.steps
-    synchronizing = {call.location for call in context.calls("sync") if call.count >= many_calls}
-    claimed = synchronizing | loop_work.claimed_lines(context)
+    claimed = _often_waiting_lines(context) | loop_work.claimed_lines(context)
     own = [sample for sample in samples if _is_users_work(sample) and sample.location not in claimed]
     scale = context.idle_s("other") / total_s(samples) if own else 0.0
     return _scale_seconds(own, min(scale, MAX_SCALE))
@@ -67,6 +65,35 @@ def idle_in_forward(context: Context) -> list[LineSample]:
 def idle_in_forward_s(context: Context) -> float:
     """Return the total seconds of `idle_in_forward`."""
     return min(total_s(_cpu_only_in_compute(context)), _idle_within_reach_s(context))
+
+
+def idle_around_waits_s(context: Context) -> float:
+    """Return the GPU's idle seconds that fall to lines and loops with many synchronizing calls, apart from the calls.
+
+    That is the indexing and adding which goes away with them. The phases are pooled, since such calls cut the time
+    between two modules into pieces that may count as either `forward` or `other`.
+    """
+    if context.calls_per_step("sync") < MANY_CALLS_A_STEP:
+        return 0.0
+    calling = {call.location for call in context.calls("sync")}
+    frequent = _often_waiting_lines(context)
+    loops = [loop for loop in context.record.python_loops if frequent.intersection(loop.lines)]
+    frequent.update(line for loop in loops for line in loop.lines)
+    claimed = loop_work.claimed_lines(context)
+
+    samples = [sample for sample in context.samples if sample.phase in (*COMPUTE_PHASES, "other")]
+    samples = [sample for sample in samples if sample.activity != Activity.PROFILER]  # mostly those calls' probes
+    # Outside `other`, a line with a call or two may also run the whole model.
+    on_lines = [sample for sample in samples if sample.location in (calling if sample.phase == "other" else frequent)]
+    on_lines_s = total_s(sample for sample in on_lines if sample.location not in claimed)
+    if not on_lines_s:
+        return 0.0
+    return (context.compute_idle_s + context.idle_s("other")) * on_lines_s / total_s(samples)
+
+
+def _often_waiting_lines(context: Context) -> set[Location | None]:
+    many_calls = MANY_CALLS_A_STEP * context.judged.steps
+    return {call.location for call in context.calls("sync") if call.count >= many_calls}
 
 
 def _idle_within_reach_s(context: Context) -> float:

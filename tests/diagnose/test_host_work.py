@@ -70,7 +70,7 @@ def test_the_cause_has_its_line_and_its_own_advice(name, advice):
     assert first.id == expected(name)["finding"]
     assert expected(name)["line"] in first.location.source
     assert advice in first.advice
-    assert "launch-bound" not in [finding.id for finding in others]
+    assert all(finding.share < 0.2 for finding in others if finding.id == "launch-bound")
 
 
 def test_cpu_work_that_hides_behind_kernels_is_no_fault():

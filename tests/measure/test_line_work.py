@@ -1,11 +1,13 @@
 """What a sampled line is found to call and work on. Stacks are caught at known instructions, without a timer."""
 
+import dis
 import importlib.util
 import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import jinja2
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 
 import nbgpudiag
 from nbgpudiag.measure.sampling.autograd_hooks import HookGlances
+from nbgpudiag.measure.sampling.call_sites import site_of
 from nbgpudiag.measure.sampling.line_work import is_our_work, with_work
 from nbgpudiag.measure.sampling.sampler import SampledTime, Spot
 from nbgpudiag.notebook import updates
@@ -30,7 +33,7 @@ from torch.nn.utils import clip_grad_norm_
 """
 
 
-def last_call(statement, device="cpu", in_function=True):
+def last_call(statement, device="cpu", in_function=True, in_long_call=False):
     """The spot of a stack sample at the last call that `statement` makes itself."""
     variables = {
         "a": np.ones((2, 2)),
@@ -49,7 +52,7 @@ def last_call(statement, device="cpu", in_function=True):
         user = frame.f_back if event == "call" else frame
         if event in ("call", "c_call") and user.f_code.co_filename == CELL:
             spot = Spot(user_code.user_line(user), "forward", "", loading=False)
-            spots.append(with_work(spot, user, user, uses_gpu=device == "cuda"))
+            spots.append(with_work(spot, user, user, uses_gpu=device == "cuda", in_long_call=in_long_call))
 
     namespace = {"__name__": "__main__"}
     exec(IMPORTS, namespace)
@@ -131,6 +134,22 @@ def test_a_wait_that_has_no_probe_is_found_in_a_stack_sample(statement, wait):
 @pytest.mark.gpu
 def test_a_masks_wait_goes_to_its_own_line_and_not_to_the_next_call():
     assert last_call("kept = x[mask]\nlen(a)", "cuda", in_function=False).line == (CELL, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["a.dot(a)", "torch.mm(cpu, cpu)", "sum(range(9))"])
+def test_a_long_call_is_not_taken_for_the_gpus_operator_before_it(call):
+    assert last_call(f"y = x + x\n{call}", "cuda", in_long_call=True).operands == "host"
+
+
+def test_a_loops_turn_stands_for_the_operators_of_its_body():
+    code = compile("total = len(sums) * sums[0]\nwhile node:\n    node = sums[node] - step", CELL, "exec")
+    turn = [each for each in dis.get_instructions(code) if "JUMP_BACKWARD" in each.opname]
+    if not turn:
+        pytest.skip("this Python handles a tick at any instruction")
+    site = site_of(SimpleNamespace(f_code=code, f_lasti=turn[-1].offset))
+    assert {operator.line for operator in site.operators} == {3}
+    assert set(site.operator_reads) == {("sums",), ("node",), ("step",)}
 
 
 def test_hooks_take_their_share_of_their_own_stages_backward_passes():

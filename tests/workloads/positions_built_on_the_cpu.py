@@ -15,6 +15,7 @@ class Positioned(nn.Module):
         self.net = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 1))
 
     def forward(self, x):
+        x = x * 2
         table = torch.sin(self.angles)
         return self.net(x + table[: len(x)].to(x))
 

@@ -22,6 +22,7 @@ def launch_bound(context: Context) -> Finding | None:
         return None
     loops = loop_work.costs(context)
     idle_s = context.compute_idle_s - host_work.idle_in_forward_s(context) - context.blocked_s
+    idle_s -= host_work.idle_around_waits_s(context)
     idle_s -= framework_time.notable_parts_s(context, *COMPUTE_PHASES)
     idle_s -= sum(cost.in_model_s + cost.backward_s for cost in loops)
     if idle_s < MIN_IDLE_SHARE * compute_s:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from nbgpudiag.diagnose import host_work
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.samples import total_s
-from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
 from nbgpudiag.diagnose.wording import STOP_FREEING_MEMORY
 from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Finding
@@ -122,26 +121,9 @@ def _idle_due_to_calls_s(context: Context) -> float:
     Waiting for real GPU work costs nothing in itself. The cost is that the GPU is idle afterwards, while Python does
     the work that it could have done during the wait.
     """
-    calls_s = context.idle_s("sync")
-    between_phases_s = context.idle_s("other")
-    if context.calls_per_step("sync") >= MANY_CALLS_A_STEP:
-        # Removing that many calls also removes the indexing and adding around them.
-        on_lines_s = _share_on_calling_lines(context) * between_phases_s
-        calls_s += on_lines_s
-        between_phases_s -= on_lines_s
-
+    around_calls_s = host_work.idle_around_waits_s(context)
     loader = context.slowest_loader
     has_workers = bool(loader and loader.num_workers)
     loading_s = 0.0 if has_workers else context.idle_s("data")  # workers run ahead anyway
-    python_work_s = between_phases_s + loading_s + context.compute_idle_s
-    return calls_s + min(context.blocked_s, python_work_s)
-
-
-def _share_on_calling_lines(context: Context) -> float:
-    """Return the share of the `other` phase that is spent on the lines that make these calls."""
-    samples = context.samples_in("other")
-    sampled_s = total_s(samples)
-    if not sampled_s:
-        return 0.0
-    lines = {call.location for call in context.calls("sync")}
-    return total_s(sample for sample in samples if sample.location in lines) / sampled_s
+    python_work_s = context.idle_s("other") + context.compute_idle_s - around_calls_s + loading_s
+    return context.idle_s("sync") + around_calls_s + min(context.blocked_s, python_work_s)

@@ -16,7 +16,8 @@ from nbgpudiag.runtime.patches import Patches
 
 _SHOW = "_showwarnmsg"  # every warning that passes the filters goes through it, also under `catch_warnings`
 _REGISTRY = "__warningregistry__"  # where a module's globals note the warnings that were shown for its lines
-_PROBES = ("measure/hooks/", "measure/steps/fast_path.py", "distributed/collectives.py")
+_PROBES = ("measure/hooks/", "measure/steps/fast_path.py", "measure/model/", "measure/data/", "distributed/")
+_MODE_CALLER = "handle_torch_function"  # through it, a function in Python calls a mode, which calls the function again
 
 
 def keep_warnings_lines(patches: Patches) -> None:
@@ -51,7 +52,7 @@ def _true_frame(warning: warnings.WarningMessage, innermost: FrameType) -> Frame
     if (warning.filename, warning.lineno) not in places:
         return None
     level = places.index((warning.filename, warning.lineno))
-    unprobed = [frame for frame in frames if not user_code.is_our_file(frame.f_code.co_filename, *_PROBES)]
+    unprobed = _without_probes(frames)
     if level >= len(unprobed) or unprobed[level] is frames[level]:
         return None
     if user_code.is_users_file(warning.filename):  # a library may have searched for that frame, and not counted
@@ -59,3 +60,16 @@ def _true_frame(warning: warnings.WarningMessage, innermost: FrameType) -> Frame
     if frames[level] not in unprobed:
         frames[level].f_globals.pop(_REGISTRY, None)  # or else the same warning for another line would be dropped
     return unprobed[level]
+
+
+@skipped
+def _without_probes(frames: list[FrameType]) -> list[FrameType]:
+    added = set()
+    for frame in frames:
+        if not user_code.is_our_file(frame.f_code.co_filename, *_PROBES):
+            continue
+        added.add(frame)
+        caller = frame.f_back
+        if caller and caller.f_back and caller.f_code.co_name == _MODE_CALLER:
+            added |= {caller, caller.f_back}
+    return [frame for frame in frames if frame not in added]

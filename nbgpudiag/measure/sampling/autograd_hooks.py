@@ -46,7 +46,8 @@ def hook_spot(leaf: FrameType | None, training_frame: FrameType | None, state: s
     if user is None and doing in (Activity.OWN_WORK, "torch"):
         return None
     line = user_code.user_line(user or training_frame)
-    return with_work(Spot(line, state, doing, loading=False, in_hook=True), leaf, user, uses_gpu=True)
+    spot = Spot(line, state, doing, loading=False, in_hook=True)
+    return with_work(spot, leaf, user, uses_gpu=True, in_long_call=True)  # a glance sees the very instruction
 
 
 class HookGlances:

@@ -33,12 +33,13 @@ class Term(NamedTuple):
     mask_sources: tuple[NamePath, ...] = ()  # it is a mask if one of these is, as in `~done` or `a & b`
 
 
-class Subscript(NamedTuple):
-    """The reading of `container[key]`."""
+class Operator(NamedTuple):
+    """An instruction that may do work and yet handles no tick: arithmetic, a comparison or a subscript."""
 
     line: int
-    key: Term
-    reads: tuple[NamePath, ...]  # by the container and the key
+    start: int  # the index of the first instruction that computes its operands
+    reads: tuple[NamePath, ...]  # by its operands
+    key: Term | None = None  # where it reads `container[key]`
 
 
 class Site(NamedTuple):
@@ -49,7 +50,7 @@ class Site(NamedTuple):
     call_reads: tuple[NamePath, ...] = ()  # by the callee and its arguments
     operator_reads: tuple[NamePath, ...] = ()  # by the operators and subscripts since the previous call
     words: tuple[str, ...] = ()  # the attribute names and string constants in all of that work
-    subscripts: tuple[Subscript, ...] = ()  # since the previous call
+    operators: tuple[Operator, ...] = ()  # since the previous call
 
 
 def site_of(frame: FrameType) -> Site:
@@ -87,8 +88,7 @@ class _Listing:
         # These are by an instruction's index.
         self._paths: dict[int, list[NamePath]] = {}
         self._callees: dict[int, Term] = {}
-        self._operator_starts: dict[int, int] = {}
-        self._subscripts: dict[int, Subscript] = {}
+        self._operators: dict[int, Operator] = {}
 
         line_starting_at = dict(dis.findlinestarts(code))
         self._line = code.co_firstlineno
@@ -105,15 +105,19 @@ class _Listing:
 
     def site(self, offset: int) -> Site:
         instructions = self._instructions
-        index = bisect_right(instructions, offset, key=lambda instruction: instruction.offset) - 1
+        index = self._index_at(offset)
         if index < 0:
             return Site()
-        if instructions[index].opname == "PRECALL":  # Python 3.11 makes some calls from here
+        # Python 3.11 may run a call, or a comparison's jump, from the instruction before.
+        name = instructions[index].opname
+        if name == "PRECALL" or (name == "COMPARE_OP" and "JUMP_BACKWARD" in instructions[index + 1].opname):
             index += 1
         previous_call = max((call for call in self._callees if call < index), default=-1)
-        since = range(previous_call + 1, index + 1)
-        operators = [at for at in since if at in self._operator_starts]
-        of_operators = sorted({each for at in operators for each in range(self._operator_starts[at], at)})
+        first = previous_call + 1
+        if "JUMP_BACKWARD" in instructions[index].opname:  # what lies before a loop is no part of its turn
+            first = max(first, self._index_at(instructions[index].argval))
+        operators = {at: self._operators[at] for at in range(first, index + 1) if at in self._operators}
+        of_operators = sorted({each for at, operator in operators.items() for each in range(operator.start, at)})
         callee = self._callees.get(index)
         of_call = list(range(callee.start, index)) if callee else []
         return Site(
@@ -122,8 +126,14 @@ class _Listing:
             call_reads=self._reads(of_call),
             operator_reads=self._reads(of_operators),
             words=self._words(of_operators + of_call),
-            subscripts=tuple(self._subscripts[at] for at in operators if at in self._subscripts),
+            operators=tuple(operators.values()),
         )
+
+    def _index_at(self, offset: int) -> int:
+        return bisect_right(self._instructions, offset, key=lambda instruction: instruction.offset) - 1
+
+    def _add_operator(self, index: int, start: int, key: Term | None = None) -> None:
+        self._operators[index] = Operator(self._line, start, self._reads(list(range(start, index))), key)
 
     def _reads(self, indices: list[int]) -> tuple[NamePath, ...]:
         return tuple(dict.fromkeys(path for index in indices for path in self._paths.get(index, ())))
@@ -153,7 +163,7 @@ class _Listing:
         elif new_depth > depth:
             stack.update({slot: Term(index) for slot in range(depth, new_depth)})
         elif name.startswith("STORE_") and name.startswith(_OPERATORS):
-            self._operator_starts[index] = stack.get(new_depth, Term(index)).start
+            self._add_operator(index, stack.get(new_depth, Term(index)).start)
         elif not name.startswith(_NO_RESULT):
             stack[top] = self._combine(index, [stack.get(slot, Term(index)) for slot in range(top, depth)])
 
@@ -188,9 +198,8 @@ class _Listing:
         # What is indexed to give a callable, as in `self.layers[i](x)`, no longer is the callable.
         self._stack.update({slot: Term(start) for slot, term in self._stack.items() if term is operands[0]})
         if name.startswith(_OPERATORS):
-            self._operator_starts[index] = start
-        if name == "BINARY_SUBSCR" or instruction.argrepr == "[]":
-            self._subscripts[index] = Subscript(self._line, operands[-1], self._reads(list(range(start, index))))
+            is_subscript = name == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+            self._add_operator(index, start, key=operands[-1] if is_subscript else None)
         # `x[:, mask]` is as much a masking as `x[mask]`.
         if name in _LOGICAL_OPERATORS or instruction.argrepr in _LOGICAL_OPERATORS or name == "BUILD_TUPLE":
             sources = tuple(

@@ -31,25 +31,37 @@ def is_our_work(leaf: FrameType | None, user: FrameType | None) -> bool:
     return False
 
 
-def with_work(spot: Spot, leaf: FrameType | None, user: FrameType | None, uses_gpu: bool) -> Spot:
-    """The spot with its callee and operands. A wait for the GPU that no probe has seen moves it to `sync`."""
+def with_work(
+    spot: Spot, leaf: FrameType | None, user: FrameType | None, *, uses_gpu: bool, in_long_call: bool
+) -> Spot:
+    """The spot with its callee and operands. A wait for the GPU that no probe has seen moves it to `sync`.
+
+    `in_long_call` says that the stack sample fell in the frame's own instruction, and not in an operator before it.
+    """
     if spot.activity in CPU_ONLY_PACKAGES:
         spot = spot._replace(operands=Operands.HOST)
     if user is None or spot.line is None:
         return spot
     work = SampledWork(user, uses_gpu)
-    spot = spot._replace(callee=work.callee or _called_function(leaf, user), operands=spot.operands or work.operands())
+    callee = work.callee or _called_function(leaf, user)
+    spot = spot._replace(callee=callee, operands=spot.operands or work.operands(in_long_call or leaf is not user))
     if not uses_gpu or spot.state == TRANSFER or spot.activity not in (Activity.OWN_WORK, "torch"):
         return spot
 
     if leaf is user and (number := work.masking_line()):
-        filename, line = spot.line
-        lines_back = (user.f_lineno or number) - number  # %autoreload may have shifted the spot's number
-        return spot._replace(line=(filename, line - lines_back), state=SYNC, callee=MASK_INDEXING)
+        return spot._replace(line=_other_line(user, number), state=SYNC, callee=MASK_INDEXING)
+    if leaf is user and (number := work.launching_line()):
+        return spot._replace(line=_other_line(user, number))
     name = work.waiting_function()
     if name and spot.operands in (Operands.GPU, Operands.TRAINING):
         return spot._replace(state=SYNC, callee=f"torch.{name}")
     return spot
+
+
+def _other_line(user: FrameType, number: int) -> user_code.Line:
+    """Another line of a frame's function, shifted as the frame's own is where %autoreload has moved the function."""
+    filename, own_number = user_code.user_line(user) or ("", 0)
+    return filename, number + own_number - (user.f_lineno or own_number)
 
 
 def _called_function(leaf: FrameType | None, user: FrameType) -> str | None:

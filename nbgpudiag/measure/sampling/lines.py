@@ -178,7 +178,9 @@ class LineProfiler:
         spot = Spot(line, state, doing, is_loading, framework_parts.find_part(leaf))
         if is_loading:
             return spot
-        return with_work(spot, leaf, user, uses_gpu=self._phase_tracker.events is not None)
+        uses_gpu = self._phase_tracker.events is not None
+        in_long_call = self._sampling_from_thread or self.sampler.tick_was_held_up
+        return with_work(spot, leaf, user, uses_gpu=uses_gpu, in_long_call=in_long_call)
 
     def _is_reading(self, line: user_code.Line | None, state: str, waited: bool) -> bool:
         """Whether `line` is how a loop without a DataLoader gets its data."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.sampling.call_sites import NamePath, Subscript, site_of
+from nbgpudiag.measure.sampling.call_sites import NamePath, Operator, site_of
 from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, Operands
 from nbgpudiag.runtime import module_tree, passive, user_code
 
@@ -33,6 +33,7 @@ _WAITING_FUNCTIONS = (
 )
 _TENSOR_FIELDS = vars(torch._C.TensorBase)
 
+_LAUNCHING = frozenset({Operands.GPU, Operands.TRAINING})
 _UNKNOWN = "unknown"  # beside `Operands`: something that may or may not use the GPU
 
 
@@ -49,12 +50,16 @@ class SampledWork:
         # The dotted name of the library's function that is being called, if any.
         self.callee = function_name(self._resolve(callee.path)[-1]) if callee and callee.path else None
 
-    def operands(self) -> Operands | None:
-        """What the work is on, or None if that is unknown."""
+    def operands(self, in_long_call: bool) -> Operands | None:
+        """What the work is on, or None if that is unknown.
+
+        The tick of `a @ b / np.sqrt(n)` is handled in NumPy's call, so the operators before a call count too. They do
+        not if the stack sample is known to have fallen `in_long_call`, which launching an operator is not.
+        """
         site = self._site
-        kinds = self._kinds(site.operator_reads)
-        # The tick of `a @ b / np.sqrt(n)` is handled in NumPy's call.
-        operators_launch = bool(kinds & {Operands.GPU, Operands.TRAINING})
+        is_call_alone = site.callee is not None and (in_long_call or self.callee == "time.sleep")
+        kinds = set() if is_call_alone else self._kinds(site.operator_reads)
+        operators_launch = bool(kinds & _LAUNCHING)
         if not operators_launch and _is_cpu_only_function(self.callee):
             return Operands.HOST
         kinds |= self._kinds(site.call_reads)
@@ -82,10 +87,17 @@ class SampledWork:
 
     def masking_line(self) -> int | None:
         """The line that has just indexed with a mask on the GPU, which waits to learn the result's size."""
-        return next((subscript.line for subscript in self._site.subscripts if self._is_masking(subscript)), None)
+        return next((operator.line for operator in self._site.operators if self._is_masking(operator)), None)
 
-    def _is_masking(self, subscript: Subscript) -> bool:
+    def launching_line(self) -> int | None:
+        """At a loop's turn, which launches nothing itself, the first line before it with an operator that does."""
+        operators = () if self._site.callee else self._site.operators
+        return next((operator.line for operator in operators if self._kinds(operator.reads) & _LAUNCHING), None)
+
+    def _is_masking(self, subscript: Operator) -> bool:
         key = subscript.key
+        if key is None:
+            return False
         if key.is_comparison:
             values = [value for path in subscript.reads for value in self._resolve(path)]
             tensors = [value for value in values if passive.is_a(value, torch.Tensor)]

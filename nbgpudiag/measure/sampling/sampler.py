@@ -26,6 +26,7 @@ INTERVAL_GROWTH = 0.015  # seconds of interval for each second of the run, so th
 
 MIN_DELAY_S = 0.0005  # so that a tick does not interrupt the handler that asked for it
 MAX_COST_S = 0.001  # a stack sample that took longer lost its core or the GIL, which is not its cost
+LONG_CALL_S = 0.0003  # delivering a signal and launching an operation both take a fraction of this
 WAITING_CPU_SHARE = 0.5  # a thread that ran for less than this share of an interval mostly waited
 
 
@@ -112,6 +113,7 @@ class Sampler:
         self.cost_s = 0.0  # the time spent taking stack samples
         self.origin = clock()  # when the run began
         self.resting = False  # while true, ticks are ignored and none is requested
+        self.tick_was_held_up = False  # the latest tick had to wait for a long call into C to return
         self.ticker = make_timer(guarded(self._tick, on_error))
         self._classify = classify
         self._clock = clock
@@ -121,6 +123,7 @@ class Sampler:
         # The schedule: when the latest counted tick was due, and when the next one is.
         self._counted_until = self.origin
         self._next_due = self.origin
+        self._requested_for = self.origin
 
         # The clocks' readings at the previous stack sample.
         self._previous_at = self.origin
@@ -174,6 +177,7 @@ class Sampler:
         if self.resting:
             return
         try:
+            self.tick_was_held_up = self._clock() - self._requested_for > LONG_CALL_S
             weight_s = self._count_due_ticks()
             if weight_s:
                 self.take(frame, self._cpu_clock(), weight_s)
@@ -192,5 +196,7 @@ class Sampler:
         return self._counted_until - counted_before
 
     def _request_tick(self) -> None:
-        delay_s = self._next_due - self._clock()
-        self.ticker.tick_in(max(MIN_DELAY_S, delay_s))
+        now = self._clock()
+        delay_s = max(MIN_DELAY_S, self._next_due - now)
+        self._requested_for = now + delay_s
+        self.ticker.tick_in(delay_s)
