@@ -83,12 +83,21 @@ def idle_around_waits_s(context: Context) -> float:
 
     samples = [sample for sample in context.samples if sample.phase in (*COMPUTE_PHASES, "other")]
     samples = [sample for sample in samples if sample.activity != Activity.PROFILER]  # mostly those calls' probes
-    # Outside `other`, a line with a call or two may also run the whole model.
-    on_lines = [sample for sample in samples if sample.location in (calling if sample.phase == "other" else frequent)]
+    on_lines = [sample for sample in samples if _is_around_waits(sample, calling, frequent)]
     on_lines_s = total_s(sample for sample in on_lines if sample.location not in claimed)
     if not on_lines_s:
         return 0.0
     return (context.compute_idle_s + context.idle_s("other")) * on_lines_s / total_s(samples)
+
+
+def _is_around_waits(sample: LineSample, calling: set[Location | None], frequent: set[Location | None]) -> bool:
+    if framework_time.is_frameworks_own(sample):
+        return False
+    if sample.phase == "other":
+        return sample.location in calling
+    # In a compute phase the line may also run the whole model, or work on the CPU, and that would remain.
+    is_lines_own = sample.activity == Activity.OWN_WORK or sample.in_hook
+    return sample.location in frequent and is_lines_own and not _is_cpu_only(sample)
 
 
 def _often_waiting_lines(context: Context) -> set[Location | None]:
