@@ -15,11 +15,11 @@ from IPython.core.error import UsageError
 
 from nbgpudiag.errors import Error
 from nbgpudiag.notebook import reporting, used_variables
-from nbgpudiag.notebook.cell import MAGIC_CALL, Cell
+from nbgpudiag.notebook.cell import Cell
 from nbgpudiag.notebook.options import Options
 from nbgpudiag.notebook.reporting import noting_failure
 from nbgpudiag.notebook.tracebacks import ScriptErrors
-from nbgpudiag.record.model import LineSample, Record
+from nbgpudiag.record.model import Record
 from nbgpudiag.run import Run, remember
 
 if TYPE_CHECKING:
@@ -160,7 +160,6 @@ class ProfiledCell:
         return replace(
             record,
             cell=self._cell.identity,
-            samples=tuple(sample for sample in record.samples if not _is_in_magic_call(sample)),
             overhead_s=overhead_s,
             notes=(*record.notes, *self._notes),
         )
@@ -178,8 +177,3 @@ class ProfiledCell:
         else:
             sentence = f"The cell set {name} itself, so -o left it alone. nbgpudiag.last_run() gives this run."
             reporting.add_note(run, sentence)
-
-
-def _is_in_magic_call(sample: LineSample) -> bool:
-    """Whether the sample caught our own code, whose time is charged to the line that calls the magic."""
-    return sample.location is not None and MAGIC_CALL in sample.location.source
