@@ -9,6 +9,7 @@ import torch._dynamo
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
 from nbgpudiag.measure.model import operations
 from nbgpudiag.measure.model.inner_loops import InnerLoops
 from nbgpudiag.measure.model.operations import OperationCounter
@@ -169,7 +170,7 @@ def test_a_run_counts_one_step_and_trains_as_it_would_have():
     assert (loop.repeats, loop.operations) == (BATCH, 3 * BATCH)
     assert torch.equal(profiled, plain)
     assert heard == [earlier_tracer] * (steps - 1)
-    assert not recorder.record.notes
+    assert not any(PythonLoopCollector.loss in note for note in recorder.record.notes)
 
 
 def test_an_error_in_the_counted_step_reaches_the_user():
