@@ -35,6 +35,7 @@ _ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED, FindingKind.RECO
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
 # These would say that nothing is wrong, that nothing is known, or that memory is going to run out.
 _MOOT_AFTER_FAILURE = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
+_MOST_OF_A_STALL = 0.75  # minor host work that makes up this much of a stall leaves little for the stall itself
 _LISTING_ORDER = list(FindingKind)
 
 
@@ -150,7 +151,8 @@ def _is_listed(cause: Finding) -> bool:
 
 def _importance(cause: Finding, causes: list[Finding]) -> float:
     weight = _RANKING_WEIGHTS.get(cause.id, 1.0)
-    has_host_code = any(other.id == FindingKind.HOST_CODE and _is_major(other) for other in causes)
+    enough = min(MAJOR_SHARE, _MOST_OF_A_STALL * (cause.share or 0.0))
+    has_host_code = any(other.id == FindingKind.HOST_CODE and (other.share or 0.0) >= enough for other in causes)
     if cause.id == FindingKind.SYNC_STALL and has_host_code:
         weight = _SYNC_WEIGHT_BESIDE_HOST_CODE
     return (cause.share or 0.0) * weight
