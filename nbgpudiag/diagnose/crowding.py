@@ -10,6 +10,8 @@ from nbgpudiag.record.vocabulary import FindingKind
 
 MIN_LOST_SHARE = 0.1  # of the loop's time; every shared machine takes a little
 HEALTHY_BUSY_SHARE = 0.8  # a GPU that is this busy leaves a gain of 1.25 times at most
+# Spinning is taken to be at most this share of the CPU time, since its measure is only an upper bound.
+MAX_SPINNING_SHARE = 0.8
 
 # The causes that are the host's work, which takes longer on a crowded machine.
 _HOST_CAUSES = (
@@ -45,13 +47,26 @@ def lost_share(context: Context) -> float:
         return 0.0
     # A thread that waits for the GPU spins, and so queues too. But that delays nothing.
     blocked_share = context.share(sum(call.blocked_s for call in record.calls))
-    held_up = context.queued_share * (1 - blocked_share)
+    held_up = context.queued_share + (1 - context.queued_share) * spinning_share(context)
+    held_up *= 1 - blocked_share
     loader = context.slowest_loader
     if loader and loader.num_workers and loader.effort:
         worker_queued_s = (loader.effort.queued_s or 0.0) / loader.num_workers
         starved_share = context.share(context.idle_s("data"))
         held_up = max(held_up, min(starved_share, worker_queued_s / record.wall_s))
     return min(1.0, held_up) * _neighbours_part(record)
+
+
+def spinning_share(context: Context, computing: float = 1.0) -> float:
+    """Return how much of its unqueued time the training thread may have spun while another of PyTorch's queued.
+
+    That counts as CPU time, and can be several times the real work. `computing` is the share that was CPU time.
+    """
+    machine = context.record.machine
+    unqueued_s = context.record.wall_s * (1 - context.queued_share)
+    if (machine.torch_threads or 1) == 1 or not machine.other_thread_queued_s or unqueued_s <= 0:
+        return 0.0
+    return min(machine.other_thread_queued_s / unqueued_s, MAX_SPINNING_SHARE * computing)
 
 
 def explains_idle_gpu(context: Context) -> bool:
@@ -80,6 +95,7 @@ def _neighbours_part(record: Record) -> float:
     used = cores_used(record)
     cores = record.machine.cores
     queued_s = record.machine.queued_s or 0.0
+    queued_s += record.machine.other_thread_queued_s or 0.0
     for loader in record.loaders:
         if loader.num_workers and loader.effort:
             queued_s += loader.effort.queued_s or 0.0

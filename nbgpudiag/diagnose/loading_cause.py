@@ -5,7 +5,10 @@ Whatever these two leave is `slow-loading`.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.crowding import spinning_share
 from nbgpudiag.diagnose.supply import Supply
 from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
 from nbgpudiag.record.model import Loader
@@ -57,13 +60,13 @@ def storage_share(context: Context, source: Supply) -> float:
     storage = context.record.storage
     if storage is None or not source.batch_s:
         return 0.0
-    waiting = file_wait(source)
-    if waiting >= MOSTLY_WAITING_SHARE:
+    if file_wait(source) >= MOSTLY_WAITING_SHARE:
         return source.share
+    source = _without_spinning(context, source)
     saving = moving_saving(context, source)
     if not storage.remote or saving < MIN_MOVING_SAVING:
         return 0.0
-    return source.share if waiting >= LEADING_FILE_SHARE else saving
+    return source.share if file_wait(source) >= LEADING_FILE_SHARE else saving
 
 
 def is_overhead_bound(context: Context, source: Supply) -> bool:
@@ -76,6 +79,15 @@ def is_overhead_bound(context: Context, source: Supply) -> bool:
     row_s = None if source.batch_s is None else source.batch_s / (loader.batch_size or 1)
     is_in_memory = loader.in_memory or (row_s is not None and row_s < IN_MEMORY_ROW_S)
     return is_in_memory and _overhead_share(source, loader, row_s) >= MOSTLY_OVERHEAD_SHARE
+
+
+def _without_spinning(context: Context, source: Supply) -> Supply:
+    """Return the source as it would be if PyTorch's threads all had a core. A worker has only one thread."""
+    has_workers = source.loader is not None and source.loader.num_workers > 0
+    if has_workers or not source.waiting:
+        return source
+    spinning = spinning_share(context, computing=1 - source.waiting)
+    return replace(source, waiting=source.waiting / (1 - spinning))
 
 
 def _overhead_share(source: Supply, loader: Loader, row_s: float | None) -> float:

@@ -232,6 +232,7 @@ class Machine:
     job_ends_at: float | None = None  # Slurm's limit, in Unix time
     no_cuda_reason: str | None = None  # why PyTorch cannot use a GPU that is there
     versions: dict[str, str] = field(default_factory=dict)
+    other_thread_queued_s: float | None = None  # the longest that any other thread of the process waited for a core
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,13 @@ def test_the_mount_is_named_whenever_moving_the_files_would_gain(waiting, kinds)
         assert ("Image.open" in finding.location.source) or finding.id == "slow-loading"
 
 
+def test_spinning_for_a_thread_that_has_no_core_does_not_hide_the_mount():
+    wall_s = recorded("slow_mount_and_transforms").wall_s
+    record = recorded("slow_mount_and_transforms", torch_threads=2, other_thread_queued_s=0.6 * wall_s)
+    assert diagnose(waiting_for(record, 0.17))[0].id == "slow-storage"
+    assert diagnose(waiting_for(record, 0.02))[0].id == "slow-loading"
+
+
 @pytest.mark.parametrize(("cores", "waiting", "start"), [(16, 0.4, "Load with"), (1, 0.95, "Copy the data")])
 def test_the_fix_that_gains_most_leads(cores, waiting, start):
     record = waiting_for(recorded("slow_mount_and_transforms", cores=cores), waiting)
@@ -120,6 +127,15 @@ def test_a_gpu_that_idles_because_of_a_neighbour_is_not_the_loaders_fault():
     (only,) = diagnose(crowded("healthy_rows_just_in_time"))
     assert only.id == "cpu-limit"
     assert "crowded" in only.title
+
+
+def test_threads_that_wait_for_each_other_beside_a_neighbour_are_not_the_loaders_fault():
+    record = crowded("healthy_rows_just_in_time")
+    effort = record.loaders[0].effort
+    spinning = with_loader(record, effort=replace(effort, cpu_s=effort.seconds, queued_s=0.0))
+    machine = replace(record.machine, cores=2, torch_threads=2, queued_s=0.0, other_thread_queued_s=record.wall_s / 2)
+    (only,) = diagnose(replace(spinning, machine=machine))
+    assert (only.id, only.command) == ("cpu-limit", "torch.set_num_threads(1)")
 
 
 def test_the_same_wait_on_a_quiet_machine_is_the_loaders_fault():

@@ -107,15 +107,21 @@ def _crowded_machine(context: Context) -> Finding | None:
     record = context.record
     lost_share = crowding.lost_share(context)
     used = crowding.cores_used(record) or 0.0
+    advice = "Stop your other jobs and kernels (see top), or move to cores of your own. Then measure again."
+    command = None
+    if crowding.spinning_share(context) >= CROWDED_SHARE:
+        advice += " Until then, use one thread: PyTorch's threads wait for whichever of them has no core."
+        command = "torch.set_num_threads(1)"
     return Finding(
         FindingKind.CPU_LIMIT,
         title=f"The machine is crowded, and the GPU is busy only {percent(context.busy)} of the time",
         evidence=(
-            f"The job queues behind other processes for {percent(lost_share)} of the time, and gets the use of "
+            f"Other processes hold the job up for as much as {percent(lost_share)} of the time, and it gets "
             f"{used:.1f} cores out of {record.machine.cores:g}. That alone may be why the GPU waits."
         ),
-        advice="Stop your other jobs and kernels (see top), or move to cores of your own. Then measure again.",
+        advice=advice,
         share=_gpu_idle_share(context),
+        command=command,
     )
 
 

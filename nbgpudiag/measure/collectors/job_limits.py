@@ -26,6 +26,7 @@ class LimitsCollector(Collector):
         self._task = ""  # the training thread's folder in /proc
         self._throttled_before_s: float | None = None
         self._queued_before_s: float | None = None
+        self._others_queued_before_s: dict[str, float] = {}
 
     def prepare(self) -> None:
         self._cgroup = machine.Cgroup()
@@ -33,6 +34,7 @@ class LimitsCollector(Collector):
         self._task = f"self/task/{threading.get_native_id()}"
         self._throttled_before_s = self._throttled_s()
         self._queued_before_s = self._queued_s()
+        self._others_queued_before_s = thread_time.other_threads_queued_s(self._task)
         if self._queued_before_s is None:
             self.measurement.note(
                 "This system does not report time spent waiting for a core, which may pass for waiting on files."
@@ -46,11 +48,17 @@ class LimitsCollector(Collector):
             self._machine,
             throttled_s=_increase(self._throttled_before_s, self._throttled_s()),
             queued_s=_increase(self._queued_before_s, self._queued_s()),
+            other_thread_queued_s=self._other_thread_queued_s(),
         )
         return replace(record, machine=described)
 
     def _throttled_s(self) -> float | None:
         return self._cgroup.throttled_s() if self._cgroup else None
+
+    def _other_thread_queued_s(self) -> float | None:
+        now = thread_time.other_threads_queued_s(self._task) if self._task else {}
+        before = self._others_queued_before_s
+        return max((queued_s - before.get(task, 0.0) for task, queued_s in now.items()), default=None)
 
     def _queued_s(self) -> float | None:
         scheduled = thread_time.scheduled(self._task) if self._task else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
@@ -32,6 +33,16 @@ def scheduled(task: str = "thread-self") -> SchedulerTime | None:
     except (OSError, ValueError):
         return None
     return SchedulerTime(int(running_ns) / 1e9, int(queued_ns) / 1e9)
+
+
+def other_threads_queued_s(own_task: str) -> dict[str, float]:
+    """Read how long each thread of this process but `own_task` has queued for a core, by its folder under /proc."""
+    try:
+        tasks = [f"self/task/{path.name}" for path in Path("/proc/self/task").iterdir()]
+    except OSError:
+        return {}
+    totals = {task: scheduled(task) for task in tasks if task != own_task}
+    return {task: total.queued_s for task, total in totals.items() if total}
 
 
 def add_thread_times(total: ThreadTime | None, more: ThreadTime) -> ThreadTime:
