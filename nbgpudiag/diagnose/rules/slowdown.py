@@ -19,7 +19,9 @@ MIN_SLOWDOWN = 1.5  # the last quarter against the first; a busy neighbour or a 
 MIN_RISE = 1.1  # from one quarter to the next; a smaller change either way is taken as noise
 MIN_RISES = 2  # a single change of pace is no trend
 MIN_PHASE_LEAD = 1.2  # the growing phase against the rest of the step; timed steps differ by less by chance
-MAX_QUIET_SHARE = 0.1  # of the time that the loop wants a core; an idle machine keeps it waiting for far less
+# Of the time that the loop wants a core, the share that it may queue for one. The process's own threads cause up to
+# about a tenth, and one busy process too many on two cores a third.
+MAX_QUIET_SHARE = 0.2
 CROWDED_FACTOR = 2  # on a crowded machine the phases also slow unevenly by chance, so the evidence must be stronger
 # The earliest spans are the shortest, and may lack what comes round only now and then, such as an epoch's end.
 # So the first quarter must hold this share of the steps. A larger share would drop more of the fast beginning.
