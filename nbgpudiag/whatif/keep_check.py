@@ -54,8 +54,18 @@ def _candidate_lines(sources: Sources, asked: Changes | None) -> list[Lines]:
 
 def with_checked_code(runner: TrialRunner, measured: Experiment, most_s: float) -> Experiment:
     """Give a measured experiment its code to keep, checked or else marked as a sketch. `most_s` is as in `Pace`."""
+    try:
+        return _with_best_code(runner, measured, most_s)
+    except MovedToHost:
+        raise
+    except Exception as error:  # the measurement stands
+        note = f"nbgpudiag could not write the code to keep ({error!r}). Please report this as a bug."
+        return replace(measured, reason=f"{measured.reason or ''} {note}".strip())
+
+
+def _with_best_code(runner: TrialRunner, measured: Experiment, most_s: float) -> Experiment:
     facts = runner.facts
-    tried = []
+    tried: list[Kept] = []
     for choice in range(MOST_LOADER_CALLS):
         chosen = replace(facts, loader_choice=choice)
         kept = code_to_keep(chosen, measured.changes)
@@ -73,7 +83,7 @@ def with_checked_code(runner: TrialRunner, measured: Experiment, most_s: float) 
 
 
 def _check(runner: TrialRunner, measured: Experiment, facts: Facts, kept: Kept, most_s: float) -> Experiment | None:
-    """Returns None if the edits ran, but did not make the changes. No error here may cost the user the result."""
+    """Returns None if the edits ran, but did not make the changes."""
     run_again: tuple[str, ...] = ()
     try:
         source = EditedSource.of(runner.sandbox.start, list(Sources(facts).documents.values()), kept.edits)

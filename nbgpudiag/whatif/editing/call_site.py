@@ -39,7 +39,7 @@ class CallSite:
 
         The rewrite covers the call's whole statement, but of a loop or a block only the call's own lines.
         """
-        splices = []
+        splices: list[Splice] = []
         added = {}
         for key, value in arguments.items():
             written = self.argument(key, (positions or {}).get(key))

@@ -78,7 +78,7 @@ class EditedSource:
         before = history.to_run_again(ranges, needed, whole_cells=False)
         repeated = {statement.cell for statement in history.to_run_again(ranges, needed, whole_cells=True)}
 
-        texts = {}
+        texts: dict[str, _Text] = {}
         for name in edited:
             around = [node for lines in ranges if lines.file == name for node in functions_around(new[name], lines)]
             text = _Text(old[name].text, new[name].text, frozenset(getattr(node, "name", "") for node in around))
