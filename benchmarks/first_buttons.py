@@ -8,6 +8,7 @@ the result's edits made, in a new process without nbgpudiag. Use an idle machine
 
 import argparse
 import multiprocessing
+import os
 import re
 import sys
 import time
@@ -139,12 +140,19 @@ def note_paste(result, text, experiment):
         result.remark = f"sketch: {experiment.sketch}"
 
 
+def share_cores(jobs):
+    """PyTorch's threads spin while they wait for each other, so more of them than cores slow every job manyfold."""
+    import torch
+
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // jobs))
+
+
 def results_of(paths, args):
     """Yield each workload's result when it is ready. Those that were put off come last, one at a time."""
     alone = paths
     if args.jobs > 1:
         alone = []
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork"), share_cores, (args.jobs,)) as pool:
             path_by_job = {pool.submit(judge, path, args, shares_cores=True): path for path in paths}
             for job in as_completed(path_by_job):
                 if result := job.result():
