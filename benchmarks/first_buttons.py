@@ -70,7 +70,7 @@ def press_first_button(run, seconds, save, shares_cores):
         began = time.perf_counter()
         experiment = run.what_if(seconds=seconds, **offer.changes)
         if experiment.verdict == "undecided" and experiment.speedup is None:  # too short for even one round
-            experiment = run.what_if(seconds=2 * offer.seconds, **offer.changes)
+            experiment = run.what_if(seconds=max(2 * seconds, offer.seconds), **offer.changes)
         got = {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
     if save:
         run.save(save)
