@@ -31,7 +31,8 @@ _WAITING_FUNCTIONS = (
     *("item", "cpu", "tolist", "equal", "allclose"),
     *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"),
 )
-_TENSOR_FIELDS = vars(torch._C.TensorBase)
+_native: Any = torch._C
+_TENSOR_FIELDS = vars(_native.TensorBase)
 
 _LAUNCHING = frozenset({Operands.GPU, Operands.TRAINING})
 _UNKNOWN = "unknown"  # beside `Operands`: something that may or may not use the GPU
@@ -44,7 +45,9 @@ class SampledWork:
         """`uses_gpu` says whether the loop does. If so, a model's parts that are on the CPU count as the host's."""
         self._site = site_of(frame)
         self._uses_gpu = uses_gpu
-        self._scopes = (user_code.local_variables(frame), frame.f_globals, frame.f_builtins)
+        # Reading them would change the dict that `locals()` gave, while the function may be going through it.
+        variables = {} if "locals" in frame.f_code.co_names else user_code.local_variables(frame)
+        self._scopes = (variables, frame.f_globals, frame.f_builtins)
         callee = self._site.callee
         self._method = callee.attribute if callee else None
         # The dotted name of the library's function that is being called, if any.
@@ -119,6 +122,8 @@ class SampledWork:
         """The `Operands` that these names stand for, and perhaps `_UNKNOWN`. Plain data on the host adds none."""
         kinds: set[str] = set()
         for path in paths:
+            if not any(dict.__contains__(scope, path[0]) for scope in self._scopes):
+                kinds.add(_UNKNOWN)
             *owners, value = self._resolve(path)
             kinds |= self._kinds_of(value, MAX_DEPTH)
             is_plain_attribute = value is not None and (not callable(value) or passive.is_a(value, torch.nn.Module))
@@ -210,7 +215,7 @@ def _follows_its_operands(name: str | None) -> bool:
     if name is None:
         return False
     if name.startswith("torch."):
-        return not name.startswith("torch.cuda.") and not torch._C._len_torch_function_stack()
+        return not name.startswith("torch.cuda.") and not _native._len_torch_function_stack()
     return _cannot_launch(name)
 
 
@@ -230,5 +235,5 @@ def _is_on_gpu(value: object) -> bool:
 
 def _tensor_field(tensor: Any, name: str) -> Any:
     """A tensor's property, read without a call to the `__torch_function__` of a subclass or a mode."""
-    with torch._C.DisableTorchFunction():
+    with _native.DisableTorchFunction():
         return _TENSOR_FIELDS[name].__get__(tensor)
