@@ -144,7 +144,7 @@ def _cpu_only_in_compute(context: Context) -> list[LineSample]:
 
 
 def _is_cpu_only(sample: LineSample) -> bool:
-    if not _is_users_work(sample):
+    if sample.location is None or sample.activity == Activity.IMPORT or framework_time.is_frameworks_own(sample):
         return False
     # A run that the first release saved has no operands.
     return sample.operands == Operands.HOST or sample.activity in CPU_ONLY_PACKAGES

@@ -169,6 +169,29 @@ def test_hooks_take_their_share_of_their_own_stages_backward_passes():
     assert glances.split(tally, "warm-up") == tally
 
 
+def test_a_glance_that_a_python_hook_held_up_counts_for_that_hook():
+    backward = Spot((CELL, 9), "backward", "torch", False)
+    hook = Spot((CELL, 2), "backward", "", False, operands="host", in_hook=True)
+    glances = HookGlances()
+    for spot, late_s in ((None, 0.003), (hook, 0.005), (None, 0.003), (None, 0.0)):
+        glances.observe(spot, late_s)
+    glances.file_under("training")
+    assert glances.split({backward: SampledTime(8)}, "training") == {hook: SampledTime(4), backward: SampledTime(4)}
+
+
+def test_numpy_below_another_library_is_work_on_the_host():
+    spots = []
+
+    def catch(_):
+        numpys_frame = sys._getframe(1)
+        spot = Spot(None, "backward", "wandb", False)
+        spots.append(with_work(spot, numpys_frame, None, uses_gpu=True, in_long_call=False))
+        return 0
+
+    np.apply_along_axis(catch, 0, np.ones(1))
+    assert [spot.operands for spot in spots] == ["host"]
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_hook_on_autograds_thread_is_tied_to_its_lines():

@@ -11,7 +11,7 @@ from nbgpudiag.diagnose.wording import waits_for
 from nbgpudiag.record.model import COMPUTE_PHASES, LineSample, Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration
-from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.record.vocabulary import FindingKind, package_name
 
 MAX_FURTHER_LINES = 2  # named beside the longest, so that the evidence stays one sentence
 
@@ -51,4 +51,6 @@ def _describe_place(samples: list[LineSample], line: Location | None) -> str:
     if largest.phase not in COMPUTE_PHASES:
         return "That is time on the CPU in which nothing is trained."
     place = "the optimizer's step" if largest.phase == "optimizer" else f"the {largest.phase} pass"
-    return f"It runs inside {place}, but on the CPU: it gives the GPU nothing to do."
+    package = package_name(largest.activity)
+    subject = f"The time goes to {package}, which runs" if package and package != "torch" else "It runs"
+    return f"{subject} inside {place}, but on the CPU: it gives the GPU nothing to do."

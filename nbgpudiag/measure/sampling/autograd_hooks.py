@@ -19,6 +19,7 @@ from nbgpudiag.record.vocabulary import Activity, Operands
 from nbgpudiag.runtime import user_code
 
 MIN_GLANCES = 2  # at hooks; a single one may have caught something that happened once
+GIL_WAIT_S = 0.0005  # a thread wakes sooner than this, unless Python code holds the GIL
 
 _RUN_BACKWARD = "_engine_run_backward"  # PyTorch's function in which the training thread waits for autograd's
 
@@ -55,11 +56,20 @@ class HookGlances:
 
     def __init__(self) -> None:
         self.any_notable = False  # a hook has waited for the GPU, or worked on the CPU
+        self._python_hook: Spot | None = None  # the latest that was found in pure Python
         self._recent: Counter[Spot | None] = Counter()
         self._by_stage: dict[Stage, Counter[Spot | None]] = {}
 
-    def observe(self, spot: Spot | None) -> None:
-        """Count one glance."""
+    def observe(self, spot: Spot | None, late_s: float = 0.0) -> None:
+        """Count one glance, which came `late_s` after it was due.
+
+        A hook in pure Python holds the GIL, so a glance that is due within it often comes only as it ends.
+        """
+        if late_s > GIL_WAIT_S:
+            if spot is None:
+                spot = self._python_hook
+            elif spot.operands == Operands.HOST and spot.activity == Activity.OWN_WORK:
+                self._python_hook = spot
         self._recent[spot] += 1
         if spot and (spot.state == SYNC or spot.operands == Operands.HOST):
             self.any_notable = True

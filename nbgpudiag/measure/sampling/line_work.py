@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import FrameType
 
 from nbgpudiag.measure.sampling.call_sites import has_just_begun
-from nbgpudiag.measure.sampling.operands import SampledWork
+from nbgpudiag.measure.sampling.operands import SampledWork, is_cpu_only_function
 from nbgpudiag.measure.sampling.sampler import Spot
 from nbgpudiag.measure.timing.phase_tracker import SYNC, TRANSFER
 from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, MASK_INDEXING, Activity, Operands
@@ -38,7 +38,7 @@ def with_work(
 
     `in_long_call` says that the stack sample fell in the frame's own instruction, and not in an operator before it.
     """
-    if spot.activity in CPU_ONLY_PACKAGES:
+    if spot.activity in CPU_ONLY_PACKAGES or _library_works_on_cpu(leaf, in_long_call):
         spot = spot._replace(operands=Operands.HOST)
     if user is None or spot.line is None:
         return spot
@@ -56,6 +56,16 @@ def with_work(
     if name and spot.operands in (Operands.GPU, Operands.TRAINING):
         return spot._replace(state=SYNC, callee=f"torch.{name}")
     return spot
+
+
+def _library_works_on_cpu(leaf: FrameType | None, in_long_call: bool) -> bool:
+    """Whether a library's innermost frame is in NumPy or the like, as in a logger's hook or a detector's matcher."""
+    package = user_code.package_of(leaf.f_code.co_filename) if leaf else None
+    if leaf is None or package in (None, "torch", user_code.OURS):
+        return False
+    if package in CPU_ONLY_PACKAGES:
+        return True
+    return in_long_call and is_cpu_only_function(SampledWork(leaf, uses_gpu=True).callee)
 
 
 def _other_line(user: FrameType, number: int) -> user_code.Line:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -74,6 +75,7 @@ class LineProfiler:
         self._reading_lines = ReadingLines()
         self._deferred_ticks = DeferredTicks()
         self._hook_glances = HookGlances()
+        self._glance_due_at = math.inf
 
     def start(self, method: str) -> None:
         """Begin sampling by `method`, "timer" or "thread". Where there can be no timer, the thread is used."""
@@ -97,23 +99,29 @@ class LineProfiler:
 
     def glance(self) -> float:
         """Look at the training thread from the watching thread. Returns the seconds until the next call is due."""
+        now = self._phase_tracker.clock.now()
         frames = current_frames()
         frame = frames.get(self._training_thread)
         if self._phase_tracker.events:
-            self._glance_at_autograd(frames, frame)
-        age_s = self._phase_tracker.clock.now() - self.sampler.origin
+            self._glance_at_autograd(frames, frame, late_s=now - self._glance_due_at)
         if self._sampling_from_thread:
             self.sampler.take(frame)
-            return THREAD_SAMPLING_INTERVALS * interval_s(age_s)
-        self._deferred_ticks.observe(frame)
-        return (HOOK_GLANCE_INTERVALS if self._hook_glances.any_notable else GLANCE_INTERVALS) * interval_s(age_s)
+            intervals = THREAD_SAMPLING_INTERVALS
+        else:
+            self._deferred_ticks.observe(frame)
+            intervals = HOOK_GLANCE_INTERVALS if self._hook_glances.any_notable else GLANCE_INTERVALS
+        wait_s = intervals * interval_s(now - self.sampler.origin)
+        self._glance_due_at = self._phase_tracker.clock.now() + wait_s
+        return wait_s
 
-    def _glance_at_autograd(self, frames: dict[int, FrameType], training_frame: FrameType | None) -> None:
+    def _glance_at_autograd(
+        self, frames: dict[int, FrameType], training_frame: FrameType | None, late_s: float
+    ) -> None:
         state = self._phase_tracker.state
         leaf = autograd_frame(frames)
         is_hooks_call = leaf is not None and state in (SYNC, TRANSFER) and is_in_backward(training_frame)
         if state == BACKWARD or is_hooks_call:
-            self._hook_glances.observe(hook_spot(leaf, training_frame, state))
+            self._hook_glances.observe(hook_spot(leaf, training_frame, state), late_s)
 
     def file_under(self, stage: Stage) -> None:
         """Assign the stack samples since the last call to `stage`."""

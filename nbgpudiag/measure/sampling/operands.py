@@ -63,7 +63,7 @@ class SampledWork:
         is_call_alone = site.callee is not None and (in_long_call or self.callee == "time.sleep")
         kinds = set() if is_call_alone else self._kinds(site.operator_reads)
         operators_launch = bool(kinds & _LAUNCHING)
-        if not operators_launch and _is_cpu_only_function(self.callee):
+        if not operators_launch and is_cpu_only_function(self.callee):
             return Operands.HOST
         kinds |= self._kinds(site.call_reads)
         may_move = _UNKNOWN in kinds or any(word.partition(":")[0] in _TO_GPU for word in site.words)
@@ -206,7 +206,8 @@ def _attribute(owner: Any, name: str) -> Any:
     return None if is_computed else in_class  # a field in C, such as a tensor's `T`, may do work too
 
 
-def _is_cpu_only_function(name: str | None) -> bool:
+def is_cpu_only_function(name: str | None) -> bool:
+    """Whether the function of this dotted name launches nothing, whatever it is given."""
     return name is not None and (name == "time.sleep" or name.partition(".")[0] in CPU_ONLY_PACKAGES)
 
 
