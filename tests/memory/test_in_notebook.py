@@ -1,5 +1,9 @@
 """From an out-of-memory error to a finished training with no restart, in a real kernel on a small simulated card."""
 
+import os
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 
 from tests.notebook import front_end
@@ -24,18 +28,12 @@ def train(batch_size):
 
 
 @pytest.fixture(scope="module")
-def card_of_2_gb(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SIMGPU_MEMORY_MB", "2048")
-        yield tmp_path_factory.mktemp("kernel")
-
-
-@pytest.fixture(scope="module")
-def notebook(card_of_2_gb):
-    torch = pytest.importorskip("torch")
-    if torch.cuda.is_initialized():  # this process shares the card with the kernel
-        torch.cuda.empty_cache()
-    with front_end.started(card_of_2_gb) as started:
+def notebook(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    (folder / "card").touch()  # the state of a simulated card that this process does not share
+    with ExitStack() as stack:
+        with mock.patch.dict(os.environ, SIMGPU_MEMORY_MB="2048", SIMGPU_STATE=str(folder / "card")):
+            started = stack.enter_context(front_end.started(folder))
         started.check("%load_ext nbgpudiag" + front_end.UNHURRIED)
         shown = shown_by(started.check("%gpudiag --memory"))
         assert "Memory of GPU 0 now" in shown
@@ -105,3 +103,10 @@ def test_a_cell_that_builds_its_model_again_is_told_of_the_old_one(notebook):
     assert notebook.value("run.findings[0].command").startswith("del big")
     notebook.check(notebook.value("run.findings[0].command"))
     notebook.check(f"{body}\ndel big")
+
+
+def test_an_error_that_was_debugged_is_freed_too(notebook):
+    assert notebook.run("train(4096)").error == "OutOfMemoryError"
+    notebook.check("with mock.patch('builtins.input', lambda *_: 'quit'):\n    %debug")
+    notebook.check("nbgpudiag.free_memory()")
+    assert allocated_mb(notebook) < 300

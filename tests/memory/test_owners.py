@@ -57,6 +57,7 @@ def test_an_earlier_peak_is_neither_reset_nor_taken_for_the_runs():
     true_bytes = torch.cuda.max_memory_allocated()
     gc.collect()
     megabytes(torch.cuda.mem_get_info()[0] * 3 // 4 // MB)
+    torch.cuda.empty_cache()
     earlier_bytes = torch.cuda.max_memory_allocated()
     with nbgpudiag.profile() as session:
         train()
@@ -65,7 +66,6 @@ def test_an_earlier_peak_is_neither_reset_nor_taken_for_the_runs():
     assert session.run.record.memory.peak_bytes == pytest.approx(true_bytes, rel=0.05)
     assert session.run.record.model.gpu_peak_bytes < earlier_bytes / 4
     assert larger_batch(session.run.record) == 4 * 4096
-    torch.cuda.empty_cache()
 
 
 def test_a_peak_survives_the_users_own_reset():

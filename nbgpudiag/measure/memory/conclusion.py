@@ -49,15 +49,14 @@ def add_memory(record: Record, error: BaseException | None, gpu: int, peak: Peak
     if cause and card.total_bytes is None:
         card = _card_in_message(failure.read_figures(cause))
     frames = failure.frames_of(error, cause) if error else []
-    if cause:
-        notes.note_input(frames)
+    failed_shape = notes.note_input(frames) if cause else None
     memory = GpuMemory(
         gpu,
         "failure" if cause else "peak",
         owner_lists.arrange(list(card.owners)),
         total_bytes=card.total_bytes,
         limit_bytes=_limit_bytes(gpu, card) if stats else None,
-        batch_size=_batch_size(record, failed=cause is not None),
+        batch_size=_batch_size(record, failed_shape),
         largest_batch_shape=notes.largest_shape,
         other_pids=card.other_pids,
     )
@@ -75,7 +74,8 @@ def add_memory(record: Record, error: BaseException | None, gpu: int, peak: Peak
         allocated_bytes, cached_bytes = _at_failure(failure.read_figures(cause), stats)
         if not peak.is_exact:
             peak.include(allocated_bytes)
-        evaluation_graph_bytes = _evaluation_graph_bytes(record, owners, census, notes)
+        unwound_bytes = max(0, allocated_bytes - stats.allocated_bytes)
+        evaluation_graph_bytes = _evaluation_graph_bytes(record, owners, census, notes, unwound_bytes)
         memory = replace(memory, evaluation_graph_bytes=evaluation_graph_bytes)
         names = {observation.name for observation in growth.observations}
         record = replace(record, clues=(*growth.observations, *(old for old in record.clues if old.name not in names)))
@@ -138,11 +138,14 @@ def _limit_bytes(gpu: int, card: CardMemory) -> int | None:
     return round(share * card.total_bytes) if card.total_bytes and share < 1 else None
 
 
-def _batch_size(record: Record, *, failed: bool) -> int | None:
+def _batch_size(record: Record, failed_shape: tuple[int, ...] | None) -> int | None:
+    """`failed_shape` is that of the model's input, empty if memory ran out elsewhere, and None if it did not."""
     samples = record.steps.samples
     if not samples:
         return None
-    size = samples[-1] if failed else max(samples)
+    size = max(samples) if failed_shape is None else samples[-1]
+    if failed_shape and record.steps.training[-1] and size not in failed_shape:  # a call that followed the last step
+        size = failed_shape[0]
     return size if size > 0 else None
 
 
@@ -165,22 +168,30 @@ def _missing_gradients(record: Record, census: Census, notes: LoopNotes) -> list
     return [MemoryOwner(OwnerKind.GRADIENTS, trainable_bytes, counted=False)]
 
 
-def _evaluation_graph_bytes(record: Record, owners: list[MemoryOwner], census: Census, notes: LoopNotes) -> int:
-    """What autograd has saved, if the evidence is that no backward pass was to use it."""
+def _evaluation_graph_bytes(
+    record: Record, owners: list[MemoryOwner], census: Census, notes: LoopNotes, unwound_bytes: int
+) -> int:
+    """What autograd has saved, if the evidence is that no backward pass was to use it.
+
+    The error has freed `unwound_bytes`. If they had grown from batch to batch, they were a list under construction.
+    """
     if record.failure is None or record.failure.phase in ("backward", "optimizer"):
         return 0
     training = record.steps.training
     last_step_did_not_train = len(training) >= 2 and not training[-2] and not training[-1]
     cannot_train = not census.met_optimizer and not any(training)
     owners = [owner for owner in owners if not owner.leftover]
+    if not (last_step_did_not_train and notes.levels.risen_bytes and census.in_graph_bytes[None]):
+        unwound_bytes = 0
     if census.training_modes == {False}:  # a model can also be trained in eval mode
         evaluates = last_step_did_not_train or cannot_train or notes.trains_in_train_mode
     else:  # the losses of several batches can also be added up for one backward pass
         evaluates = last_step_did_not_train and (cannot_train or any(training))
         if not cannot_train:  # this step may be the first to train again, and then it needs its own graph
             owners = [owner for owner in owners if owner.grows]
+            unwound_bytes = 0
     if not evaluates:
         return 0
     levels = [span.gpu_bytes for span in record.spans if span.stage == "training" and span.gpu_bytes]
     kept_by_training_bytes = max(0, levels[-1] - levels[0]) if levels else 0
-    return max(0, sum(owner.graph_bytes for owner in owners) - kept_by_training_bytes)
+    return max(0, sum(owner.graph_bytes for owner in owners) + unwound_bytes - kept_by_training_bytes)

@@ -34,7 +34,7 @@ class LoopNotes:
         """Count what the loop holds after `steps` steps, since the model may be gone by the run's end."""
         counts = len(self._counted_steps)
         has_optimizer_state = self.census is not None and self.census.bytes_of(OwnerKind.OPTIMIZER) > 0
-        is_wanted = steps < FIRST_COUNTS or (counts < MAX_COUNTS and not has_optimizer_state)
+        is_wanted = steps < FIRST_COUNTS or (steps > FIRST_COUNTS and counts < MAX_COUNTS and not has_optimizer_state)
         if not is_wanted or steps in self._counted_steps:
             return
         self._counted_steps.append(steps)
@@ -49,18 +49,20 @@ class LoopNotes:
         """Note the shape of the input, if a module is being called on this stack."""
         self.note_input(user_code.stack(frame))
 
-    def note_input(self, frames: Iterable[FrameType]) -> None:
-        """Note the shape of the largest input to the first module call among these frames."""
+    def note_input(self, frames: Iterable[FrameType]) -> tuple[int, ...]:
+        """Note and return the shape of the largest input to the first module call among these frames, if any."""
         call = next(filter(is_module_call, frames), None)
         if call is None:
-            return
+            return ()
         variables = user_code.local_variables(call)
-        shapes = [self.largest_shape]
+        shapes: list[tuple[int, ...]] = [()]
         with batches.without_subclass_code():
             for tensor in batches.tensors((variables.get("args"), variables.get("kwargs"))):
                 if not passive.attribute(tensor, "is_nested"):
                     shapes.append(tuple(passive.attribute(tensor, "shape") or ()))
-        self.largest_shape = max(shapes, key=math.prod)
+        shape = max(shapes, key=math.prod)
+        self.largest_shape = max(self.largest_shape, shape, key=math.prod)
+        return shape
 
 
 def _from_users_code(frame: FrameType) -> list[FrameType]:

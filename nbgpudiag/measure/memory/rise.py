@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nbgpudiag.measure.memory.census import Census
-from nbgpudiag.measure.model.growth import find_growing_line
+from nbgpudiag.measure.model.growth import find_carrying_line, find_growing_line
 from nbgpudiag.record.memory import MemoryOwner, OwnerKind
-from nbgpudiag.record.model import Observation
+from nbgpudiag.record.model import Location, Observation
 
 MIN_RISE_BYTES = 2**20  # smaller ones are the allocator's rounding
 MIN_RISES = 2  # one may be the optimizer's first update, or a change of stage
@@ -50,6 +50,14 @@ class Growth(NamedTuple):
     observations: list[Observation]
 
 
+class _Candidate(NamedTuple):
+    name: str
+    bytes: int  # gained since the baseline
+    line: Location | None
+    is_added_to: bool = False
+    is_certain: bool = False
+
+
 class Baseline(NamedTuple):
     """What was known before the growth."""
 
@@ -66,35 +74,42 @@ def find_growth(census: Census, baseline: Baseline, risen_bytes: int, filenames:
         return max(0, census.bytes_of(kind, name) - (early.bytes_of(kind, name) if early else 0))
 
     risen_bytes -= gained_bytes(OwnerKind.OPTIMIZER) + gained_bytes(OwnerKind.WEIGHTS)
-    collected_bytes = 0
-    candidates: dict[str, int] = {}
+    candidates = []
     variables = [owner for owner in owners if owner.kind == OwnerKind.VARIABLE and not owner.leftover]
     for owner in variables[:MAX_CANDIDATES]:
         name = owner.name or ""
         gained = gained_bytes(owner.kind, name)
         has_gained_items = _has_gained_items(name, census, baseline)
-        has_line = find_growing_line(name, filenames) is not None
-        if has_gained_items or has_line:
-            # What the search had no budget for may hold all the rest.
-            candidates[name] = max(gained, risen_bytes) if name in census.unfinished else gained
-            # This needs no rise between steps. A container with a graph, though, may be the result of a single step.
-            if has_gained_items and has_line and census.in_graph_bytes[name] < owner.bytes / 2:
-                collected_bytes += gained
+        line = find_growing_line(name, filenames)
+        if has_gained_items or line:
+            # A container with a graph may be the result of a single step, so it needs a rise between steps as well.
+            is_certain = has_gained_items and line is not None and census.in_graph_bytes[name] < owner.bytes / 2
+            candidates.append(_Candidate(name, gained, line, is_added_to=True, is_certain=is_certain))
         else:  # its own tensor is as large as the last batch made it, but a graph behind it can grow
             risen_bytes -= min(gained, owner.bytes - owner.graph_bytes)
-            candidates[name] = min(gained, owner.graph_bytes)
+            candidates.append(_Candidate(name, min(gained, owner.graph_bytes), find_carrying_line(name, filenames)))
 
-    grown_bytes = max(0, risen_bytes, collected_bytes)
+    grown_bytes = max(risen_bytes, sum(candidate.bytes for candidate in candidates if candidate.is_certain))
     if grown_bytes < MIN_RISE_BYTES:
         return Growth(0, owners, [])
-    names = [name for name, gained in candidates.items() if gained >= MIN_GROWTH_SHARE * grown_bytes]
-    if not names:  # accumulated gradients come and go
+    growing = [candidate for candidate in candidates if _explains(candidate, grown_bytes, census)]
+    if growing:  # the last level was read some steps before the end
+        grown_bytes = max(grown_bytes, sum(candidate.bytes for candidate in growing if candidate.is_added_to))
+    else:  # accumulated gradients come and go
         grown_bytes = max(0, grown_bytes - census.trainable_bytes)
+    names = {candidate.name for candidate in growing}
     return Growth(
         grown_bytes,
         [replace(owner, grows=True) if owner.name in names and not owner.leftover else owner for owner in owners],
-        [Observation("grows", name, find_growing_line(name, filenames)) for name in names],
+        [Observation("grows", candidate.name, candidate.line) for candidate in growing],
     )
+
+
+def _explains(candidate: _Candidate, grown_bytes: int, census: Census) -> bool:
+    """Whether a variable has gained about what memory has. One that has gained far more holds the step under way."""
+    was_cut_short = candidate.is_added_to and candidate.name in census.unfinished
+    is_large_enough = was_cut_short or candidate.bytes >= MIN_GROWTH_SHARE * grown_bytes
+    return is_large_enough and (candidate.is_certain or grown_bytes >= MIN_GROWTH_SHARE * candidate.bytes)
 
 
 def _has_gained_items(name: str, census: Census, baseline: Baseline) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import re
-import sys
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -110,9 +109,7 @@ class Walker:
         self._left = budget
         self._roles: dict[int, _Role] = {}  # by the class's id, since a metaclass may define `__hash__`
         self._alive: list[Any] = []  # keeps the ids in `_seen` valid
-        # Functions and frames refer to their module's globals, which lead everywhere.
-        self._seen = {id(passive.attributes(module)) for module in sys.modules.copy().values()}
-        self._seen.add(id(namespace))
+        self._seen = {id(namespace)}
 
     def walk(self, roots: list[Root], *, separately: bool = False) -> None:
         """Fill in the roots, in turns and within the budget. If `separately`, each finds what it shares with others."""
@@ -215,6 +212,7 @@ class Walker:
             self._follow(self._contents_of(value), root, batch.name, batch.use)
 
     def _contents_of(self, value: Any) -> Iterable[Any]:
+        """Without the globals, which lead everywhere."""
         if type(value) is TracebackType:
             return [value.tb_frame, value.tb_next]
         if type(value) is FrameType:

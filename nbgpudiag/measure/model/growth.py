@@ -56,6 +56,12 @@ def find_growing_line(name: str, filenames: list[str]) -> Location | None:
     return None
 
 
+def find_carrying_line(name: str, filenames: list[str]) -> Location | None:
+    """Find a line that computes a variable from its old value, such as `output, hidden = rnn(x, hidden)`."""
+    variable = _pattern_for(name)
+    return user_code.search(rf"^[\w\s,.()]*{variable}\b[\w\s,.()]*=(?!=).*{variable}\b", filenames)
+
+
 def _user_filenames(frame: FrameType | None) -> list[str]:
     filenames = (user_frame.f_code.co_filename for user_frame in user_code.user_frames(frame))
     return list(dict.fromkeys(filenames))
