@@ -50,8 +50,8 @@ def describe_early_end(record: Record) -> str | None:
         return f"{cause}The weights keep their updates, and later statements did not run."
     if record.outcome == "interrupted":
         return "This report covers the time until the interrupt."
-    if record.failure and record.failure.out_of_memory:  # the verdict says more, and the error is shown in full below
-        return None
+    if record.failure and record.failure.out_of_memory:  # the verdict has the figures of its long message
+        cause = f"{record.failure.type}. "
     if record.outcome == "failed":
         return f"{cause}This report covers the time until the error."
     return None

@@ -123,6 +123,13 @@ class NvmlDevice:
             return Neighbours(processes=len(other_pids), load=None)
         return Neighbours(processes=len(other_pids), load=self._read_load(other_pids, pids))
 
+    def read_process_memory(self) -> dict[int, int | None] | None:
+        """Read the bytes that each process holds on this GPU, by its id."""
+        processes = self._query("nvmlDeviceGetComputeRunningProcesses")
+        if processes is None:
+            return None
+        return {process.pid: process.usedGpuMemory for process in processes}
+
     def _query(self, function_name: str, *args: Any) -> Any:
         return _query(function_name, self._handle, *args)
 

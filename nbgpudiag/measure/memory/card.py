@@ -105,9 +105,8 @@ def _ask_nvml(index: int) -> _NvmlView | None:
         with suppress(Exception):
             device = nvml.find_by_uuid(index, str(uuid)) if uuid else None
             device = device or next(device for device in nvml.visible_devices() if device.index == index)
-            processes = device._query("nvmlDeviceGetComputeRunningProcesses")
-            by_pid = None if processes is None else {process.pid: process.usedGpuMemory for process in processes}
-            answers.append(_NvmlView(device.gpu.memory_bytes, device.read_sensors().memory_bytes, by_pid))
+            used_bytes = device.read_sensors().memory_bytes
+            answers.append(_NvmlView(device.gpu.memory_bytes, used_bytes, device.read_process_memory()))
         nvml.stop()
 
     thread = threading.Thread(target=ask, name="nbgpudiag memory", daemon=True)

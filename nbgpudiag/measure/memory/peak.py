@@ -70,9 +70,14 @@ class PeakTracker:
 
     def stop_recording(self) -> None:
         """Safe to repeat."""
-        if self._is_recording:
+        if not self._is_recording:
+            return
+        try:
             self._is_recording = False  # first, since the probe on the next call comes back here
             allocator.stop_history()
+        except KeyboardInterrupt:
+            self._is_recording = True
+            raise
 
     def before_reset(self) -> None:
         """The user's code is about to reset PyTorch's peak, which from then on is this run's."""
