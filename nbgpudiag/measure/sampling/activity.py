@@ -225,7 +225,8 @@ def _reads_compressed_hdf5(frame: FrameType) -> bool:
 def _activity_of_call(callee: str, frame: FrameType) -> Activity | None:
     """The stage of loading that a compiled function stands for, if any."""
     site = site_of(frame)
-    indexed = {path for subscript in site.subscripts for path in subscript.reads}
+    subscripts = [operator for operator in site.operators if operator.key]
+    indexed = {path for subscript in subscripts for path in subscript.reads}
     if not indexed.issuperset(site.operator_reads):  # arithmetic came before the call, and may have taken the time
         return None
     for activity, pattern in _COMPILED_CALLS.items():
