@@ -166,8 +166,10 @@ def interrupted_in(target, job):
 
     def trace(frame, *_):
         code = frame.f_code
+        if code in entered or not code.co_filename.startswith(PACKAGE) or code.co_name.startswith("<"):
+            return
         in_tick = any(caller.f_code.co_name == "_tick" for caller in stack(frame))  # when one comes is left to chance
-        if code.co_filename.startswith(PACKAGE) and not code.co_name.startswith("<") and not in_tick:
+        if not in_tick:
             entered[code] = None
             if code is target:
                 sys.settrace(None)
