@@ -70,7 +70,8 @@ def _compile(filename: str) -> CodeType | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user has seen them once
-            return compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            code: CodeType = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            return code
     except (SyntaxError, ValueError):
         return None
 

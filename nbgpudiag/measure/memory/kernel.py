@@ -63,7 +63,7 @@ def _allocated_bytes(indexes: list[int]) -> int:
 
 def _find_outputs_on(indexes: list[int]) -> set[int]:
     """The ids of the values in the output history that hold memory on these GPUs."""
-    found = set()
+    found: set[int] = set()
     for index in indexes:
         roots = {id(value): Root.of("", value, named=False) for value in shell_memory.outputs()}
         Walker(index, THOROUGH_BUDGET, shell_memory.main_namespace()).walk(list(roots.values()), separately=True)
