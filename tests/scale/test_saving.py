@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import errno
 import gzip
 import json
@@ -20,7 +21,6 @@ from nbgpudiag.record import codec, storage
 from nbgpudiag.record.files import BadFile
 from nbgpudiag.record.model import Location, Record, Steps
 from nbgpudiag.record.results import Arm, Experiment, Finding, Report
-from nbgpudiag.record.vocabulary import FindingKind
 
 HERE = Path(__file__).parent
 AWKWARD = '<b>"traceEvents": é\u2028\udcff\r\n</script>'
@@ -56,8 +56,8 @@ def filled(hint, depth=0):
         return hint(**{name: filled(inner, depth + 1) for name, inner in hints.items()})
     if origin is codec._Column:
         return array("i" if args[0] is int else "f", [1, 2])
-    if hint is FindingKind:
-        return FindingKind.SLOWDOWN
+    if isinstance(hint, enum.EnumMeta):
+        return list(hint)[-1]
     if origin is typing.Literal:
         return args[-1]
     if origin is dict:
