@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from nbgpudiag.diagnose import busy_check
 from nbgpudiag.record.main_loader import most_waited_for
-from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Reading, Record
+from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Reading, Record, Stage
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import Totals, main_stage, stage_totals
 
@@ -36,12 +37,17 @@ class Context:
     @cached_property
     def training(self) -> Totals:
         """The steady training steps."""
-        return stage_totals(self.record, "training")
+        return self._checked_totals("training")
 
     @cached_property
     def evaluation(self) -> Totals:
         """The steady evaluation steps."""
-        return stage_totals(self.record, "evaluation")
+        return self._checked_totals("evaluation")
+
+    def _checked_totals(self, stage: Stage) -> Totals:
+        """Return a stage's totals, without the busy time that NVML refutes."""
+        totals = stage_totals(self.record, stage)
+        return busy_check.without_overcount(self.record, stage, totals, self.overcounted_share)
 
     @cached_property
     def loop(self) -> Totals:
@@ -148,10 +154,16 @@ class Context:
         return integral / known_s
 
     @cached_property
+    def overcounted_share(self) -> float:
+        """The share of the loop's time that CUDA events call busy, and NVML clearly does not."""
+        return busy_check.overcounted_share(self.record, self.readings)
+
+    @cached_property
     def busy(self) -> float:
         """The share of the loop's time in which the GPU was at work.
 
         CUDA events miss kernels that are too short to queue up and NVML does not, so the larger figure counts.
+        Where NVML's is clearly the lower, `busy_check` has already brought the other down to it.
         """
         by_events = self.share(self._queued_work_s)
         if self.record.utilization_estimated:

@@ -17,7 +17,6 @@ MAX_CPU_OPERATION_S = 100e-6
 MAX_CPU_ELEMENTS = 8192
 # An operation's gradient takes up to about three operations. More time than that is due to the graph's large nodes.
 MAX_BACKWARD_RATIO = 3
-NVML_ERROR = 0.15  # of its utilization in a run of a few seconds; a smaller gap to the CUDA events means nothing
 
 _HOST_PHASES = ("forward", "optimizer", "other")  # those in which the user's lines launch operations
 
@@ -39,7 +38,6 @@ def costs(context: Context) -> list[LoopCost]:
     """Return the loops whose operations are tiny, the costliest first."""
     samples = [sample for sample in context.samples if _is_launching(sample)]
     scale = _idle_s_per_sampled_s(context, samples)
-    unseen_s = _unseen_idle_s(context)
     found = []
     for loop in context.record.python_loops:
         own = [sample for sample in samples if sample.location in loop.lines and not sample.loading]
@@ -49,37 +47,13 @@ def costs(context: Context) -> list[LoopCost]:
         own_s = total_s(own)
         between_phases_s = scale * total_s(sample for sample in own if sample.phase == "other")
         backward_s = min(loop.graph_share * _idle_s(context, "backward"), MAX_BACKWARD_RATIO * own_s)
-        seen = LoopCost(loop, scale * own_s - between_phases_s, between_phases_s, backward_s)
-        cost = _add_unseen(seen, own_s, unseen_s)
-        unseen_s -= cost.seconds - seen.seconds
-        found.append(cost)
+        found.append(LoopCost(loop, scale * own_s - between_phases_s, between_phases_s, backward_s))
     return sorted(found, key=lambda cost: -cost.seconds)
 
 
 def claimed_lines(context: Context) -> set[Location]:
     """Return the lines whose time is that of `python-loop`, and so of no other finding."""
     return {line for cost in costs(context) for line in cost.loop.lines}
-
-
-def _unseen_idle_s(context: Context) -> float:
-    """Return the idle seconds that only NVML saw.
-
-    To CUDA events, a phase that ends with a backlog looks busy throughout. Yet the GPU may have idled through a loop
-    before the large operations came, as in the backward pass of a loss that loops.
-    """
-    by_nvml = None if context.record.utilization_estimated else context.mean_reading("utilization")
-    if by_nvml is None or context.busy - by_nvml < NVML_ERROR:
-        return 0.0
-    return (context.busy - by_nvml) * context.training.seconds
-
-
-def _add_unseen(cost: LoopCost, own_s: float, unseen_s: float) -> LoopCost:
-    """Give a loop such idle time, up to the `own_s` of its lines, and as much again for its backward pass."""
-    backward_room_s = own_s - cost.backward_s if cost.loop.graph_share else 0.0
-    backward_s = max(0.0, min(unseen_s, backward_room_s))
-    lines_room_s = own_s - cost.in_model_s - cost.between_phases_s
-    lines_s = max(0.0, min(unseen_s - backward_s, lines_room_s))
-    return cost._replace(in_model_s=cost.in_model_s + lines_s, backward_s=cost.backward_s + backward_s)
 
 
 def _is_launching(sample: LineSample) -> bool:

@@ -67,6 +67,8 @@ def _split_computing(context: Context, loop: Totals, samples: float) -> tuple[fl
         return computing_s - kernels_s, kernels_s
     kernels_s = min(computing_s, context.busy * loop.seconds / loop.steps)
     queued_s = sum(loop.busy[name] for name in COMPUTE_PHASES) / loop.steps
+    if context.overcounted_share:  # events took slow Python before a large kernel for the GPU's work
+        queued_s = min(queued_s, kernels_s)
     if queued_s < computing_s / 2:  # the GPU mostly waits, so the host sets the pace
         return computing_s, kernels_s
     hidden_s = min(computing_s * HIDDEN_LAUNCHING_SHARE, TYPICAL_LAUNCHING_S)

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.record.model import LineSample, Loader, Location, Model, Record, Span
+from nbgpudiag.record.model import Gpu, LineSample, Loader, Location, Model, Reading, Record, Span
 
 
 def record(device, compute_s, lines_s=(), data_s=0.0, activity=""):
@@ -76,3 +77,38 @@ def test_frequent_evaluation_adds_up_with_a_minor_cause(evaluated, checkpoints_s
     loaders = (*training.loaders, Loader("Rows", 32, 0, batches=90, passes=5))
     made_up = replace(training, spans=(*training.spans, evaluation), loaders=loaders)
     assert {finding.id for finding in diagnose(made_up)} == expected
+
+
+def with_nvml(made_up, utilization):
+    """`utilization` gives NVML's reading at each time."""
+    times = [tick / 5 for tick in range(1, round(5 * made_up.wall_s) + 1)]
+    readings = tuple(Reading(time_s, 0.2, 0, utilization(time_s)) for time_s in times)
+    return replace(made_up, cards=(Gpu(0, "GPU"),), readings=readings, utilization_estimated=False)
+
+
+def test_a_phase_that_only_ends_with_a_backlog_is_not_healthy():
+    slow_python = LineSample(Location("Cell 1", 3, "plan()"), "training", "forward", "", 2.9, 2.9)
+    made_up = replace(record("cuda:0", compute_s=9.0), samples=(slow_python,))
+    made_up = with_nvml(made_up, lambda _: 0.68)
+    context = Context(made_up)
+    assert context.busy == pytest.approx(0.68)
+    assert context.compute_idle_s == pytest.approx(0.32 * 9.0)
+    assert context.training.idle_s("backward") == 0
+    assert diagnose(made_up)[0].id != "gpu-bound"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "utilization"),
+    [(9.0, lambda _: 0.93), (9.0, lambda _: 0.0), (1.2, lambda _: 0.4), (2.4, lambda time_s: float(time_s > 1.3))],
+    ids=["a small gap", "always zero", "a short run", "a long period"],
+)
+def test_doubtful_readings_accuse_no_loop(seconds, utilization):
+    made_up = with_nvml(record("cuda:0", compute_s=seconds), utilization)
+    assert [finding.id for finding in diagnose(made_up)] == ["gpu-bound"]
+
+
+def test_an_idle_warm_up_between_steady_steps_is_not_charged_to_them():
+    first = record("cuda:0", compute_s=4.0)
+    spans = (*first.spans, Span("warm-up", 4.0, 6.0, steps=1), replace(first.spans[0], start_s=10.0))
+    made_up = with_nvml(replace(first, wall_s=14.0, spans=spans), lambda time_s: float(not 4 < time_s <= 10))
+    assert Context(made_up).busy == pytest.approx(1.0)
