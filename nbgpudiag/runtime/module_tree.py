@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,11 +30,16 @@ def parameters(root: torch.nn.Module) -> Iterator[torch.Tensor]:
     """Yield each parameter of `root` and the modules below it once, in the order of `root.parameters()`."""
     seen = set()
     for module in submodules(root):
-        for parameter in _registered(module, "_parameters"):
-            if parameter is None or id(parameter) in seen:
+        for parameter in own_parameters(module):
+            if id(parameter) in seen:
                 continue
             seen.add(id(parameter))
             yield parameter
+
+
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Return the parameters of `module`, without those of the modules below it."""
+    return [parameter for parameter in _registered(module, "_parameters") if parameter is not None]
 
 
 def find_whole_model(module: torch.nn.Module, frame: FrameType) -> Any:
@@ -48,9 +53,14 @@ def find_whole_model(module: torch.nn.Module, frame: FrameType) -> Any:
 
 def count_parameters(module: torch.nn.Module) -> int:
     """Count the elements of the parameters, leaving out lazy ones, which have no shape before their first call."""
+    return count_elements(parameters(module))
+
+
+def count_elements(weights: Iterable[torch.Tensor]) -> int:
+    """Count as `count_parameters` does."""
     total = 0
     with torch._C.DisableTorchFunction():
-        for parameter in parameters(module):
+        for parameter in weights:
             if not torch.nn.parameter.is_lazy(parameter):
                 total += torch.Tensor.numel(parameter)
     return total

@@ -130,3 +130,52 @@ def test_measuring_keeps_no_model_alive():
         del model
         gc.collect()
         assert reference() is None
+
+
+def reset_layer(layer):
+    if isinstance(layer, nn.Linear):
+        layer.reset_parameters()
+
+
+def initialize(layer):
+    if isinstance(layer, nn.Linear):
+        nn.init.xavier_uniform_(layer.weight)
+
+
+def body_and_head():
+    return nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 1))
+
+
+@pytest.mark.usefixtures("_either_path")
+@pytest.mark.parametrize("batches", [tensors, loader])
+@pytest.mark.parametrize(
+    ("before_fold", "models"),
+    [
+        (lambda model, _: model.apply(reset_layer), 3),
+        (lambda model, _: model.apply(initialize), 3),
+        (lambda model, _: [layer.reset_parameters() for layer in model], 3),
+        (lambda model, state: model.load_state_dict(state), 3),
+        (lambda model, _: model.apply(lambda layer: layer.requires_grad_()), 1),
+        (lambda model, _: model[1].reset_parameters(), 1),
+        (lambda *_: None, 1),
+    ],
+    ids=["apply a reset", "apply an init", "reset each layer", "load", "unfreeze", "new head", "only an optimizer"],
+)
+def test_a_module_with_new_weights_and_a_new_optimizer_is_a_new_model(before_fold, models, batches):
+    model = body_and_head()
+    state = copy.deepcopy(model.state_dict())
+    with nbgpudiag.profile() as session:
+        for _ in range(3):
+            before_fold(model, state)
+            train(model, batches())
+    assert session.run.models.steps.tolist() == [3 * STEPS // models] * models
+
+
+@pytest.mark.usefixtures("_either_path")
+def test_a_second_stage_from_the_best_weights_is_the_same_model():
+    model = body_and_head()
+    with nbgpudiag.profile() as session:
+        train(model, tensors())
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        train(model, tensors())
+    assert session.run.models.steps.tolist() == [2 * STEPS]

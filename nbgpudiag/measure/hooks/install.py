@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.profiler import record_function
 
 from nbgpudiag.measure.hooks.cuda_probes import CudaProbes
@@ -18,6 +19,8 @@ from nbgpudiag.measure.steps.dispatch import Dispatcher
 from nbgpudiag.runtime.guard import skipped
 
 RUN_BACKWARD = "_engine_run_backward"  # in torch.autograd. `backward()` and `grad()` both go through it
+# The layers that hold most of a model's weights. Each has a `reset_parameters` of its own.
+_LARGE_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase, nn.RNNCellBase)
 
 
 class Probes:
@@ -44,6 +47,7 @@ class Probes:
 
         self._add_optimizer_probe("__enter__", dispatcher.before_optimizer_step, dispatcher.before_zero_grad)
         self._add_optimizer_probe("__exit__", dispatcher.after_optimizer_step, dispatcher.after_zero_grad)
+        self._install_for_resets()
         module_call.listen(factory.guard(dispatcher.before_forward), factory.guard(dispatcher.after_forward))
 
     def install_for_cuda(self) -> None:
@@ -60,6 +64,15 @@ class Probes:
         module_call.stop_listening()
         self._details.remove()
         self.factory.patches.undo()
+
+    def _install_for_resets(self) -> None:
+        factory = self.factory
+        resets = self._dispatcher.resets
+        factory.wrap(torch.optim.Optimizer, "__init__", resets.before_optimizer_is_made)
+        factory.wrap(nn.Module, "load_state_dict", resets.before_load)
+        factory.wrap(nn.Module, "apply", resets.before_apply, resets.after_apply)
+        for layer in _LARGE_LAYERS:
+            factory.wrap(layer, "reset_parameters", resets.before_reset)
 
     def _add_optimizer_probe(self, method: str, on_step: Callable[[], None], on_zero_grad: Callable[[], None]) -> None:
         """Optimizers name their calls for the profiler. Dynamo does not guard on that, as it would on their hooks."""

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.fx
 
 from nbgpudiag.measure.data import batches
 from nbgpudiag.runtime import module_tree, passive
@@ -24,9 +25,12 @@ class CalledModule:
         with batches.without_subclass_code():
             self.trainable = any(passive.attribute(parameter, "requires_grad") for parameter in parameters)
         self.has_time_first_layer = any(map(is_time_first_layer, module_tree.submodules(module)))
+        # Some backends of `torch.compile` run a function as such a module, and make a new one at each recompile.
+        self.is_compiled_graph = not parameters and passive.is_a(module, torch.fx.GraphModule)
         self.is_new = self.trainable  # it has weights to train, and has yet to be called with gradients
         self.name: str | None = None  # of the whole model's class, once `describe` has been called
         self.parameters: int | None = None
+        self.layer_sizes: dict[int, int] = {}  # the parameters of each of that model's layers, by the layer's id
         self.turn: int | None = None  # its place in a sweep, once it has been trained
 
         # Which dimension of its input holds the samples. Only a layer that takes time first can show that it is not 0.
@@ -40,6 +44,10 @@ class CalledModule:
         whole_model = module_tree.find_whole_model(module, caller)
         self.name = type(whole_model).__name__
         self.parameters = module_tree.count_parameters(whole_model) or None
+        self.layer_sizes = {
+            id(layer): module_tree.count_elements(module_tree.own_parameters(layer))
+            for layer in module_tree.submodules(whole_model)
+        }
 
     def takes_as_one_sample(self, shape: tuple[int, ...]) -> bool:
         """Whether real numbers of this shape fit its first linear or convolutional layer with no batch dimension."""
@@ -64,6 +72,10 @@ class CalledModules:
             self._references[key] = weakref.KeyedRef(module, self._forget, key)
             self._by_id[key] = called
         return called
+
+    def trained(self) -> list[CalledModule]:
+        """Those that have led a training step, the one under way included."""
+        return [called for called in list(self._by_id.values()) if called.layer_sizes]
 
     def clear(self) -> None:
         """Forget all modules, so that freeing one no longer runs our code."""

@@ -23,6 +23,7 @@ from nbgpudiag.measure.steps.called_modules import CalledModules, is_time_first_
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
+from nbgpudiag.measure.steps.resets import WeightResets
 from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
 from nbgpudiag.measure.timing import phase_tracker as states
 from nbgpudiag.measure.timing.bursts import Bursts
@@ -80,6 +81,7 @@ class Dispatcher:
         self.boundaries = StepBoundaries(self._step_opens)
         self.fast_path = FastPath(tracker, self.boundaries, counter, bursts, lines, on_error)
         self.modules = CalledModules(self.fast_path.forget_module)
+        self.resets = WeightResets(self.modules, self._leave_fast_path_between_steps)
         self.unused_check = UnusedBatchCheck(tracker)
 
         self.armed = False  # the probes call this object only while it is
@@ -218,8 +220,10 @@ class Dispatcher:
             called.is_new = False
             self._regular_steps = 0  # only the full path can tell whether a new model has begun
         if grad and called.trainable and not step.trained_module:
+            self.resets.before_training()
             step.trained_module = called
             if called.turn is None:
+                self._regular_steps = 0
                 called.describe(module, caller)
 
         if not called.has_time_first_layer:
@@ -373,6 +377,10 @@ class Dispatcher:
                 self.fast_path.enter(batches, training)
         elif not step.queues and training and not self._in_closure:
             self.fast_path.enter(None, training)
+
+    def _leave_fast_path_between_steps(self) -> None:
+        if gate.open and get_ident() == self.thread:
+            self.fast_path.exit()
 
     def _take_over(self) -> bool:
         """Make the calling thread the training thread, if the present one has fallen silent or ended."""
