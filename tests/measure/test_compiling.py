@@ -103,3 +103,18 @@ def test_a_graph_for_evaluation_is_no_recompile():
 )
 def test_a_failed_guard_tells_what_changed(guard, cause):
     assert dynamo.cause_of(guard) == cause
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_a_compiled_function_with_no_loader_loses_no_step_to_a_recompile(updates):
+    layer = Scaled(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    function = torch.compile(lambda x: layer(x).tanh(), backend="aot_eager", dynamic=False)
+    with Recorder() as recorder:
+        for size in [2] * 10 + [3] * 10 + [4] * 10:
+            function(torch.ones(size, 4)).sum().backward()
+            if updates:
+                optimizer.step()
+    record = recorder.record
+    assert whole(record).steps == 30
+    assert stage_totals(record, "warm-up").seconds >= record.compiling.recompile_s > 0

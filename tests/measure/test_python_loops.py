@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 
 import pytest
 import torch
@@ -28,7 +29,6 @@ layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(20))
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
-    torch._dynamo.reset()  # an earlier test's compiled code would rule counting out
     yield
     assert not _get_current_function_mode_stack()
     assert (torch.overrides.has_torch_function, torch.overrides._push_mode) == ORIGINALS
@@ -187,15 +187,48 @@ def gave_up(recorder):
 
 
 @pytest.mark.slow
-def test_compiled_code_never_meets_the_mode():
+@pytest.mark.parametrize("compiled_earlier", [False, True])
+def test_compiled_code_never_meets_the_mode(compiled_earlier):
+    torch._dynamo.reset()
     graphs = []
     forward = torch.compile(
         lambda inputs, weight: inputs @ weight, backend=lambda graph, _: graphs.append(graph) or graph
     )
+    if compiled_earlier:
+        train(new_weight(), until=lambda steps: steps, forward=forward)
     with Recorder() as recorder:
         train(new_weight(), until=lambda _: gave_up(recorder), forward=forward)
     assert len(graphs) == 1
     assert not recorder.record.python_loops
+
+
+@pytest.mark.slow
+def test_a_loop_is_counted_although_something_else_was_compiled():
+    torch.compile(lambda inputs: inputs + 1, backend="eager")(x)
+    with Recorder() as recorder:
+        train(new_weight(), until=lambda _: recorder.snapshot().python_loops)
+    assert recorder.record.python_loops[0].repeats == BATCH
+
+
+@pytest.mark.parametrize(
+    "warn",
+    [
+        lambda: torch.tensor(x),
+        lambda: x[:1, :1].std(),
+        lambda: nn.functional.softmax(x),
+        lambda: nn.functional.mse_loss(x, x[0]),
+        lambda: (x * 1).grad,
+    ],
+    ids=["function in C++", "method in C++", "function in Python", "loss", "attribute"],
+)
+def test_a_warning_in_the_counted_step_keeps_its_line(warn):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warn()
+        with Recorder():
+            loops_in(warn)
+    plain, counted = [(warning.filename, warning.lineno) for warning in caught]
+    assert counted == plain
 
 
 def test_the_users_own_mode_is_left_alone():

@@ -105,8 +105,8 @@ class PythonLoopCollector(Collector):
             self._counter.start()
 
     def _may_run_compiled_code(self) -> bool:
-        """A loop that has just reset Dynamo holds none, but is about to compile again."""
-        return dynamo.has_compiled() or bool(self._dynamo_log and self._dynamo_log.new_compiles())
+        """Code that an earlier cell compiled is noticed by the counter itself, once a step enters it."""
+        return dynamo.may_be_inside_compiled_code() or bool(self._dynamo_log and self._dynamo_log.new_compiles())
 
     def _next_step_stands_alone(self) -> bool:
         """Counting slows a step, so it avoids a burst, whose steps stand for many others. Some loops time all steps."""
@@ -118,7 +118,9 @@ class PythonLoopCollector(Collector):
         counter.finish(within_loop=True)
         self._cost_s += counter.cost_s
         self._stop_listening()
-        if training:
+        if counter.met_compiled_code:
+            self._thresholds.clear()
+        elif training:
             self._found = self._inner_loops.describe(counter.tree, samples, counter.is_complete)
         if not self._found and self._thresholds:
             self.measurement.lines.on_stack = self._on_stack

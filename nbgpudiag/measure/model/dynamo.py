@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from nbgpudiag.record.model import RecompileCause
 from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime.guard import skipped
 from nbgpudiag.runtime.patches import Patches
 
 MAX_REASON_LENGTH = 120  # a guard can quote a whole list
@@ -28,6 +29,8 @@ _BREAK_WORDS = {
     r"[Dd]ynamic shape operator": "the shape of a result depends on the data",
     r"[Bb]uiltin.*\bprint\b": "it prints",
 }
+_ENTRY_MODULE = "torch._dynamo.eval_frame"
+_SWITCH = "_maybe_set_eval_frame"  # there, it turns the compiler on for a compiled function's call
 _LIMIT_PATTERN = re.compile(r"recompile.limit|cache.size.limit", re.IGNORECASE)
 _COMPILE_ID = re.compile(r"^[\d/!-]+: ")
 _SCOPE = re.compile(r"\b[LG]\['(\w+)'\]")
@@ -49,10 +52,30 @@ class GraphBreak(NamedTuple):
     reason: str
 
 
-def has_compiled() -> bool:
-    """Whether this process may hold compiled code."""
-    converter = sys.modules.get("torch._dynamo.convert_frame")
-    return bool(getattr(getattr(converter, "input_codes", None), "seen", None))
+def may_be_inside_compiled_code() -> bool:
+    """Whether this thread is below a compiled function, or this version of PyTorch cannot tell when it enters one."""
+    entry = sys.modules.get(_ENTRY_MODULE)
+    if entry is None:
+        return False
+    if not hasattr(entry, _SWITCH):
+        return True
+    return any(frame.f_globals is vars(entry) for frame in user_code.stack(sys._getframe()))
+
+
+def on_entering_compiled_code(patches: Patches, callback: Callable[[], None]) -> None:
+    """Have `callback` called on any thread before compiled code checks its guards, until `patches` are undone."""
+    entry = sys.modules.get(_ENTRY_MODULE)
+    switch = getattr(entry, _SWITCH, None)
+    if switch is None:
+        return
+
+    @skipped
+    def switch_compiler(compiler: Any) -> Any:
+        if compiler is not None:
+            callback()
+        return switch(compiler)
+
+    patches.set(entry, _SWITCH, switch_compiler)
 
 
 def cause_of(guard: str) -> Cause:

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.call_tree import CallTree, Operation
 from nbgpudiag.runtime import passive, user_code
 from nbgpudiag.runtime.guard import guarded, skipped
@@ -42,10 +43,12 @@ class OperationCounter(TorchFunctionMode):
         super().__init__()
         self.tree = CallTree()
         self.cost_s = 0.0
+        self.met_compiled_code = False  # and stopped there, since that code would be compiled again for the mode
         self._is_counting = False
         self._is_loading = is_loading
         self._thread = get_ident()
         self._note = guarded(self._note_operation, on_error)
+        self._make_way = guarded(self._make_way_for_compiled_code, on_error)
         self._patches = Patches()
         self._push_mode = _overrides._push_mode
         self._has_torch_function = _overrides.has_torch_function
@@ -59,6 +62,7 @@ class OperationCounter(TorchFunctionMode):
     def start(self) -> None:
         self._patches.set(_overrides, "has_torch_function", self._has_torch_function_without_mode)
         self._patches.set(_overrides, "_push_mode", self._push_unless_finished)
+        dynamo.on_entering_compiled_code(self._patches, self._make_way)
         self._is_counting = True
         self._push_mode(self)
 
@@ -91,6 +95,11 @@ class OperationCounter(TorchFunctionMode):
         result = func(*args, **kwargs)
         self._note(sys._getframe(1), func, args, result, _graph_nodes_made() - nodes_before)
         return result
+
+    def _make_way_for_compiled_code(self) -> None:
+        if get_ident() == self._thread:
+            self.met_compiled_code = True
+            self.finish(within_loop=True)
 
     def _note_operation(self, caller: FrameType, func: Any, args: Any, result: Any, graph_nodes: int) -> None:
         if not self._is_counting or get_ident() != self._thread or self._is_loading():

@@ -207,6 +207,8 @@ class StepBoundaries:
             backward_since_last_visit = step.sites[site] < step.backwards
             infers = not step.training and not (train_mode and (grad or step.built_graph))
             return backward_since_last_visit or (infers and same_model)
+        if step.training and module and module.is_compiled_graph:
+            return _is_openers_call(step, site)
         if step.training:  # a second loop in the same function trains the same model
             return same_model and step.updated and code is step.code and not _in_opener_loop(step, site, code)
 
@@ -239,9 +241,14 @@ def _describe(module: CalledModule | None, inputs: Any) -> ModuleInput | None:
 def _gives_way_to_new_model(step: Step, site: Site) -> bool:
     """Whether `step` was the last of a sweep's previous model, given that a new module is about to train at `site`."""
     if step.updated:
-        return (site.code_id, site.offset) == (step.opener.code_id, step.opener.offset)
+        return _is_openers_call(step, site)
     first = step.size.first
     return not step.built_graph and first is not None and first.module.turn is not None
+
+
+def _is_openers_call(step: Step, site: Site) -> bool:
+    """Whether `site` is the call that opened `step`, of whichever module."""
+    return (site.code_id, site.offset) == (step.opener.code_id, step.opener.offset)
 
 
 def _in_opener_loop(step: Step, site: Site, code: CodeType) -> bool:
