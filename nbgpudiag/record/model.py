@@ -120,6 +120,7 @@ class Call:
     bytes: float = 0
     pageable_bytes: float = 0
     stage: Stage | None = None  # None in a trace, and in a run that the first release saved
+    non_blocking: bool | None = None  # whether a copy passed that argument; None in the same cases
 
 
 @dataclass(frozen=True)

@@ -239,3 +239,19 @@ def test_the_time_of_a_rollout_is_training_time():
     assert not stage_totals(record, "evaluation").seconds
     assert stage_totals(record, "training").seconds >= 3 * 20 * 0.002
     assert "evaluation" not in [finding.id for finding in session.run.findings]
+
+
+@pytest.mark.parametrize(("rollouts", "steady_updates"), [(1, 14), (2, 16), (5, 64)])
+def test_the_steady_loop_has_as_many_rounds_of_updates_as_rollouts(rollouts, steady_updates):
+    net = Policy()
+    with nbgpudiag.profile() as session:
+        for _ in range(rollouts):
+            for _ in range(20):
+                with torch.no_grad():
+                    net(rows(1))
+            for _ in range(16):
+                update(net(rows(128)), net)
+
+    record = session.run.record
+    assert stage_totals(record, "training").steps == record.models[0].steady_steps == steady_updates
+    assert len(session.run.steps) == 16 * rollouts

@@ -49,7 +49,9 @@ def slow_transfer(context: Context) -> Finding | None:
         else:
             advice = f"Use pinned memory, from which a non-blocking copy runs beside Python. {_COPY_LESS}"
             if loader:
-                command = "DataLoader(..., pin_memory=True)\n# It helps copies with non_blocking=True."
+                command = "DataLoader(..., pin_memory=True)"
+                if not all(call.non_blocking for call in calls if call.pageable_bytes):
+                    command += "\n# It helps copies with non_blocking=True."
     share = context.share(transfer_s)
     return Finding(
         FindingKind.SLOW_TRANSFER,

@@ -77,10 +77,14 @@ class CudaProbes:
         if tensor.is_cuda and device_type == "cpu":
             return self._enter(SYNC, name)
         if not tensor.is_cuda and device_type == "cuda":
-            return self._enter(TRANSFER, name, copied=tensor)
+            by_position = any(argument is True for argument in args)
+            non_blocking = by_position or kwargs.get("non_blocking") is True
+            return self._enter(TRANSFER, name, tensor, non_blocking)
         return None
 
-    def _enter(self, state: str, name: str, copied: torch.Tensor | None = None) -> str | None:
+    def _enter(
+        self, state: str, name: str, copied: torch.Tensor | None = None, non_blocking: bool = False
+    ) -> str | None:
         """Returns the state to go back to."""
         dispatcher = self._dispatcher
         tracker = self._tracker
@@ -90,7 +94,7 @@ class CudaProbes:
             return None
         if tracker.marks is None:
             return tracker.enter(state)
-        return tracker.enter(state, _describe_call(self._calling_line(), name, copied))
+        return tracker.enter(state, _describe_call(self._calling_line(), name, copied, non_blocking))
 
     def _is_in_hook(self) -> bool:
         """Whether this is autograd's thread. The training thread then waits for it, and leaves the tracker alone."""
@@ -109,12 +113,14 @@ class CudaProbes:
         self._tracker.enter(previous_state)
 
 
-def _describe_call(line: user_code.Line | None, name: str, copied: torch.Tensor | None) -> Invocation:
+def _describe_call(
+    line: user_code.Line | None, name: str, copied: torch.Tensor | None, non_blocking: bool
+) -> Invocation:
     if copied is None:
         return Invocation(line, name)
     size = copied.numel() * copied.element_size()
     pageable = size > SMALL_COPY_BYTES and copied.layout == torch.strided and not copied.is_pinned()
-    return Invocation(line, name, size, pageable)
+    return Invocation(line, name, size, pageable, non_blocking)
 
 
 def _device_type(target: Any) -> str | None:

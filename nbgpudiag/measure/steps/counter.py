@@ -50,6 +50,8 @@ class StepCounter:
         self._counts: dict[Stage, int] = dict.fromkeys(WARM_UP_STEPS, 0)
         self._warm_after = dict(WARM_UP_STEPS)  # the count at which each stage's warm-up ends
         self._acting = ActingDetector()
+        self._after_first_rollout = False  # and before the second
+        self._in_second_rollout = False
         self.sweep = Sweep()
 
     @property
@@ -116,6 +118,10 @@ class StepCounter:
         if training:
             self._learn_from_update(step)
         elif self._acting.is_acting(step):
+            if self._after_first_rollout:
+                self._after_first_rollout = False
+                self._in_second_rollout = True
+                self._bursts.begin_second_rollout()
             return EndedStep("acting", False, 0, at)
         stage: Stage = "training" if training else "evaluation"
         self._counts[stage] += 1
@@ -133,6 +139,10 @@ class StepCounter:
             self._counts["evaluation"] = 0
             self._bursts.recount_as_rollout()
             self._lines.refile("evaluation", "warm-up")
+            self._after_first_rollout = True
+        elif self._in_second_rollout:  # as the aggregator does with their time
+            self._in_second_rollout = False
+            self._lines.refile("training", "warm-up")
         if self.sweep.begins_turn(step.trained_module, updates):
             self._warm_after["training"] = updates + WARM_UP_STEPS["training"]
             self._bursts.begin_turn(len(self.sweep.turns) - 1)

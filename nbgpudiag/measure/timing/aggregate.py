@@ -25,6 +25,7 @@ class _CallKey(NamedTuple):
     phase: str
     name: str
     stage: Stage
+    non_blocking: bool | None
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Aggregator:
         self._gap_s: dict[tuple[str, str], float] = {}  # by a gap's state, and the phase that it turned out to be
         self._latest_timed: dict[RowStage, list[TimedStep]] = {}
         self._acting: Span | None = None  # that no step has followed yet
+        self._first_round_calls: dict[_CallKey, _CallTotals] | None = None  # known only during the second rollout
 
     @property
     def steps(self) -> Steps:
@@ -58,6 +60,8 @@ class Aggregator:
         """`mark_cost_s` is the time that making one mark adds to a timed step."""
         if window.follows_rollout:
             self._recount_as_warm_up()
+        if window.begins_second_rollout:
+            self._first_round_calls = {key: replace(totals) for key, totals in self._calls.items()}
         start_s = self._until - self.origin
         seconds, timed = self._time_rows(window)
         timed_window = TimedWindow(window, start_s, seconds, timed)
@@ -67,6 +71,8 @@ class Aggregator:
 
         groups, last_actions = timed_window.group_rows()
         for stage, (rows, actions) in groups.items():
+            if self._first_round_calls is not None and window.training[rows[0]]:
+                self._recount_first_updates(self._first_round_calls, totals)
             span = self._span(timed_window, stage, rows, mark_cost_s)
             if actions:
                 span = add_acting(span, self._span(timed_window, stage, actions, mark_cost_s))
@@ -89,7 +95,14 @@ class Aggregator:
     def calls(self) -> tuple[Call, ...]:
         """The copies and synchronizing calls so far, scaled up from the timed steps."""
         return tuple(
-            Call(user_code.location(key.line), key.phase, key.name, **vars(totals), stage=key.stage)
+            Call(
+                user_code.location(key.line),
+                key.phase,
+                key.name,
+                **vars(totals),
+                stage=key.stage,
+                non_blocking=key.non_blocking,
+            )
             for key, totals in self._calls.copy().items()
         )
 
@@ -161,6 +174,21 @@ class Aggregator:
         self._latest_timed.clear()
         self._table.recount_as_acting()
 
+    def _recount_first_updates(self, calls: dict[_CallKey, _CallTotals], turn: TurnTotals) -> None:
+        """The updates on the first rollout join it in the warm-up, so that the steady loop has whole rounds."""
+        self._first_round_calls = None
+        spans = self.spans()
+        self._spans.clear()
+        for span in spans:
+            stage: Stage = "warm-up" if span.stage == "training" else span.stage
+            self._spans.add(span.start_s, stage, replace(span, stage=stage))
+        turn.forget_steady_steps()
+        for key, earlier in calls.items():
+            if key.stage == "training":
+                later = {name: value - getattr(earlier, name) for name, value in vars(self._calls[key]).items()}
+                self._calls[key] = _CallTotals(**later)
+        self._calls = {key: totals for key, totals in self._calls.items() if totals.count}
+
     def _scale_up(
         self, stage: RowStage, timed: list[TimedStep], steps: int, mark_cost_s: float
     ) -> tuple[dict[str, float], dict[str, float]]:
@@ -186,7 +214,7 @@ class Aggregator:
         return dict(sampled), dict(busy)
 
     def _add_call(self, call: Invocation, segment: Segment, stage: Stage, weight: float) -> None:
-        key = _CallKey(call.line, segment.phase, call.name, stage)
+        key = _CallKey(call.line, segment.phase, call.name, stage, call.non_blocking)
         if key not in self._calls:
             self._calls[key] = _CallTotals()
         totals = self._calls[key]

@@ -139,6 +139,11 @@ class Bursts:
         self._window.follows_rollout = True
         self._timed_steps.clear()
 
+    def begin_second_rollout(self) -> None:
+        """The next row to be added is the first acting since the updates on the first rollout."""
+        self._close_window()
+        self._window.begins_second_rollout = True
+
     def until_next_burst(self) -> tuple[float, float]:
         """How many steps may pass without a call to `add`, and until when."""
         steps = self._steps_to_switch - 1 if self.detail_off else 0

@@ -42,6 +42,7 @@ class Invocation(NamedTuple):
     name: str
     bytes: int = 0
     pageable: bool = False
+    non_blocking: bool | None = None  # of a copy to the GPU
 
 
 class Mark(NamedTuple):

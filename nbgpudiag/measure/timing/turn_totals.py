@@ -29,3 +29,9 @@ class TurnTotals:
             self.steady_samples += span.samples
             # The lowest, since a reading after the last step may include the next model.
             self.gpu_bytes = min(filter(None, (self.gpu_bytes, span.gpu_bytes)), default=None)
+
+    def forget_steady_steps(self) -> None:
+        """The steps so far have turned out to be warm-up."""
+        self.steady_s = 0.0
+        self.steady_steps = 0
+        self.steady_samples = 0

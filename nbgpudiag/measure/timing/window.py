@@ -51,6 +51,7 @@ class StepWindow:
     core_time: CoreTime | None = None  # within the window
     turn: int = 0  # in a sweep
     follows_rollout: bool = False  # the evaluation steps of all earlier windows have turned out to be acting
+    begins_second_rollout: bool = False
 
     @property
     def rows(self) -> int:
