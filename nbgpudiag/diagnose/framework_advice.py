@@ -75,6 +75,11 @@ def _reworded(context: Context, framework: Framework, finding: Finding) -> Findi
         half_type = "float16" if "torch.float16" in (finding.command or "") else "bfloat16"
         command = _settings_command(framework, {"amp": half_type}) or framework.precision_command
         return replace(finding, command=command or finding.command)
+    if finding.id == FindingKind.GPU_UNUSED:
+        command = _settings_command(framework, {"device": "cuda"}) or framework.gpu_command
+        if not command or not finding.command:  # no setting helps if PyTorch cannot use the GPU
+            return finding
+        return replace(finding, advice=f"Tell {framework.name} to use the GPU.", command=command)
     if framework.fit_frames is None:  # the loop and its loader are the user's
         return finding
 
@@ -89,10 +94,7 @@ def _reworded(context: Context, framework: Framework, finding: Finding) -> Findi
         return _for_whole_batches(context, finding, made_loader=made_loader)
     if finding.id == FindingKind.WORKER_RESTARTS and made_loader:
         return _for_restarting_workers(framework, finding)
-    if finding.id == FindingKind.GPU_UNUSED and finding.command:
-        if command := _settings_command(framework, {"device": "cuda"}):
-            return replace(finding, advice=f"Tell {framework.name} to use the GPU.", command=command)
-    elif made_loader and "larger batch" in finding.advice and not finding.command:
+    if made_loader and "larger batch" in finding.advice and not finding.command:
         for argument in framework.arguments_for("batch_size", 1):
             return replace(finding, advice=f"{finding.advice} In {framework.name}, the batch size is `{argument}`.")
     return _for_frameworks_loader(framework, finding, made_loader=made_loader)

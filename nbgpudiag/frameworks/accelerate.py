@@ -32,5 +32,6 @@ ACCELERATE = Framework(
             frames=r"accelerate/accelerator\.py:gather_for_metrics",
         ),
     ),
+    gpu_command="accelerator = Accelerator(cpu=False)\nmodel, optimizer, loader = accelerator.prepare(...)",
     precision_command='Accelerator(..., mixed_precision="bf16")',
 )

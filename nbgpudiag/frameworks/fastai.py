@@ -88,6 +88,7 @@ FASTAI = Framework(
     parts=_PARTS,
     settings_name="dataloaders",
     own_loaders=True,
+    gpu_command="learn.dls.cuda()  # fit() moves the model to the same device",
     precision_command="learn = learn.to_fp16()",
     evaluation_advice="fastai validates after every epoch; `val_bs` sets that batch size.",
 )

@@ -71,6 +71,8 @@ class Framework:
     without_workers: str | None = None
     # The code that turns mixed precision on, where that is none of its `settings`.
     precision_command: str | None = None
+    # The code that puts the model and its batches on the GPU, where that is none of its `settings`.
+    gpu_command: str | None = None
     # A sentence on how to evaluate less often, or in larger batches.
     evaluation_advice: str | None = None
     # For a loop that waits because the framework itself reads a tensor back, by the tensor's method that it calls.

@@ -47,6 +47,7 @@ KERAS = Framework(
         "Keras makes these batches itself, on the model's device, so they can have neither workers nor pinned memory. "
         "Pass a DataLoader to fit(), or give your PyDataset `workers`."
     ),
+    gpu_command='with keras.device("cuda"):\n    model = ...\n    model.compile(...)\n    model.fit(...)',
     precision_command='keras.mixed_precision.set_global_policy("mixed_float16")  # before the model is made',
     evaluation_advice="In fit(), `validation_freq` sets how often, and `validation_batch_size` the batch.",
 )

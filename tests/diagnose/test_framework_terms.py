@@ -13,7 +13,7 @@ from nbgpudiag.diagnose.framework_advice import advise_on_part, in_frameworks_te
 from nbgpudiag.diagnose.framework_time import notable_parts
 from nbgpudiag.frameworks.parts import STEPS
 from nbgpudiag.present.sections import build_sections
-from nbgpudiag.record.model import Call, FrameworkPart, LineSample, Loader, Location, Model, Record, Span
+from nbgpudiag.record.model import Call, FrameworkPart, Gpu, LineSample, Loader, Location, Model, Record, Span
 from nbgpudiag.record.results import Finding, Report
 
 FIT = Location("Cell 2", 1, "trainer.fit(model)")
@@ -160,3 +160,21 @@ def test_no_loop_is_advised_where_the_framework_runs_it():
     finding = Finding("loader-overhead", "title", "evidence", "advice", command="for rows in ...")
     assert reworded("Lightning", finding).command.startswith("DataLoader(dataset, batch_size=None, sampler=")
     assert reworded("skorch", finding).command is None
+
+
+@pytest.mark.parametrize(
+    ("framework", "words"),
+    [
+        ("fastai", "learn.dls.cuda()"),
+        ("Keras", 'keras.device("cuda")'),
+        ("skorch", 'NeuralNet(..., device="cuda")'),
+        ("Lightning", 'Trainer(..., accelerator="cuda")'),
+        (TRAINER, "TrainingArguments(..., use_cpu=False)"),
+        ("Accelerate", "accelerator.prepare("),
+    ],
+)
+def test_an_unused_gpu_is_turned_on_in_the_frameworks_terms(framework, words):
+    record = record_of([sample(1.0, phase="forward", framework=framework)], {"forward": 1.0}, {})
+    first, *_ = diagnose(replace(record, model=Model("cpu"), cards=(Gpu(0, "GPU"),)))
+    assert first.id == "gpu-unused"
+    assert words in first.command
