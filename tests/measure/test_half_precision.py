@@ -57,3 +57,22 @@ def test_half_precision_weights_need_no_autocast(device, trains):
     x = torch.ones(4, 8, device=device, dtype=torch.bfloat16)
     run = profile_loop(layers().to(device, torch.bfloat16), x, trains)
     assert run.record.model.autocast
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("in_evaluation", "in_training", "expected"),
+    [(torch.bfloat16, torch.float32, False), (torch.float32, torch.bfloat16, True)],
+    ids=["evaluation", "training"],
+)
+def test_only_half_precision_autocast_around_training_counts(in_evaluation, in_training, expected):
+    model = layers().cuda()
+    x = torch.ones(4, 8, device="cuda")
+    with nbgpudiag.profile() as session:
+        for _ in range(3):
+            with torch.no_grad(), torch.autocast("cuda", in_evaluation):
+                model(x)
+            with torch.autocast("cuda", in_training):
+                loss = model(x).float().mean()
+            loss.backward()
+    assert session.run.record.model.autocast is expected

@@ -18,6 +18,15 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 _MATRIX_NODES = ("Addmm", "Mm", "Bmm", "Baddbmm", "Convolution", "CudnnRnn")
 
 
+def in_autocast() -> bool:
+    """Whether CUDA's autocast is on, and not for float32, with which some scripts stand in for no autocast."""
+    if not torch.is_autocast_enabled():
+        return False
+    if hasattr(torch, "get_autocast_dtype"):  # from PyTorch 2.4
+        return torch.get_autocast_dtype("cuda") in _HALF_TYPES
+    return torch.get_autocast_gpu_dtype() in _HALF_TYPES
+
+
 def in_weights(module: torch.nn.Module) -> bool:
     """Whether most of the module's weights are of a half-precision type."""
     half = 0

@@ -34,6 +34,7 @@ class ModelInspector:
         self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
         self._looks: Counter[tuple[int, bool]] = Counter()  # by a module's id, and whether gradients were on
         self._called_with_gradients = False  # at the model's `called_at`
+        self._autocast_seen_in_evaluation = False  # and nowhere else
         self._graphs_left = MAX_GRAPHS
         self._memory = MemoryMeter()
         self._growth = GrowthDetector()
@@ -70,7 +71,17 @@ class ModelInspector:
         if has_room and self._looks[use] < LOOKS:
             self._measure_module(module, frame)
             self._looks[use] += 1
-        if torch.is_autocast_enabled() and not self.model.autocast:
+        self._inspect_autocast()
+
+    def _inspect_autocast(self) -> None:
+        """Once the model has trained, autocast around its evaluation says nothing of the loop."""
+        trains = self._called_with_gradients
+        if trains and self._autocast_seen_in_evaluation:
+            self._autocast_seen_in_evaluation = False
+            self.model = replace(self.model, autocast=False)
+        counts = torch.is_grad_enabled() or not trains
+        if counts and not self.model.autocast and half_precision.in_autocast():
+            self._autocast_seen_in_evaluation = not torch.is_grad_enabled()
             self.model = replace(self.model, autocast=True)
 
     def _inspect_graph(self, loss: torch.Tensor | None) -> None:
