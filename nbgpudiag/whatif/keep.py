@@ -120,4 +120,4 @@ def _edit_loader(sources: Sources, changes: Changes) -> list[Snippet | Rewrite]:
     if call is None:
         written = ", ".join(f"{name}={text}" for name, text in arguments.items() if text is not None)
         return [Snippet(f"DataLoader(..., {written})", reason=NO_LOADER_CALL)]
-    return [call.edited(arguments, _LOADER_POSITIONS if call.name == "DataLoader" else None)]
+    return [call.edited(arguments, _LOADER_POSITIONS if sources.imported_name(call) == "DataLoader" else None)]

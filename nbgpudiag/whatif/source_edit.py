@@ -97,12 +97,36 @@ class Sources:
         return History([self.documents[name] for name in earlier], others)
 
     def calls(self, pattern: str) -> list[CallSite]:
-        """Return the calls whose whole name matches this regular expression, the latest first."""
+        """Return the calls whose name or `imported_name` matches this regular expression in whole, the latest first."""
         found: list[CallSite] = []
         for document in self.documents.values():
-            if any(re.fullmatch(pattern, word) for word in set(re.findall(r"\w+", document.text))):  # saves parsing
-                found += [call for call in calls_in(document) if re.fullmatch(pattern, call.name)]
+            aliases = self._aliases[document.name]
+            words = set(re.findall(r"\w+", document.text))
+            words |= {aliases[word] for word in words & aliases.keys()}
+            if any(re.fullmatch(pattern, word) for word in words):  # saves parsing
+                found += [call for call in calls_in(document) if self._is_named(call, pattern)]
         return found[::-1]
+
+    def _is_named(self, call: CallSite, pattern: str) -> bool:
+        return any(re.fullmatch(pattern, name) for name in (call.name, self.imported_name(call)))
+
+    def imported_name(self, call: CallSite) -> str:
+        """Return the called name, or for `from module import Name as Alias` the name behind it."""
+        if not isinstance(call.node.func, ast.Name):
+            return call.name
+        return self._aliases[call.document.name].get(call.name, call.name)
+
+    @cached_property
+    def _aliases(self) -> dict[str, dict[str, str]]:
+        """For each document, the imported names by their aliases. A cell has those of earlier cells too."""
+        by_document = {}
+        of_cells: dict[str, str] = {}
+        for name, document in self.documents.items():
+            aliases = _aliases_in(document)
+            if name in self.cells:
+                aliases = of_cells = of_cells | aliases
+            by_document[name] = aliases
+        return by_document
 
     def latest_call(self, pattern: str) -> CallSite | None:
         return next(iter(self.calls(pattern)), None)
@@ -183,6 +207,13 @@ class Sources:
 
 def lines_of(call: CallSite) -> Lines:
     return Lines(call.document.name, call.node.lineno, last_line(call.node))
+
+
+def _aliases_in(document: Document) -> dict[str, str]:
+    if not re.search(r"\bas\b", document.text):  # saves parsing
+        return {}
+    imports = [node for node in ast.walk(document.tree) if isinstance(node, ast.ImportFrom)]
+    return {alias.asname: alias.name for node in imports for alias in node.names if alias.asname}
 
 
 def _user_files(texts: Iterable[str]) -> dict[str, str]:

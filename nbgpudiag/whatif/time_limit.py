@@ -13,6 +13,7 @@ from nbgpudiag.whatif.start import Start
 CLICK_S = 25.0  # for any cell that needs no more: a process's start and a few rounds, while the user waits
 TUNE_S = 60.0  # for such a cell: about seven settings, and then a comparison about as long as a click's
 LEAST_ROUNDS = 2  # so that a spread between rounds can show
+CHECKS = 1  # the rerun of the code to keep
 STEPS_A_RERUN = 5  # two of warm-up, two that are timed, and one whose start ends the last of those
 SHORTEST_RERUN_S = 1.0  # warm-up, the timed window, and making and dropping a copy
 ROUNDED_TO_S = 5  # the limit is shown to the user, and rests on rough estimates
@@ -36,8 +37,10 @@ def for_reruns(record: Record, start: Start, reruns: int, steps: float) -> float
 
 def for_what_if(record: Record, start: Start, growth: float) -> float:
     """`growth` is how many times longer a step may get with the change."""
-    mean_growth = (1 + max(1.0, growth)) / 2  # half of the reruns are unchanged
-    return for_reruns(record, start, reruns=2 * LEAST_ROUNDS, steps=STEPS_A_RERUN * mean_growth)
+    changed = LEAST_ROUNDS + CHECKS
+    reruns = LEAST_ROUNDS + changed
+    mean_growth = (LEAST_ROUNDS + changed * max(1.0, growth)) / reruns
+    return for_reruns(record, start, reruns=reruns, steps=STEPS_A_RERUN * mean_growth)
 
 
 def for_tune(record: Record, start: Start) -> float:

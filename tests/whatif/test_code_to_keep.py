@@ -105,6 +105,11 @@ def test_a_loader_that_training_does_not_read_is_left_alone(made_at):
     assert "library" in result.sketch
 
 
+def test_a_loader_class_is_found_under_an_alias():
+    cells = ["from torch.utils.data import DataLoader as Batches", "loader = Batches(rows, 16)", LOOP]
+    assert pasted(cells[1], kept(cells, {"batch_size": 64})) == "loader = Batches(rows, 64)"
+
+
 def test_of_a_cell_that_ran_twice_the_later_one_is_edited():
     cell = "loader = DataLoader(rows, 16)"
 

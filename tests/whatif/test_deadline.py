@@ -86,9 +86,12 @@ def with_steps_of(record, seconds):
 def test_the_limit_grows_with_the_steps(notebook):
     run = notebook.loop()
     run.record = with_steps_of(run.record, seconds=0.001)
-    assert {offer.seconds for offer in run.offers() if not offer.refusal} <= {25, 30, 35, 40, 45, 50, 55, 60}
+    usual_s = time_limit.for_what_if(run.record, run.start, 1)
+    assert usual_s >= time_limit.CLICK_S
+    assert all(offer.seconds % 5 == 0 for offer in run.offers() if not offer.refusal)
     run.record = with_steps_of(run.record, seconds=5.0)
-    assert time_limit.for_what_if(run.record, run.start, 1) >= 4 * 5 * 5
+    assert time_limit.for_what_if(run.record, run.start, 1) > usual_s
+    assert time_limit.for_what_if(run.record, run.start, 1) >= 5 * 5 * 5  # two rounds, and the code to keep
     larger = next(offer for offer in run.offers() if offer.name == "Larger batch")
     assert larger.seconds > time_limit.for_what_if(run.record, run.start, 1)
     assert "Takes up to" in larger.caution

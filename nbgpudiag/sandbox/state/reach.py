@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 # With these, code can reach variables that it does not name.
 _REFLECTIVE = {"globals", "locals", "eval", "exec"}
 _SHELL_NAME = re.compile(r"In|Out|exit|quit|get_ipython|open|_{1,3}|_i{1,3}|_[iod]h|_i?\d+|__\w+__|__compiled_fn\w+")
+_MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 _RUN_IN_NAMESPACE = re.compile(r"(^|\s)-i\s")  # `%run -i`
 
 
@@ -45,6 +46,12 @@ def _calls_bare_vars(ops: list[dis.Instruction]) -> bool:
     return any(op.argval == "vars" and "CALL" in following.opname for op, following in pairwise(ops))
 
 
+def _texts(ops: list[dis.Instruction]) -> list[str]:
+    """The code's strings, apart from the names of the magics that it calls."""
+    after_other_ops = (op for previous, op in pairwise(ops) if previous.argval not in _MAGIC_CALLS)
+    return [op.argval for op in after_other_ops if op.opname == "LOAD_CONST" and isinstance(op.argval, str)]
+
+
 @functools.lru_cache(maxsize=512)
 def names_in(code: types.CodeType) -> Names:
     """Return the global variables and the modules that this code names."""
@@ -55,8 +62,7 @@ def names_in(code: types.CodeType) -> Names:
     reflective = _calls_bare_vars(ops) or bool(read & _REFLECTIVE) or "__main__" in imported
 
     if "get_ipython" in read:  # a magic's arguments are text, and may name variables
-        texts = [op.argval for op in ops if op.opname == "LOAD_CONST" and isinstance(op.argval, str)]
-        for text in texts:
+        for text in _texts(ops):
             read.update(re.findall(r"\w+", text))
             if _RUN_IN_NAMESPACE.search(text):
                 reflective = True
