@@ -17,8 +17,21 @@ def is_fragmented(context: Context) -> bool:
     if not compiling or not context.loop.steps or (context.record.on_gpu and is_mostly_computing(context)):
         return False
     # A break within a loop counts once, but makes Dynamo skip the whole function.
-    breaks_often = compiling.breaks >= MIN_BREAKS or (compiling.breaks > 0 and compiling.skipped_functions > 0)
+    skips_function = compiling.breaks > 0 and compiling.skipped_functions > 0
+    breaks_often = skips_function or max(compiling.breaks, breaks_per_step(context)) >= MIN_BREAKS
     return breaks_often and compiling.graph_operations <= MAX_USELESS_GRAPH_OPERATIONS * compiling.graphs
+
+
+def breaks_per_step(context: Context) -> int:
+    """Return how often a step is known to pass the first graph break, from the waits for the GPU on its line.
+
+    Dynamo logs a break once, however many layers share that code.
+    """
+    compiling = context.record.compiling
+    if not compiling or not compiling.break_at:
+        return 0
+    calls = sum(call.count for call in context.calls("sync") if call.location == compiling.break_at)
+    return round(calls / max(1, context.judged.steps))
 
 
 def is_in_vain(context: Context) -> bool:

@@ -48,10 +48,10 @@ def diagnose(record: Record) -> list[Finding]:
     runner = _RuleRunner()
     findings = runner.apply(Tier.MISTAKE, context)
     only_verdict = check_preconditions(context)
-    if only_verdict:
-        findings.append(only_verdict)
-    else:
+    if not only_verdict:
         findings += _judge_loop(context, runner, has_mistakes=bool(findings))
+    elif not _is_short_for_recompiles(only_verdict, findings):
+        findings.append(only_verdict)
     if failures := runner.apply(Tier.FAILURE, context):
         findings = failures + [finding for finding in findings if finding.id not in _MOOT_AFTER_FAILURE]
     if not findings:
@@ -97,6 +97,11 @@ def _diagnose_slowest_rank(record: Record) -> tuple[Finding, ...]:
     return tuple(diagnose(slowest.record))
 
 
+def _is_short_for_recompiles(verdict: Finding, mistakes: list[Finding]) -> bool:
+    """A step that compiles counts as warm-up, so running for longer would give no more steps to judge."""
+    return verdict.id == FindingKind.TOO_SHORT and any(mistake.id == FindingKind.RECOMPILING for mistake in mistakes)
+
+
 def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) -> list[Finding]:
     """Return the findings of every tier but the mistakes, in order."""
     findings = runner.apply(Tier.WARNING, context)
@@ -112,7 +117,17 @@ def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) ->
         findings += runner.apply(Tier.NO_CAUSE, context)
         if not is_mostly_computing(context):
             findings += causes  # too small to explain the loop, but a start
-    return findings
+    return _without_wait_on_slow_line(findings)
+
+
+def _without_wait_on_slow_line(findings: list[Finding]) -> list[Finding]:
+    """A line that fetches values from the GPU to work on them is one cause: its wait goes away with that work."""
+    kept: list[Finding] = []
+    for finding in findings:
+        slow_lines = [earlier.location for earlier in kept if earlier.id == FindingKind.HOST_CODE and earlier.location]
+        if finding.id != FindingKind.SYNC_STALL or finding.location not in slow_lines:
+            kept.append(finding)
+    return kept
 
 
 def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:

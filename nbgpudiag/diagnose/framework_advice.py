@@ -152,7 +152,7 @@ def _with_surrounding_part(context: Context, finding: Finding) -> Finding:
     evidence = f"{finding.evidence} {part.framework} runs the line as part of {part}."
     advice, command = advise_on_part(part, finding.share or 0.0)
     if part.kind == CALLBACKS or not part.argument:  # the advice on the line itself may be the more exact
-        return replace(finding, evidence=evidence, advice=f"{finding.advice} {advice}")
+        return replace(finding, evidence=evidence, advice=f"{finding.advice} Or {advice[0].lower()}{advice[1:]}")
     return replace(finding, evidence=evidence, advice=advice, command=command)
 
 

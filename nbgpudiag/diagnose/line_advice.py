@@ -32,6 +32,10 @@ _CHORES = (
         callees=("IPython.*display*", "pandas.plotting.*"),
     ),
     _Chore(
+        "Write pictures less often, such as once an epoch, or in another thread.",
+        callees=("*.save_image", "PIL.*.save", "*imwrite", "*.imsave", "torchvision.io.*.write_*"),
+    ),
+    _Chore(
         "Save less often: once an epoch, or every few minutes.",
         activities=(Activity.CHECKPOINT,),
         callees=("*pickle*.dump*", "joblib.*dump", "json.dump", "numpy.*save*", "pandas.*.to_csv", "*.state_dict"),

@@ -73,6 +73,24 @@ def test_the_cause_has_its_line_and_its_own_advice(name, advice):
     assert all(finding.share < 0.2 for finding in others if finding.id == "launch-bound")
 
 
+def test_a_slow_line_is_not_reported_again_for_its_own_wait():
+    record = recorded("lines/gradient_percentiles_in_module_hooks")
+    assert [finding.id for finding in diagnose(record)] == ["host-code"]
+    elsewhere = Location("Cell 2", 9, "print(loss.cpu())")
+    calls = tuple(replace(call, location=elsewhere) for call in record.calls)
+    samples = tuple(sample for sample in record.samples if sample.phase != "sync")
+    moved = replace(record, calls=calls, samples=samples)
+    assert [finding.id for finding in diagnose(moved)] == ["host-code", "sync-stall"]
+
+
+def test_a_test_of_a_tensor_is_not_advised_to_keep_a_running_sum():
+    record = recorded("lines/norms_read_in_module_hooks")
+    calls = tuple(replace(call, name="__bool__") for call in record.calls)
+    first = diagnose(replace(record, calls=calls))[0]
+    assert "decide on the GPU" in first.advice
+    assert first.command is None
+
+
 def test_cpu_work_that_hides_behind_kernels_is_no_fault():
     record = recorded("lines/healthy_numpy_and_hooks_behind_kernels")
     assert {sample.phase for sample in record.samples if sample.activity == "numpy"} >= {"forward", "backward"}
@@ -100,6 +118,7 @@ def test_the_calls_of_evaluation_are_not_held_against_training():
         ("matplotlib", "matplotlib.figure.savefig", "Draw less often"),
         ("checkpoint", "torch.serialization.save", "Save less often"),
         ("", "_pickle.dump", "Save less often"),
+        ("torch", "torchvision.utils.save_image", "Write pictures less often"),
         ("", "builtins.print", "Log less often"),
         ("torch", "torch.utils.tensorboard.writer.add_histogram", "Log less often"),
         ("", "gc.collect", "Remove this call"),

@@ -87,7 +87,7 @@ def test_recompiles_are_counted_and_explained():
 def test_recompiles_are_reported_even_if_they_leave_no_steady_step():
     record = recorded("compiled_for_every_length")
     spans = tuple(span for span in record.spans if span.stage != "training")
-    assert list(findings(replace(record, spans=spans))) == ["recompiling", "too-short"]
+    assert list(findings(replace(record, spans=spans))) == ["recompiling"]
 
 
 def test_a_model_that_dynamo_gave_up_on_is_reported_however_long_the_run():
@@ -99,6 +99,12 @@ def test_few_or_cheap_recompiles_are_healthy(facts):
     assert "recompiling" not in findings(with_compiling("compiled_for_every_epoch", **facts))
 
 
-@pytest.mark.parametrize("facts", [{"graph_operations": 500}, {"skipped_functions": 0}])
+def test_one_break_that_every_layer_passes_counts_each_time():
+    record = with_compiling("graph_broken_in_every_layer", skipped_functions=0)
+    assert record.compiling.breaks == 1
+    assert "times a step" in findings(record)["recompiling"].evidence
+
+
+@pytest.mark.parametrize("facts", [{"graph_operations": 500}, {"skipped_functions": 0, "break_at": None}])
 def test_breaks_that_leave_large_graphs_are_harmless(facts):
     assert "recompiling" not in findings(with_compiling("graph_broken_in_every_layer", **facts))

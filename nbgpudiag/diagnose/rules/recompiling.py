@@ -21,6 +21,8 @@ def _graph_breaks(context: Context) -> Finding | None:
     if not compiling or not compile_gain.is_fragmented(context):
         return None
     evidence = f"The graph breaks at this line: {compiling.break_reason}."
+    if (waits := compile_gain.breaks_per_step(context)) > 1:
+        evidence += f" The line waits for the GPU {counted(waits, 'time')} a step."
     if compiling.breaks > 1:
         evidence += f" It breaks in {counted(compiling.breaks - 1, 'more place')} too."
     if compiling.graphs:

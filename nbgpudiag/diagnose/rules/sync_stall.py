@@ -38,6 +38,11 @@ _READING_BACK = _Remedy(
     ),
     command="total += loss.detach()  # and total.item() after the loop",
 )
+_BRANCHING = _Remedy(
+    cause="Testing a value that is on the GPU",
+    advice="Test it only once in many steps, or decide on the GPU: with torch.where, torch.minimum or torch.clamp.",
+    command=None,
+)
 _EMPTYING_CACHE = _Remedy(
     cause="Emptying PyTorch's cache on the GPU",
     advice=STOP_FREEING_MEMORY,
@@ -60,6 +65,7 @@ _SELECTING = _Remedy(
 )
 _SELECTING_CALLS = ("__getitem__", "nonzero", "argwhere", "where", "masked_select", "unique", "unique_consecutive")
 _REMEDIES = {
+    "__bool__": _BRANCHING,
     "empty_cache": _EMPTYING_CACHE,
     "synchronize": _SYNCHRONIZING,
     **dict.fromkeys(_SELECTING_CALLS, _SELECTING),
