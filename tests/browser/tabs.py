@@ -144,13 +144,19 @@ class Tab:
     def button(self, name):
         return self.panel.get_by_role("button", name=re.compile(f"^{name}"))
 
+    def offer(self, name):
+        """A what-if's button, unfolded if need be. The run's timings decide which ones are up front."""
+        toggle = self.panel.get_by_text("More what-ifs")
+        expect(toggle).to_be_visible()
+        if not self.button(name).count() and not self.panel.locator(".nbg-more[open]").count():
+            toggle.click()
+        return self.button(name)
+
     def what_if(self, name):
         """Click a button, and give the result's element."""
         results = self.panel.locator(".nbg-result")
         before = results.count()
-        if not self.button(name).count():
-            self.panel.get_by_text("More what-ifs").click()
-        self.button(name).click()
+        self.offer(name).click()
         expect(results).to_have_count(before + 1)
         expect(self.button(name)).to_be_enabled()
         return results.first

@@ -21,7 +21,7 @@ def stop_and_rerun(tab, environment, name):
     tab.button("Stop").click()
     expect(tab.panel).to_contain_text("You pressed Stop")
     expect(tab.twin).to_be_hidden()
-    tab.button("More workers").dblclick()
+    tab.offer("More workers").dblclick()
     expect(tab.panel.locator(".nbg-result")).to_contain_text(re.compile(r"\d× \(\d"))
     assert tab.ask("print(len(run.experiments))") == "1"
     assert tab.ask("import nbgpudiag; print(nbgpudiag.__file__)").startswith(str(environment))

@@ -1,5 +1,6 @@
 """What a loading stack is doing, told from the functions that run and never from the names that a line uses."""
 
+import gc
 import gzip
 import io
 import json
@@ -36,11 +37,13 @@ def at_each_compiled_call(work, judge):
         if event == "c_return" and function is not sys.setprofile:
             answers.add(judge(frame, user_frame(frame)))
 
+    gc.disable()  # the finalizers of an earlier test's garbage make calls too
     sys.setprofile(on_event)
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return answers
 
 

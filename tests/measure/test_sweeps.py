@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from under_load import wait_until
 
 import nbgpudiag
 from nbgpudiag.measure.hooks.detail import DetailProbes
@@ -128,8 +129,7 @@ def test_measuring_keeps_no_model_alive():
         train(model, tensors())
         reference = weakref.ref(model)
         del model
-        gc.collect()
-        assert reference() is None
+        wait_until(lambda: reference() is None, meanwhile=gc.collect)  # a glance under way may hold `train`'s frame
 
 
 def reset_layer(layer):

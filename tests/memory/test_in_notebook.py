@@ -35,6 +35,7 @@ def notebook(tmp_path_factory):
         with mock.patch.dict(os.environ, SIMGPU_MEMORY_MB="2048", SIMGPU_STATE=str(folder / "card")):
             started = stack.enter_context(front_end.started(folder))
         started.check("%load_ext nbgpudiag" + front_end.UNHURRIED)
+        started.check(f"mock.patch('nbgpudiag.measure.memory.card.NVML_PATIENCE_S', {front_end.PATIENCE_S}).start();")
         shown = shown_by(started.check("%gpudiag --memory"))
         assert "Memory of GPU 0 now" in shown
         assert started.value("__import__('torch').cuda.is_initialized()") is False

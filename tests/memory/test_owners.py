@@ -16,6 +16,15 @@ pytestmark = pytest.mark.gpu
 MB = 2**20
 
 
+@pytest.fixture(autouse=True)
+def _no_other_tests_memory():
+    """Garbage that is collected within a test would move its figures, and this file's cache another's."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield
+    torch.cuda.empty_cache()
+
+
 def megabytes(count):
     return torch.empty(count * MB, dtype=torch.uint8, device="cuda")
 

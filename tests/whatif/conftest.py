@@ -121,7 +121,11 @@ def temporary_folder(monkeypatch):
 
 @pytest.fixture
 def quick(monkeypatch, place):
-    """One round of about a dozen steps a side, with all the time that a busy machine needs."""
+    """One round of about a dozen steps a side, with all the time that a busy machine needs.
+
+    Its verdict is left to chance, so the code to keep, whose check reruns the cell after `faster`, is left out.
+    """
+    monkeypatch.setattr(experiment, "with_checked_code", lambda runner, measured, most_s: measured)
     monkeypatch.setattr(experiment, "MOST_ROUNDS", 1)
     monkeypatch.setattr(time_limit, "CLICK_S", 900)
     monkeypatch.setattr(trials, "COPYING_S", 0.1)
@@ -133,4 +137,5 @@ def quick(monkeypatch, place):
 def decisive(quick, monkeypatch):
     """Every comparison says `faster`, with the speed-up that was measured, and all code is as fast as that."""
     monkeypatch.setattr(interval.Estimate, "verdict", "faster")
+    monkeypatch.setattr(experiment, "with_checked_code", keep_check.with_checked_code)
     monkeypatch.setattr(keep_check, "ABOUT_AS_FAST", 0)

@@ -16,6 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment, time_limit, trials
 experiment.MOST_ROUNDS, trials.WINDOW_S, time_limit.CLICK_S = 1, 0, 900
+experiment.with_checked_code = lambda runner, measured, most_s: measured  # as in the `quick` fixture
 shell = InteractiveShell.instance()
 variables = shell.user_ns
 
