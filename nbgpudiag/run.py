@@ -120,18 +120,35 @@ class Run:
 
     def offers(self) -> list[Offer]:
         """Return the what-ifs that suit this run, sized to the machine, with their predicted gains."""
+        from nbgpudiag.diagnose.predict import ran_out
+        from nbgpudiag.whatif.fitting.remedy import offer_remedies
         from nbgpudiag.whatif.offers import offers
 
+        if ran_out(self.record):
+            return offer_remedies(self.report, self.start)
         return offers(self.report, self.start)
 
     def what_if(self, *, seconds: float | None = None, **changes: Any) -> Experiment:
         """Rerun a few steps on a copy, with and without `changes`, and compare samples per second.
 
         `seconds` is a hard limit. Without it, the limit is 25 s, or more where the cell needs that.
+        After the cell ran out of GPU memory, the question is whether it fits with the changes, as in `fit_batch`.
         """
         from nbgpudiag.whatif.experiment import what_if
 
         experiment = what_if(self.report, self.start, changes, seconds, self._watcher())
+        self._add_experiment(experiment)
+        return experiment
+
+    def fit_batch(self, *, seconds: float | None = None) -> Experiment:
+        """Find the largest batch that fits the GPU, with a margin. It is the result's `changes["batch_size"]`.
+
+        After the cell ran out of memory, this frees the failed step's tensors first, which ends `%debug`.
+        `seconds` is a hard limit. Without it, the limit is 60 s, or more where the cell needs that.
+        """
+        from nbgpudiag.whatif.fitting.largest_batch import fit_batch
+
+        experiment = fit_batch(self.report, self.start, seconds, self._watcher())
         self._add_experiment(experiment)
         return experiment
 

@@ -6,12 +6,36 @@ import math
 
 from nbgpudiag.diagnose import limits
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
 from nbgpudiag.diagnose.supply import loader_waiting_share
 from nbgpudiag.record.main_loader import main_loader
+from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import main_stage, steady, whole
 
 USABLE_MEMORY_SHARE = 0.8  # of the GPU's, which a larger batch may fill; the rest is for fragmentation
+_CURED_BY_A_SMALLER_STEP = (
+    MemoryCause.TOO_LARGE,
+    MemoryCause.LEFTOVERS,
+    MemoryCause.OTHER_PROCESS,
+    MemoryCause.FRAGMENTATION,
+)
+
+
+def ran_out(record: Record) -> bool:
+    """Whether the run ended because the GPU's memory ran out."""
+    return record.failure is not None and record.failure.out_of_memory
+
+
+def smaller_step_helps(record: Record) -> bool:
+    """Whether the run ran out of memory in a way that fewer activations may cure."""
+    memory = record.memory
+    if find_cause(record) not in _CURED_BY_A_SMALLER_STEP or memory is None or record.failure is None:
+        return False
+    if record.failure.phase in ("transfer", "optimizer") or not whole(record).steps:
+        return False
+    state_bytes = memory.bytes_of(OwnerKind.WEIGHTS, OwnerKind.GRADIENTS, OwnerKind.OPTIMIZER)
+    return state_bytes < USABLE_MEMORY_SHARE * (memory.room_bytes or math.inf)
 
 
 def preamble_s(record: Record) -> float:
@@ -63,6 +87,16 @@ def larger_batch(record: Record, most_times: int = 4) -> int | None:
 
 def _times_batch_fits_gpu(record: Record) -> float:
     """Return how many times the batch fits on the GPU, if all that PyTorch frees between steps grows with it."""
+    memory = record.memory
+    if ran_out(record):
+        return 0.0
+    if memory and memory.room_bytes and memory.fixed_bytes is not None and memory.batch_bytes is not None:
+        return (USABLE_MEMORY_SHARE * memory.room_bytes - memory.fixed_bytes) / max(1, memory.batch_bytes)
+    return _times_by_readings(record)
+
+
+def _times_by_readings(record: Record) -> float:
+    """For a record without memory by owner. NVML's readings count an earlier cell's cache as taken."""
     gpu = Context(record).card
     peak_bytes = record.model.gpu_peak_bytes
     if not gpu or not gpu.memory_bytes or not peak_bytes:

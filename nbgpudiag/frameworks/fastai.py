@@ -90,5 +90,6 @@ FASTAI = Framework(
     own_loaders=True,
     gpu_command="learn.dls.cuda()  # fit() moves the model to the same device",
     precision_command="learn = learn.to_fp16()",
+    accumulation="dataloaders(..., bs={size})\nLearner(..., cbs=GradientAccumulation({samples}))",
     evaluation_advice="fastai validates after every epoch; `val_bs` sets that batch size.",
 )

@@ -73,6 +73,10 @@ class Framework:
     precision_command: str | None = None
     # The code that puts the model and its batches on the GPU, where that is none of its `settings`.
     gpu_command: str | None = None
+    # The code that makes an update from `steps` batches of `size`, which is `samples` in all. A format string.
+    accumulation: str | None = None
+    # The argument of `settings_call` that holds the number of those steps.
+    accumulation_keyword: str | None = None
     # A sentence on how to evaluate less often, or in larger batches.
     evaluation_advice: str | None = None
     # For a loop that waits because the framework itself reads a tensor back, by the tensor's method that it calls.

@@ -74,6 +74,7 @@ HUGGING_FACE = Framework(
     settings={
         "amp": _precision,
         "batch_size": keyword("per_device_train_batch_size"),
+        "checkpointing": keyword("gradient_checkpointing"),
         "device": lambda device: {"use_cpu": repr(device == "cpu")},
         "num_workers": keyword("dataloader_num_workers"),
         "persistent_workers": keyword("dataloader_persistent_workers"),
@@ -87,6 +88,8 @@ HUGGING_FACE = Framework(
     parts=_PARTS,
     settings_name="TrainingArguments",
     own_loaders=True,
+    accumulation="TrainingArguments(..., per_device_train_batch_size={size}, gradient_accumulation_steps={steps})",
+    accumulation_keyword="gradient_accumulation_steps",
     evaluation_advice="In TrainingArguments, `eval_steps` sets how often, and `per_device_eval_batch_size` the batch.",
     reading_back_advice={
         "__bool__": "The Trainer tests the loss for NaN in every step. `logging_nan_inf_filter=False` ends that.",

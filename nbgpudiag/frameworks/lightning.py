@@ -85,5 +85,7 @@ LIGHTNING = Framework(
     essential_classes=("_ResultMetric",),  # what `self.log` keeps each value in
     parts=_PARTS,
     settings_name="Trainer",
+    accumulation="DataLoader(..., batch_size={size})\nTrainer(..., accumulate_grad_batches={steps})",
+    accumulation_keyword="accumulate_grad_batches",
     evaluation_advice="The Trainer's `check_val_every_n_epoch` and `limit_val_batches` set how often and how much.",
 )

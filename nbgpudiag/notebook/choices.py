@@ -1,18 +1,21 @@
-"""Which buttons a run gets: Free memory, its what-ifs, Tune, Trace kernels and Measure longer."""
+"""Which buttons a run gets: What fits, Free memory, its what-ifs, Tune, Trace kernels and Measure longer."""
 
 from __future__ import annotations
 
 from functools import partial
 
+from nbgpudiag.diagnose.predict import ran_out, smaller_step_helps
 from nbgpudiag.freeing import free_and_describe
 from nbgpudiag.present.what_ifs import describe_changes, describe_offer
 from nbgpudiag.present.widgets import Choice
 from nbgpudiag.record.memory import OwnerKind
-from nbgpudiag.record.results import Experiment, Offer
+from nbgpudiag.record.results import Offer
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.run import Run
 from nbgpudiag.whatif import time_limit, tracing
+from nbgpudiag.whatif.fitting import largest_batch
+from nbgpudiag.whatif.fitting.memory_trials import ENDS_DEBUG
 from nbgpudiag.whatif.offers import refusal, sandbox_cautions
 from nbgpudiag.whatif.start import Start
 
@@ -27,17 +30,33 @@ def build_choices(run: Run) -> list[Choice]:
     start = run.start
     if start is None:
         return []
-    return [*_free_memory_buttons(run), *_rerun_buttons(run, start)]
+    if ran_out(run.record):  # there is no speed to tune, and no step to trace
+        reruns = [*_what_if_buttons(run), *_measure_longer_buttons(run, start)]
+        return [*_what_fits_buttons(run, start), *_free_memory_buttons(run), *reruns]
+    return [*_free_memory_buttons(run), *_rerun_buttons(run, start), *_what_fits_buttons(run, start)]
+
+
+def _what_fits_buttons(run: Run, start: Start) -> list[Choice]:
+    """The button is first after a failure that a smaller batch may cure, and under More after a run that fitted."""
+    record = run.record
+    failed = ran_out(record)
+    if not record.on_gpu or (failed and not smaller_step_helps(record)):
+        return []
+    if reason := largest_batch.refusal(record, start):
+        return [Choice(largest_batch.LABEL, [reason], action=None)] if failed else []
+    purpose = f"Finds the largest batch, in up to {duration(time_limit.for_fitting(record, start))}"
+    caution = " ".join([ENDS_DEBUG if failed else "", *sandbox_cautions(record, start)]).strip()
+    return [Choice(largest_batch.LABEL, [purpose, caution], run.fit_batch, primary=failed, recommended=failed)]
 
 
 def _free_memory_buttons(run: Run) -> list[Choice]:
     """The button is up front after memory ran out, and under More if an earlier cell's error or output holds some."""
     record = run.record
-    ran_out = record.failure is not None and record.failure.out_of_memory
-    if not ran_out and not (record.memory and record.memory.bytes_of(OwnerKind.TRACEBACKS, OwnerKind.OUTPUT_HISTORY)):
+    failed = ran_out(record)
+    if not failed and not (record.memory and record.memory.bytes_of(OwnerKind.TRACEBACKS, OwnerKind.OUTPUT_HISTORY)):
         return []
     lines = ["Lets go of tracebacks and old outputs, and deletes no variable", "Ends %debug"]
-    return [Choice("Free memory", lines, action=lambda: free_and_describe()[1], primary=ran_out)]
+    return [Choice("Free memory", lines, action=lambda: free_and_describe()[1], primary=failed)]
 
 
 def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
@@ -50,11 +69,7 @@ def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
     buttons.append(_tune_button(run, start, caution))
     if record.on_gpu and not record.member:
         buttons.append(_trace_button(run, start, caution))
-    if run.experiments:
-        latest = run.experiments[-1]
-        if latest.verdict == "undecided" and latest.seconds and not refusal(record, start, {}):
-            buttons.append(_measure_longer_button(run, latest, LONGER_FACTOR * latest.seconds, caution))
-    return buttons
+    return buttons + _measure_longer_buttons(run, start)
 
 
 def _what_if_buttons(run: Run) -> list[Choice]:
@@ -100,10 +115,16 @@ def _trace_button(run: Run, start: Start, caution: str) -> Choice:
     )
 
 
-def _measure_longer_button(run: Run, undecided: Experiment, limit_s: float, caution: str) -> Choice:
+def _measure_longer_buttons(run: Run, start: Start) -> list[Choice]:
+    undecided = run.experiments[-1] if run.experiments else None
+    if not undecided or undecided.verdict != "undecided" or not undecided.seconds or refusal(run.record, start, {}):
+        return []
+    limit_s = LONGER_FACTOR * undecided.seconds
     if undecided.label == "Tune":  # the search ended before it had found anything to compare
         action = partial(run.tune, limit_s)
+    elif undecided.label == largest_batch.LABEL:
+        action = partial(run.fit_batch, seconds=limit_s)
     else:
         action = partial(run.what_if, seconds=limit_s, **undecided.changes)
     purpose = f"{describe_changes(undecided)}, for up to {duration(limit_s)}"
-    return Choice("Measure longer", [purpose, caution], action=action)
+    return [Choice("Measure longer", [purpose, " ".join(sandbox_cautions(run.record, start))], action=action)]

@@ -126,7 +126,7 @@ def _format_experiments(report: Report) -> list[str]:
 
 def _explain_experiment(experiment: Experiment) -> list[str]:
     lines = _wrap(experiment.reason)
-    if experiment.verdict != "faster":
+    if experiment.verdict not in what_ifs.WITH_CODE:
         return lines
     if experiment.after and experiment.after.bottleneck:
         lines += _wrap(f"With the change: {experiment.after.bottleneck}")
@@ -134,7 +134,11 @@ def _explain_experiment(experiment: Experiment) -> list[str]:
         lines += _wrap(block.heading)
         if block.code is not None:
             lines += map(_Code, block.code.split("\n"))
-    return lines + _wrap(what_ifs.describe_check(experiment))
+    lines += _wrap(what_ifs.describe_check(experiment))
+    if experiment.accumulation:
+        lines += _wrap(what_ifs.ACCUMULATION)
+        lines += map(_Code, experiment.accumulation.split("\n"))
+    return lines
 
 
 def _format_other_findings(findings: Iterable[Finding]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Edit, Experiment, Offer
-from nbgpudiag.record.units import duration, number
+from nbgpudiag.record.units import duration, number, size
 
 MAX_EXPERIMENTS = 10  # the latest are shown; `run.experiments` has them all
 NEGLIGIBLE_GAIN = 0.05  # a prediction is too rough to promise less
@@ -17,6 +17,8 @@ WIDE_INTERVAL_RATIO = 2
 # The larger a speedup, the wider its interval and the fewer of its decimals mean anything.
 TWO_DECIMALS_BELOW = 1.5
 ONE_DECIMAL_BELOW = 20
+WITH_CODE = ("faster", "fits")  # the verdicts whose code is shown
+ACCUMULATION = "Or, to keep your effective batch, accumulate gradients (a sketch, not run):"
 MAX_CODE_CHARS = 5000  # about 100 lines; ten experiments with more would not fit in a saved report
 
 
@@ -96,14 +98,18 @@ def _choose_decimals(speedup: float) -> int:
 
 
 def compare_throughput(experiment: Experiment) -> str:
-    """Such as "84 → 437 samples/s, an epoch 10 min → 115 s"; empty unless both arms were measured."""
+    """Such as "84 → 437 samples/s, an epoch 10 min → 115 s", or the peak of a change that fits."""
     before = experiment.before
     after = experiment.after
+    if experiment.verdict == "fits":
+        return f"with a peak of {size(experiment.peak_bytes)}, of the {size(experiment.room_bytes)} that it can have"
     if not before or not after:
         return ""
     text = f"{number(before.throughput)} → {number(after.throughput)} samples/s"
     if after.epoch_s:
         text += f", an epoch {duration(before.epoch_s)} → {duration(after.epoch_s)}"
+    if experiment.peak_bytes:
+        text += f", peak {size(experiment.peak_bytes)}"
     return text
 
 

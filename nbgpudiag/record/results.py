@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
 
-Verdict = Literal["faster", "slower", "no-difference", "undecided", "failed", "refused"]
+Verdict = Literal["faster", "slower", "no-difference", "undecided", "fits", "failed", "refused"]
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,17 @@ class Experiment:
     checked: bool = False  # the edited source was run, and had the change's effect and about its speed
     sketch: str | None = None  # why the code is not checked
     run_again: tuple[str, ...] = ()  # after pasting: the files to import and the earlier cells to run, in order
+    peak_bytes: int | None = None  # the most GPU memory that the cell's tensors held with the changes
+    room_bytes: int | None = None  # for the verdict `fits`: the most that the rerun was allowed
+    predicted_peak_bytes: int | None = None  # for a batch that was found: what smaller ones had predicted
+    accumulation: str | None = None  # a sketch that keeps the effective batch, if the new one is smaller
 
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"
         if self.speedup and self.low and self.high:
             text += f", {self.speedup:.2f}× ({self.low:.2f}–{self.high:.2f})"
+        if self.verdict == "fits":
+            text += f", with a peak of {size(self.peak_bytes)}"
         if self.reason:
             text += f". {self.reason}"
         return f"<{text}>"

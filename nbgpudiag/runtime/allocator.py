@@ -1,7 +1,8 @@
-"""Reading PyTorch's CUDA allocator, without changing its statistics. Owns the allocator's private API."""
+"""Reading PyTorch's CUDA allocator without changing its statistics, and setting it in reruns. Owns its private API."""
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ _native: Any = torch._C
 RESET_PEAK = (_native, "_cuda_resetPeakMemoryStats")  # every way of resetting the peaks goes through it
 # The calls through which a program records the allocator's history itself.
 RECORD_HISTORY = ((_native, "_cuda_record_memory_history"), (_native, "_cuda_record_memory_history_legacy"))
+SET_SHARE = (_native, "_cuda_setMemoryFraction")  # what `set_per_process_memory_fraction` calls
+_SETTINGS_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set counts
+_SETTERS = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")  # newer, older
 HISTORY_EVENTS = 30_000  # three to an allocation, which covers a step of a large transformer
 
 
@@ -42,6 +46,39 @@ def allowed_share(index: int) -> float:
     with suppress(AttributeError, RuntimeError):
         return float(torch.cuda.get_per_process_memory_fraction(index))
     return 1.0
+
+
+def free_workspaces() -> None:
+    """Let go of cuBLAS's workspaces, each of which may pin a large segment. Not while a CUDA graph uses them."""
+    with suppress(AttributeError):
+        _native._cuda_clearCublasWorkspaces()
+
+
+def is_expandable() -> bool:
+    """Whether new segments are expandable ones."""
+    snapshot: Any = torch.cuda.memory._snapshot()
+    return bool(snapshot.get("allocator_settings", {}).get("expandable_segments"))
+
+
+def set_expandable(enabled: bool) -> None:
+    """Choose the kind of the segments to come."""
+    getattr(_native, _setter())(_settings_with_expandable(enabled))
+
+
+def code_for_expandable(enabled: bool) -> str:
+    """Return a statement that does what `set_expandable` does."""
+    return f'torch._C.{_setter()}("{_settings_with_expandable(enabled)}")'
+
+
+def _setter() -> str:
+    return next((name for name in _SETTERS if hasattr(_native, name)), _SETTERS[0])
+
+
+def _settings_with_expandable(enabled: bool) -> str:
+    """The user's other settings are repeated, since those that are left out go back to their defaults."""
+    configured = next(filter(None, map(os.environ.get, _SETTINGS_VARIABLES)), "")
+    others = [part for part in configured.split(",") if part and "expandable_segments" not in part]
+    return ",".join([*others, f"expandable_segments:{enabled}"])
 
 
 def start_history() -> bool:

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure import machine
+from nbgpudiag.measure.memory import storages
 from nbgpudiag.record.units import size
-from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime import allocator, user_code
 from nbgpudiag.sandbox.copying.buffers import as_bytes, read_to_gpu
 from nbgpudiag.sandbox.copying.copy import SPARE_BYTES, Copy
 from nbgpudiag.sandbox.exceptions import MovedToHost, Refused
@@ -80,6 +81,7 @@ class Parking:
             self._parked.append(one)
             one.storage.resize_(0)
             check()
+        allocator.free_workspaces()
         torch.cuda.empty_cache()
 
     def _storages(self, objects: list[Any]) -> list[_Parked]:
@@ -87,6 +89,7 @@ class Parking:
         found: dict[int, _Parked] = {}
         with torch._C.DisableTorchFunction():
             tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+            tensors += _saved_for_backward(tensors)
             for tensor in tensors:
                 if tensor.device != self._device or tensor.layout != torch.strided or tensor.is_nested:
                     continue
@@ -139,6 +142,20 @@ class Parking:
                 for tensor in one.tensors:
                     view = tensor.storage_offset(), tensor.shape, tensor.stride()
                     tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(on_host, *view)
+
+
+def _saved_for_backward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return what the graphs behind these tensors hold. After a failed step, that can be most of the GPU."""
+    pending = [storages.node_of(tensor) for tensor in tensors]
+    seen = {}  # it keeps the nodes alive, and so their ids apart
+    saved = []
+    while pending:
+        node = pending.pop()
+        if node is not None and id(node) not in seen:
+            seen[id(node)] = node
+            saved += [value for value in storages.saved_by(node) if issubclass(type(value), torch.Tensor)]
+            pending += [following for following, _ in node.next_functions]
+    return saved
 
 
 def _obstacle_among(objects: list[Any]) -> str | None:

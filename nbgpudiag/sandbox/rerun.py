@@ -45,7 +45,7 @@ class Answer(Generic[T]):
 class Rerun:
     """What a task works with. Nothing in it is the user's own, apart from objects that have no copy."""
 
-    def __init__(self, loaded: LoadedCopy, patches: Patches, runner: TaskRunner) -> None:
+    def __init__(self, loaded: LoadedCopy, patches: Patches, runner: TaskRunner, afterwards: ExitStack) -> None:
         self.namespace = vars(loaded.context.main)
         self.values = loaded.values  # the copies of those that the sandbox was given
         self.tensors = loaded.context.tensors
@@ -54,6 +54,8 @@ class Rerun:
         self.patches = patches  # undone when the rerun ends
         self.failure: Failure | None = None  # the cell's error, once `run` has returned
         self.program = loaded.program  # the cell
+        self.afterwards = afterwards  # closed once the copy has been freed
+        self.in_kernel = runner.in_kernel
         self._runner = runner
 
     def replace(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
@@ -151,6 +153,7 @@ class TaskRunner:
             children.guard_kernels_threads()
         stack.callback(children.end_processes)
         stack.callback(set_reusable_pool_aside())
+        afterwards = stack.enter_context(ExitStack())
         stack.callback(gc.collect)  # the copy's objects must die while contained: their finalizers may write files
         self.manifest.settings.apply()
         loaded = load(self._file, self.manifest, self.shared, self.containment.redirected)
@@ -159,7 +162,7 @@ class TaskRunner:
         stack.callback(children.end_threads)
         own_patches = stack.enter_context(Patches())
         shell.attach(loaded.context.main, own_patches, self.manifest.uses_shell)
-        rerun = Rerun(loaded, own_patches, self)
+        rerun = Rerun(loaded, own_patches, self, afterwards)
         try:
             value = task(rerun)
         finally:

@@ -7,12 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.diagnose.predict import ran_out
 from nbgpudiag.record.model import PHASES, Record
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage
 from nbgpudiag.record.units import percent
 from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.sandbox import plan
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.exceptions import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
@@ -20,6 +24,8 @@ from nbgpudiag.whatif import caveats, changes, failures, time_limit
 from nbgpudiag.whatif.changes import Changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource, values_of
 from nbgpudiag.whatif.failures import Failed
+from nbgpudiag.whatif.fitting.memory_trials import MemoryTrials, prepare_report
+from nbgpudiag.whatif.fitting.remedy import try_remedy
 from nbgpudiag.whatif.interval import Estimate, estimate
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
@@ -62,14 +68,21 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
     growth = changes.step_growth(record, asked)
     deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
     deadline.seconds = seconds or time_limit.for_what_if(record, start, growth)
-    blank = replace(blank, predicted=changes.predict(record, asked), seconds=deadline.seconds)
+    if ran_out(record):
+        deadline.seconds = seconds or time_limit.for_fitting(record, start)
+    else:
+        blank = replace(blank, predicted=changes.predict(record, asked))
+    blank = replace(blank, seconds=deadline.seconds)
     values = changes.values(asked)
     spare = spare_variables(report, start, asked) | values_of(start, source.variables if source else ())
     # Workers need /dev/shm, which otherwise stays read-only if the user has data there.
     workers = changes.needs_loader(asked) or "workers" in str(changes.source_edits(asked))
     try:
+        report = prepare_report(report)
         with Sandbox(record, start, deadline, values=values, spare=spare, growth=growth, workers=workers) as box:
             _check_are_read(values, box)
+            if ran_out(record):
+                return try_remedy(MemoryTrials(report, box, source), blank)
             return compare(TrialRunner(report, box, source), blank, deadline.seconds)
     except Exception as error:
         return failures.without_result(blank, error)
@@ -119,10 +132,20 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
         reason=" ".join(notes) or None,
         before=before,
         after=after,
+        peak_bytes=_peak_bytes(runner, [one.after for one in rounds]),
     )
     if result.verdict != "faster":
         return measured
     return with_checked_code(runner, measured, trial_s)
+
+
+def _peak_bytes(runner: TrialRunner, trials: list[Trial]) -> int | None:
+    """Return the most that the cell's own tensors held on the GPU, or None if they were not there."""
+    peaks = [trial.record.memory.peak_bytes for trial in trials if trial.record.on_gpu and trial.record.memory]
+    peak_bytes = max(filter(None, peaks), default=None)
+    if peak_bytes is None or not runner.sandbox.in_kernel:
+        return peak_bytes
+    return peak_bytes - torch.cuda.memory_allocated(plan.gpu_of(runner.record))
 
 
 def _notes(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbgpudiag import frameworks
 from nbgpudiag.record.results import Experiment, Report
 from nbgpudiag.record.units import number
 from nbgpudiag.sandbox.exceptions import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.state.cell_start import CellStart
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource, needed_variables, values_of
@@ -24,6 +26,16 @@ ABOUT_AS_FAST = 0.85  # of the measured speed. One short rerun varies by about 1
 LOOKS = 2  # at code that seems slower than that; the faster counts, since a busy machine only adds time
 MOST_LOADER_CALLS = 3  # that are tried, where several may have made the loader: training, validation and test
 NO_EFFECT = "The likeliest line was edited in a rerun, but that did not make the change."
+
+
+class Checked(NamedTuple):
+    """What a rerun of edited source showed."""
+
+    in_effect: bool  # it made the changes
+    fault: str | None  # why it is not as good as what was measured
+
+
+Check = Callable[[EditedSource], Checked]
 
 
 def spare_variables(report: Report, start: Start, asked: Changes | None) -> dict[str, Any]:
@@ -54,8 +66,20 @@ def _candidate_lines(sources: Sources, asked: Changes | None) -> list[Lines]:
 
 def with_checked_code(runner: TrialRunner, measured: Experiment, most_s: float) -> Experiment:
     """Give a measured experiment its code to keep, checked or else marked as a sketch. `most_s` is as in `Pace`."""
+
+    def check(source: EditedSource) -> Checked:
+        trial = _fastest(runner, measured, source, most_s)
+        return Checked(trial.in_effect, None if _is_about_as_fast(trial, measured) else _slower(trial, measured))
+
+    return with_code_checked_by(check, lambda: runner.facts, runner.sandbox.start, measured)
+
+
+def with_code_checked_by(
+    check: Check, find_facts: Callable[[], Facts], start: CellStart, measured: Experiment
+) -> Experiment:
+    """Give an experiment its code to keep, which `check` runs."""
     try:
-        return _with_best_code(runner, measured, most_s)
+        return _with_best_code(check, find_facts(), start, measured)
     except MovedToHost:
         raise
     except Exception as error:  # the measurement stands
@@ -63,8 +87,7 @@ def with_checked_code(runner: TrialRunner, measured: Experiment, most_s: float) 
         return replace(measured, reason=f"{measured.reason or ''} {note}".strip())
 
 
-def _with_best_code(runner: TrialRunner, measured: Experiment, most_s: float) -> Experiment:
-    facts = runner.facts
+def _with_best_code(check: Check, facts: Facts, start: CellStart, measured: Experiment) -> Experiment:
     tried: list[Kept] = []
     for choice in range(MOST_LOADER_CALLS):
         chosen = replace(facts, loader_choice=choice)
@@ -76,24 +99,23 @@ def _with_best_code(runner: TrialRunner, measured: Experiment, most_s: float) ->
         if kept.sketch or kept in tried:
             break
         tried.append(kept)
-        if result := _check(runner, measured, chosen, kept, most_s):
+        if result := _check(check, start, measured, chosen, kept):
             return result
     general = code_to_keep(facts.without_sources(), measured.changes)
     return with_code(measured, general._replace(sketch=NO_EFFECT)) if general.edits else measured
 
 
-def _check(runner: TrialRunner, measured: Experiment, facts: Facts, kept: Kept, most_s: float) -> Experiment | None:
+def _check(check: Check, start: CellStart, measured: Experiment, facts: Facts, kept: Kept) -> Experiment | None:
     """Returns None if the edits ran, but did not make the changes."""
     run_again: tuple[str, ...] = ()
     try:
-        source = EditedSource.of(runner.sandbox.start, list(Sources(facts).documents.values()), kept.edits)
+        source = EditedSource.of(start, list(Sources(facts).documents.values()), kept.edits)
         run_again = source.run_again
         if changes.only_edit_source(measured.changes):  # the changed side of each round was this very code
             return with_code(measured, kept, run_again)
-        trial = _fastest(runner, measured, source, most_s)
-        if not trial.in_effect:
+        in_effect, reason = check(source)
+        if not in_effect:
             return None
-        reason = None if _is_about_as_fast(trial, measured) else _slower(trial, measured)
     except MovedToHost:
         raise
     except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import linecache
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.runtime.user_code import users_modules
 from nbgpudiag.sandbox.scripts import scripts_of
 from nbgpudiag.sandbox.state.cell_start import CellStart
+from nbgpudiag.sandbox.state.reach import is_shell_name
 from nbgpudiag.whatif.editing.call_site import CallSite, calls_in
 from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, covers, last_line
 from nbgpudiag.whatif.editing.history import History, Lines
@@ -40,6 +42,7 @@ class Facts:
     models: Collection[str] = ()  # the variables that hold a `torch.nn.Module`
     optimizers: Collection[str] = ()  # and those that hold an optimizer
     loader_choice: int = 0  # which of the calls that may have made the training loader is taken; 0 is the likeliest
+    modules: Mapping[str, torch.nn.Module] = field(default_factory=dict)  # the values of `models`
 
     @classmethod
     def of(cls, report: Report, start: CellStart) -> Facts:
@@ -51,8 +54,16 @@ class Facts:
         cells = cell.sources()
         scripts = scripts_of(cell.source)
         files = scripts | _user_files([*cells.values(), *scripts.values()])
+        modules = {name: cell.namespace[name] for name in sorted(models) if not is_shell_name(name)}
         return cls(
-            report.record, report.findings, cells, cell.source, files=files, models=models, optimizers=optimizers
+            report.record,
+            report.findings,
+            cells,
+            cell.source,
+            files=files,
+            models=models,
+            optimizers=optimizers,
+            modules=modules,
         )
 
     def without_sources(self) -> Facts:
@@ -162,6 +173,17 @@ class Sources:
             if not isinstance(statement, ast.Import | ast.ImportFrom) and cell.begins_line(statement):
                 return cell.inserting_before(statement, self.with_torch(cell, line))
         return Snippet(line)
+
+    def once_defined(self, name: str, lines: str) -> Snippet | Rewrite:
+        """Put lines that use a variable into the profiled cell: after it has assigned to that, or else at its top."""
+        if not self.cells:
+            return Snippet(lines)
+        cell = self.documents[list(self.cells)[-1]]
+        for statement, following in reversed(list(itertools.pairwise(cell.tree.body))):
+            targets = [node for target in getattr(statement, "targets", ()) for node in ast.walk(target)]
+            if any(isinstance(node, ast.Name) and node.id == name for node in targets) and cell.begins_line(following):
+                return cell.inserting_before(following, lines)
+        return self.setting(lines, re.escape(lines))
 
     def with_torch(self, document: Document, line: str, indent: str = "") -> str:
         """Return a line that uses `torch`, below an import if the user has imported only names from it."""

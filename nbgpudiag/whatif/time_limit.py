@@ -12,6 +12,7 @@ from nbgpudiag.whatif.start import Start
 
 CLICK_S = 25.0  # for any cell that needs no more: a process's start and a few rounds, while the user waits
 TUNE_S = 60.0  # for such a cell: about seven settings, and then a comparison about as long as a click's
+FIT_CLICKS = 2.4  # a minute for such a cell: about eight reruns, of which the last are as large as the GPU allows
 LEAST_ROUNDS = 2  # so that a spread between rounds can show
 CHECKS = 1  # the rerun of the code to keep
 STEPS_A_RERUN = 5  # two of warm-up, two that are timed, and one whose start ends the last of those
@@ -46,3 +47,8 @@ def for_what_if(record: Record, start: Start, growth: float) -> float:
 def for_tune(record: Record, start: Start) -> float:
     """What the button gives Tune."""
     return TUNE_S * for_what_if(record, start, growth=1.0) / CLICK_S
+
+
+def for_fitting(record: Record, start: Start) -> float:
+    """For What fits, and for a what-if after the cell ran out of memory. They end as soon as they have the answer."""
+    return FIT_CLICKS * for_what_if(record, start, growth=1.0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,7 +60,8 @@ class TimedRerun:
             with ExitStack() as stack:
                 setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
                 earlier = self.source.install(rerun, stack) if self.source else ()
-                tests = self._apply_or_watch(changes.with_values(self.changes, rerun.values), setup)
+                asked = changes.with_values(self.changes, rerun.values)
+                tests = changes.apply_or_watch(asked, setup, only_watches=self.only_watches)
                 loaders.install(rerun.replace, rerun.patches, [loader for _, loader in rerun.loaders])
 
                 def on_block(steps: int) -> None:
@@ -95,13 +95,6 @@ class TimedRerun:
             rows_read=loaders.rows_read,
             in_effect=in_effect,
         )
-
-    def _apply_or_watch(self, asked: Changes, setup: Setup) -> list[Callable[[Record], bool]]:
-        """Return the tests of whether the edited source has made the changes, if it is meant to."""
-        if self.only_watches:
-            return [change.watch(value, setup) for change, value in changes.selected(asked)]
-        changes.apply(asked, setup)
-        return []
 
 
 def _without_warm_up(record: Record, timer: StepTimer) -> Record:

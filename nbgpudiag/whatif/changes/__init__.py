@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbgpudiag.record.main_loader import main_loader
@@ -17,6 +17,7 @@ from nbgpudiag.record.totals import whole
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
+from nbgpudiag.whatif.changes.checkpointing import Checkpointing
 from nbgpudiag.whatif.changes.data_loading import (
     CachedBatch,
     NumWorkers,
@@ -25,6 +26,7 @@ from nbgpudiag.whatif.changes.data_loading import (
     PrefetchFactor,
     shared_memory_obstacle,
 )
+from nbgpudiag.whatif.changes.expandable_segments import ExpandableSegments
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_cpu import OnCpu
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
@@ -40,6 +42,7 @@ __all__ = [
     "Changes",
     "Setup",
     "apply",
+    "apply_or_watch",
     "caution",
     "check",
     "check_allowed",
@@ -74,6 +77,8 @@ ALL: tuple[Change, ...] = (
     MixedPrecision(),
     TF32(),
     CudnnBenchmark(),
+    Checkpointing(),
+    ExpandableSegments(),
     OnCpu(),
     Variables(),
     TextEdit(),
@@ -289,3 +294,11 @@ def apply(changes: Changes, setup: Setup) -> None:
         setup.loaders.obstacle = loader_obstacle
     for change, value in selected(changes):
         change.apply(value, setup)
+
+
+def apply_or_watch(changes: Changes, setup: Setup, *, only_watches: bool) -> list[Callable[[Record], bool]]:
+    """Make the changes; or, if edited source is meant to, return the tests of whether it has."""
+    if only_watches:
+        return [change.watch(value, setup) for change, value in selected(changes)]
+    apply(changes, setup)
+    return []

@@ -134,6 +134,10 @@ class Change(ABC):
         """Return the change's button, if this run should have one."""
         return None
 
+    def remedy(self, report: Report) -> Button | None:
+        """Return its button for a run that ran out of GPU memory, if the cell may fit with it."""
+        return None
+
     def detail(self, value: Any, record: Record) -> str:
         """Return the text beside the button's name."""
         return ""

@@ -11,6 +11,7 @@ import torch
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.precision_advice import HALF_PRECISION_SPEEDUP
+from nbgpudiag.diagnose.predict import batch_size_of, smaller_step_helps
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
@@ -26,6 +27,7 @@ VOLTA = 7.0  # the first compute capability with tensor cores
 AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
 # A round figure for a model's kernels as a whole, on a GPU with tensor cores.
 TF32_GAIN = 1.8
+MOST_SAVING = 2.5  # times the batch that was found to fit: half the bytes, and that batch's margin
 CAST_LAUNCHES = 1.15  # autocast's casts are kernels too, and the host must launch them
 
 NO_FORWARD_PASS = "No statement of yours was found that holds the forward pass without the backward pass."
@@ -70,6 +72,15 @@ class MixedPrecision(Switch):
         if report.record.model.autocast:
             return Button("Mixed precision", True, position=80, useless="The model already runs in mixed precision.")
         return Button("Mixed precision", True, position=80, answers=(FindingKind.GPU_BOUND,))
+
+    def remedy(self, report: Report) -> Button | None:
+        record = report.record
+        if record.model.autocast or not smaller_step_helps(record):
+            return None
+        searches = [one for one in report.experiments if one.verdict == "fits" and one.predicted_peak_bytes]
+        if searches and batch_size_of(record) > MOST_SAVING * searches[-1].changes["batch_size"]:
+            return Button("Mixed precision", True, position=10, useless="Half the activations would not fit either.")
+        return Button("Mixed precision", True, position=10)
 
     def candidates(self, search: SearchState) -> list[bool]:
         return [True]
