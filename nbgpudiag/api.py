@@ -15,11 +15,18 @@ class Session:
     def __init__(self, steps: int | None, seconds: float | None, sampler: str | None) -> None:
         # Imported here, so that `import nbgpudiag` does not import PyTorch.
         from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
+        from nbgpudiag.present.live_warnings import MemoryWarner
 
         self._recorder = DistributedRecorder(steps=steps, seconds=seconds, sampler=sampler)
+        self._warner = MemoryWarner(self._recorder.snapshot)
 
     def __enter__(self) -> Session:
-        self._recorder.__enter__()
+        self._warner.start()
+        try:
+            self._recorder.__enter__()
+        except BaseException:
+            self._warner.stop()
+            raise
         return self
 
     def __exit__(
@@ -30,6 +37,7 @@ class Session:
         finally:
             self.run = Run(self._recorder.record)
             remember(self.run)
+            self._warner.stop()
 
 
 def profile(*, steps: int | None = None, seconds: float | None = None, sampler: str | None = None) -> Session:

@@ -8,12 +8,14 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbgpudiag.cli import launcher
 from nbgpudiag.cli.destination import RankFolder, prepare_destination
 from nbgpudiag.errors import describe_error
+from nbgpudiag.present.live_warnings import MemoryWarner
 from nbgpudiag.reading import merge_folder
 from nbgpudiag.record import storage
 from nbgpudiag.record.model import Record
@@ -42,6 +44,7 @@ class BatchJob:
         self._started_at = time.time()
         self._destination = prepare_destination(save, self._rank)
         self._autosave: Autosave | None = None
+        self._warner: MemoryWarner | None = None
         self._reason_unmeasured = "The script did not import PyTorch, so nothing was measured."
         if self._destination.folder:
             # Otherwise an earlier job's file could pass for this rank's.
@@ -55,13 +58,18 @@ class BatchJob:
             from nbgpudiag.distributed.autosave import Autosave
             from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 
-            self._autosave = Autosave(DistributedRecorder(), self._deliver, _SAVE_EVERY_S)
+            recorder = DistributedRecorder()
+            self._autosave = Autosave(recorder, self._deliver, _SAVE_EVERY_S)
+            self._warner = MemoryWarner(recorder.snapshot, partial(_write_line, descriptor=_STDERR_DESCRIPTOR))
+            self._warner.start()
             self._autosave.start()
         except Exception as error:
             self._reason_unmeasured = f"Measuring could not start ({describe_error(error)})."
 
     def finish(self, error: BaseException | None) -> None:
         """Deliver the last record. `error` is what ended the script, if anything did."""
+        if self._warner:
+            self._warner.stop()
         if self._autosave:
             self._autosave.finish(error)
         elif not self._in_forked_child():

@@ -35,6 +35,7 @@ _ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED, FindingKind.RECO
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
 # These would say that nothing is wrong, that nothing is known, or that memory is going to run out.
 _MOOT_AFTER_FAILURE = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
+_URGENT = (FindingKind.MEMORY_LIMIT, FindingKind.MEMORY_GROWTH)
 _MOST_OF_A_STALL = 0.75  # minor host work that makes up this much of a stall leaves little for the stall itself
 _LISTING_ORDER = list(FindingKind)
 
@@ -56,6 +57,8 @@ def diagnose(record: Record) -> list[Finding]:
         findings = failures + [finding for finding in findings if finding.id not in _MOOT_AFTER_FAILURE]
     if not findings:
         findings = [_rules_failed()]
+    if record.outcome == "running":  # the panel's first screen has one finding, and this one cannot wait
+        findings.sort(key=lambda finding: finding.id not in _URGENT)
     findings = in_frameworks_terms(context, findings)
 
     remarks = sorted(runner.failures)

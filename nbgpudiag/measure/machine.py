@@ -16,6 +16,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from nbgpudiag.record.host_memory import MemoryRoom
 from nbgpudiag.record.model import Machine, Storage
 
 # Each path takes a reading of the mount table, and perhaps requests to a file server. More paths would only make the
@@ -54,6 +55,7 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
+_NO_MEMORY_LIMIT_BYTES = 2**62  # version 1 writes nearly 2**63 for no limit
 
 
 class _Membership(NamedTuple):
@@ -92,20 +94,17 @@ class Cgroup:
                     totals_s.append(int(stats[key]) / units_per_s)
         return max(totals_s, default=None)
 
-    def memory_free_bytes(self) -> int | None:
-        """What is left under the memory limit, or None if there is no limit.
-
-        Cached files count as free, since the kernel drops them on demand.
-        """
-        free_bytes = []
+    def memory_rooms(self) -> Iterator[MemoryRoom]:
+        """What is left under each memory limit. Cached files count as free, since the kernel drops them on demand."""
         for folder in self._folders("memory"):
             for limit_file, usage_file in _MEMORY_FILES:
                 limit = _read_words(folder / limit_file)
-                usage = _read_words(folder / usage_file)
-                if limit and usage and limit[0].isdigit():  # version 2 writes "max" for no limit
+                if not (limit and limit[0].isdigit()):  # version 2 writes "max" for no limit
+                    continue
+                limit_bytes = int(limit[0])
+                if limit_bytes < _NO_MEMORY_LIMIT_BYTES and (usage := _read_words(folder / usage_file)):
                     held_bytes = int(usage[0]) - _read_cached_bytes(folder)
-                    free_bytes.append(max(0, int(limit[0]) - held_bytes))
-        return min(free_bytes, default=None)
+                    yield MemoryRoom(limit_bytes, max(0, limit_bytes - held_bytes), "cgroup")
 
     def _folders(self, controller: str) -> Iterator[Path]:
         """The folders of this process's group for `controller`, and of its ancestors. Some may not exist."""
@@ -131,7 +130,7 @@ def _read_quota(folder: Path) -> float | None:
 def _read_cached_bytes(folder: Path) -> int:
     stats = _read_stats(folder / "memory.stat")
     cached_bytes = 0
-    for key in ("inactive_file", "active_file"):
+    for key in ("inactive_file", "active_file", "slab_reclaimable"):
         # In version 1, only the figures with the prefix include the group's descendants.
         figure = stats.get(f"total_{key}") or stats.get(key, "0")
         cached_bytes += int(figure)
@@ -236,19 +235,34 @@ def _find_core_limit(cgroup: Cgroup) -> _CoreLimit:
     return min(limits, key=lambda limit: limit.cores or float("inf"))
 
 
-def _read_free_memory_bytes(cgroup: Cgroup) -> int | None:
-    """The least of what the cgroup, the host and Slurm's allocation leave."""
-    free_bytes = []
-    in_cgroup_bytes = cgroup.memory_free_bytes()
-    if in_cgroup_bytes is not None:
-        free_bytes.append(in_cgroup_bytes)
+def read_memory_room(cgroup: Cgroup, job_bytes: int | None) -> MemoryRoom | None:
+    """The least of what the cgroups, Slurm's allocation and the host leave a job that holds `job_bytes`.
+
+    Without that figure, Slurm's allocation counts only as far as a cgroup enforces it.
+    """
+    rooms = list(cgroup.memory_rooms())
+    if job_bytes is not None and (granted_bytes := _read_slurm_memory_bytes()):
+        rooms.append(MemoryRoom(granted_bytes, max(0, granted_bytes - job_bytes), "Slurm"))
     with suppress(OSError, psutil.Error):
-        free_bytes.append(psutil.virtual_memory().available)
-        granted_mib = _read_positive_variable("SLURM_MEM_PER_NODE")
-        if granted_mib:
-            resident_bytes = psutil.Process().memory_info().rss
-            free_bytes.append(max(0, granted_mib * 2**20 - resident_bytes))
-    return min(free_bytes, default=None)
+        host = psutil.virtual_memory()
+        rooms.append(MemoryRoom(host.total, host.available, "host"))
+    return min(rooms, key=lambda room: room.free_bytes, default=None)
+
+
+def _read_free_memory_bytes(cgroup: Cgroup) -> int | None:
+    resident_bytes = 0
+    with suppress(OSError, psutil.Error):
+        resident_bytes = psutil.Process().memory_info().rss
+    room = read_memory_room(cgroup, resident_bytes)
+    return room.free_bytes if room else None
+
+
+def _read_slurm_memory_bytes() -> int | None:
+    """Slurm states its allocation in MiB, for the node or for each core."""
+    core_mib = _read_positive_variable("SLURM_MEM_PER_CPU") or 0
+    cores = _read_positive_variable("SLURM_CPUS_ON_NODE") or 0
+    granted_mib = _read_positive_variable("SLURM_MEM_PER_NODE") or core_mib * cores
+    return granted_mib * 2**20 or None
 
 
 def _find_scratch_folder() -> _ScratchFolder:

@@ -19,6 +19,7 @@ from nbgpudiag.notebook.cell import Cell
 from nbgpudiag.notebook.options import Options
 from nbgpudiag.notebook.reporting import noting_failure
 from nbgpudiag.notebook.tracebacks import ScriptErrors
+from nbgpudiag.present.live_warnings import MemoryWarner
 from nbgpudiag.record.model import Record
 from nbgpudiag.run import Run, remember
 
@@ -98,6 +99,10 @@ class ProfiledCell:
             sampler=options.sampler,
             on_step=self._panel.on_step if self._panel else None,
         )
+        if not self._panel:
+            warner = MemoryWarner(self._recorder.snapshot)
+            self._stack.callback(warner.stop)
+            warner.start()
         self._stack.enter_context(self._recorder)
         if self._panel:
             with noting_failure("The panel could not follow the run", note):

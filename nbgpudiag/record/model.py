@@ -10,6 +10,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.memory import GpuMemory
 
@@ -284,6 +285,7 @@ class Observation:
     kind: Literal["debug", "grows"]
     name: str
     location: Location | None = None
+    stops_at_s: float | None = None  # the earliest that a container with a bound will stop growing
 
 
 @dataclass(frozen=True)
@@ -408,6 +410,7 @@ class Record:
     compiling: Compiling | None = None  # None if nothing was compiled, or if PyTorch does not say
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
     models: tuple[TrainedModel, ...] = ()  # more than one in a sweep or k-fold
+    host_memory: HostMemory | None = None  # None in a very short run, and where there is no /proc
 
     @property
     def on_gpu(self) -> bool:

@@ -33,6 +33,8 @@ class FindingKind(PlainStrEnum):
 
     # The run ended in an error
     OUT_OF_MEMORY = "out-of-memory"
+    # The run may be killed
+    MEMORY_LIMIT = "memory-limit"
     # Mistakes
     GPU_UNUSED = "gpu-unused"
     UNUSED_BATCH = "unused-batch"

@@ -17,6 +17,7 @@ from nbgpudiag.diagnose.rules import (
     launch_bound,
     loader_overhead,
     memory_growth,
+    memory_limit,
     mostly_recompiling,
     out_of_memory,
     outside_loop,
@@ -38,6 +39,7 @@ from nbgpudiag.diagnose.rules import (
 # The order of this list has no effect.
 RULES: tuple[Rule, ...] = (
     Rule(out_of_memory.out_of_memory, Tier.FAILURE),
+    Rule(memory_limit.memory_limit, Tier.MISTAKE),
     Rule(gpu_unused.gpu_unused, Tier.MISTAKE),
     Rule(unused_batch.unused_batch, Tier.MISTAKE),
     Rule(debug_mode.debug_mode, Tier.MISTAKE),

@@ -4,6 +4,7 @@ from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.collectors.compiling import CompileCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.gpu_memory import MemoryCollector
+from nbgpudiag.measure.collectors.host_use import HostMemoryCollector
 from nbgpudiag.measure.collectors.job_limits import LimitsCollector
 from nbgpudiag.measure.collectors.loading import LoadingCollector
 from nbgpudiag.measure.collectors.loop import LoopCollector
@@ -22,4 +23,5 @@ COLLECTORS: tuple[type[Collector], ...] = (
     LoadingCollector,
     GpuCollector,
     MemoryCollector,
+    HostMemoryCollector,
 )

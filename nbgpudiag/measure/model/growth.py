@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from types import FrameType
+from collections import deque
+from itertools import islice
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from nbgpudiag.runtime import passive, user_code
 # A dict with fewer keys is taken for a group of variables, as in `history["loss"]`. A larger one is more likely data,
 # and costs more to look through.
 MAX_GROUP_KEYS = 32
+MAX_ATTRIBUTES = 128  # of one object. A trainer has dozens; more are a library's namespace
+_CONTAINERS = (list, dict, deque)
 
 
 class GrowthDetector:
@@ -22,8 +26,9 @@ class GrowthDetector:
 
     def __init__(self) -> None:
         self._sizes: dict[str, int] = {}  # by variable, at the last call
+        self._looked_at_s = 0.0
 
-    def find_growing(self, frame: FrameType | None) -> list[Observation]:
+    def find_growing(self, frame: FrameType | None, age_s: float) -> list[Observation]:
         """Look at the variables in use on the stack of `frame`. Containers come first, as they are seen to grow."""
         filenames = _user_filenames(frame)
         containers = []
@@ -40,17 +45,26 @@ class GrowthDetector:
             elif _holds_arrays(value):
                 size = len(value)
                 if size > self._sizes.get(name, size):
-                    containers.append(Observation("grows", name, _find_appending_line(name, filenames)))
+                    location = find_growing_line(name, filenames)
+                    stops_at_s = self._find_end(name, value, filenames, age_s)
+                    if location or "." not in name or name.startswith("self."):  # or else it is a library's own
+                        containers.append(Observation("grows", name, location, stops_at_s))
                 self._sizes[name] = size
+        self._looked_at_s = age_s
         return [*reversed(containers), *tensors]
+
+    def _find_end(self, name: str, container: Any, filenames: list[str], age_s: float) -> float | None:
+        """When a container that has grown will reach its bound. If the code limits it, that may be at any moment."""
+        if type(container) is deque and container.maxlen is not None:
+            item_s = (age_s - self._looked_at_s) / (len(container) - self._sizes[name])
+            return age_s + item_s * (container.maxlen - len(container))
+        is_limited = any(_find_limiting_line(spelling, filenames) for spelling in _spellings(name))
+        return age_s if is_limited else None
 
 
 def find_growing_line(name: str, filenames: list[str]) -> Location | None:
-    """Find the line that adds to a variable. An attribute such as `model.outputs` may be `self.outputs` there."""
-    spellings = [name]
-    if "." in name:
-        spellings.append("self." + name.rpartition(".")[2])
-    for spelling in spellings:
+    """Find the line that adds to a variable."""
+    for spelling in _spellings(name):
         if location := _find_appending_line(spelling, filenames) or _find_accumulating_line(spelling, filenames):
             return location
     return None
@@ -62,13 +76,20 @@ def find_carrying_line(name: str, filenames: list[str]) -> Location | None:
     return user_code.search(rf"^[\w\s,.()]*{variable}\b[\w\s,.()]*=(?!=).*{variable}\b", filenames)
 
 
+def _spellings(name: str) -> list[str]:
+    """An attribute such as `model.outputs` may be `self.outputs` in the source."""
+    if "." not in name:
+        return [name]
+    return [name, "self." + name.rpartition(".")[2]]
+
+
 def _user_filenames(frame: FrameType | None) -> list[str]:
     filenames = (user_frame.f_code.co_filename for user_frame in user_code.user_frames(frame))
     return list(dict.fromkeys(filenames))
 
 
 def _variables_to_check(frame: FrameType | None) -> dict[str, Any]:
-    """The variables in use, the items of small dicts and the attributes of `self`, each under its source text."""
+    """The variables in use, the items of small dicts and the attributes of objects, each under its source text."""
     variables = user_code.variables_in_use(frame)
     for name, value in list(variables.items()):
         if type(value) is dict and len(value) < MAX_GROUP_KEYS:
@@ -78,6 +99,10 @@ def _variables_to_check(frame: FrameType | None) -> dict[str, Any]:
         elif name == "self":
             for key, item in passive.attributes(value).items():
                 variables[f"self.{key}"] = item
+        elif not passive.is_a(value, ModuleType):
+            for key, item in list(islice(passive.attributes(value).items(), MAX_ATTRIBUTES)):
+                if type(key) is str and passive.is_a(item, _CONTAINERS):
+                    variables[f"{name}.{key}"] = item
     return variables
 
 
@@ -87,14 +112,14 @@ def _has_graph(tensor: torch.Tensor) -> bool:
 
 
 def _holds_arrays(value: Any) -> bool:
-    """Whether this is a standard list or dict whose last item holds a tensor or an array."""
-    if not passive.is_a(value, list | dict):
+    """Whether this is a standard list, dict or deque whose last item holds a tensor or an array."""
+    if not passive.is_a(value, _CONTAINERS):
         return False
     if type(value).__module__ not in ("builtins", "collections"):  # the `__len__` of any other may be the user's code
         return False
     if not value:
         return False
-    last_item = value[-1] if type(value) is list else next(reversed(dict.values(value)))
+    last_item = value[-1] if type(value) in (list, deque) else next(reversed(dict.values(value)))
     return any(_is_array(leaf) for leaf in batches.leaves(last_item))
 
 
@@ -113,6 +138,18 @@ def _find_appending_line(name: str, filenames: list[str]) -> Location | None:
     """Find a line such as `outputs.append(output)`, `outputs += [output]` or `outputs[step] = output`."""
     additions = (r"(\[.*\])?\.(append|extend|add|update|setdefault)\(", r"\s*\+=", r"\[.*\]\s*\+?=(?!=)")
     return user_code.search(rf"{_pattern_for(name)}({'|'.join(additions)})", filenames)
+
+
+def _find_limiting_line(name: str, filenames: list[str]) -> Location | None:
+    """Find a line such as `buffer.pop(0)`, `del buffer[0]`, `buffer = buffer[-n:]` or `if len(buffer) < n`."""
+    variable = _pattern_for(name)
+    limits = (
+        rf"{variable}\.pop(left|item)?\(",
+        rf"\bdel\s+{variable}\[",
+        rf"{variable}\s*=\s*{variable}\[.*:",
+        rf"\bif\s+len\({variable}\)\s*<",
+    )
+    return user_code.search("|".join(limits), filenames)
 
 
 def _pattern_for(name: str) -> str:

@@ -32,6 +32,7 @@ class ModelInspector:
     def __init__(self) -> None:
         self.model = Model()
         self.clues: dict[str, Observation] = {}  # by the name of the flag or variable
+        self.suspects_growth = False  # in memory that `memory` does not read
         self._looks: Counter[tuple[int, bool]] = Counter()  # by a module's id, and whether gradients were on
         self._called_with_gradients = False  # at the model's `called_at`
         self._autocast_seen_in_evaluation = False  # and nowhere else
@@ -60,8 +61,11 @@ class ModelInspector:
         reading = self._memory.read_if_due(gpu_index, age_s)
         if reading is None:
             return MemoryInUse()
-        if self._memory.check_growth(reading):
-            for observation in self._growth.find_growing(sys._getframe()):
+        if self._memory.check_growth(reading) or self.suspects_growth:
+            self.suspects_growth = False
+            # A container that has reached its bound does not explain this growth.
+            self.clues = {name: clue for name, clue in self.clues.items() if clue.stops_at_s is None}
+            for observation in self._growth.find_growing(sys._getframe(), age_s):
                 self.clues[observation.name] = observation
         return reading
 
