@@ -99,7 +99,10 @@ def _was_raised_by_statement(error: BaseException) -> bool:
     entry = error.__traceback__
     while entry and entry.tb_next:
         entry = entry.tb_next
-    return entry is not None and dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    if entry is None:
+        return False
+    bytecode = entry.tb_frame.f_code.co_code  # empty for Cython's frames in Python 3.10
+    return 0 <= entry.tb_lasti < len(bytecode) and dis.opname[bytecode[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 def read_figures(error: BaseException) -> AllocatorFigures:

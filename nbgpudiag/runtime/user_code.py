@@ -8,6 +8,7 @@ and ask it.
 from __future__ import annotations
 
 import builtins
+import dis
 import inspect
 import linecache
 import os
@@ -17,8 +18,9 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from nbgpudiag.record.model import Location
@@ -198,16 +200,29 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     Before Python 3.13, reading `f_locals` leaves a snapshot in the frame, which would keep tensors alive.
     The snapshot is emptied, unless the function holds it from `locals()` or a debugger would write it back.
     """
-    snapshot = frame.f_locals
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}
+    snapshot = frame.f_locals
     variables = dict(snapshot)
     is_unshared = type(snapshot) is dict and sys.getrefcount(snapshot) <= _UNSHARED_LOCALS_REFCOUNT
     if is_unshared and not sys.gettrace() and not sys.getprofile():
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             snapshot.pop(name, None)
     return variables
+
+
+def uses_own_snapshot(code: CodeType) -> bool:
+    """Whether a function may be working with the snapshot that `local_variables` renews, as in `for name in vars()`."""
+    if sys.version_info >= (3, 13):
+        return False
+    names = code.co_names
+    return "locals" in names or "exec" in names or ("vars" in names and _calls_bare_vars(code))
+
+
+@lru_cache(maxsize=256)
+def _calls_bare_vars(code: CodeType) -> bool:
+    return any(load.argval == "vars" and "CALL" in call.opname for load, call in pairwise(dis.get_instructions(code)))
 
 
 def variables_in_use(frame: FrameType | None) -> dict[str, Any]:

@@ -142,8 +142,9 @@ def test_a_long_call_is_not_taken_for_the_gpus_operator_before_it(call):
     assert last_call(f"y = x + x\n{call}", "cuda", in_long_call=True).operands == "host"
 
 
-def test_a_function_may_go_through_its_locals_while_it_is_sampled():
-    assert last_call("for name in locals():\n    abs(1)").callee == "builtins.abs"
+@pytest.mark.parametrize("snapshot", ["locals()", "vars()"])
+def test_a_function_may_go_through_its_locals_while_it_is_sampled(snapshot):
+    assert last_call(f"for name in {snapshot}:\n    abs(1)").callee == "builtins.abs"
 
 
 def test_a_loops_turn_stands_for_the_operators_of_its_body():

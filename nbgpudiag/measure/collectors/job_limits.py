@@ -13,6 +13,10 @@ from nbgpudiag.measure.data import thread_time
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Machine, Record
 
+# Each read of another thread's totals takes the GIL from the training thread, and a process may have a hundred threads.
+# So during the run they are read only if that thread has itself queued for this share of the time.
+CROWDED_SHARE = 0.02
+
 
 class LimitsCollector(Collector):
     """Fills `Record.machine`."""
@@ -44,11 +48,13 @@ class LimitsCollector(Collector):
         self._machine = replace(self._machine, torch_threads=torch.get_num_threads())  # the cell may have set it
 
     def contribute(self, record: Record) -> Record:
+        queued_s = _increase(self._queued_before_s, self._queued_s())
+        reads_others = record.outcome != "running" or (queued_s or 0.0) > CROWDED_SHARE * record.wall_s
         described = replace(
             self._machine,
             throttled_s=_increase(self._throttled_before_s, self._throttled_s()),
-            queued_s=_increase(self._queued_before_s, self._queued_s()),
-            other_thread_queued_s=self._other_thread_queued_s(),
+            queued_s=queued_s,
+            other_thread_queued_s=self._other_thread_queued_s() if reads_others else None,
         )
         return replace(record, machine=described)
 

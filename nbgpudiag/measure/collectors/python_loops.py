@@ -14,10 +14,11 @@ from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.inner_loops import InnerLoops
-from nbgpudiag.measure.model.operations import OperationCounter, any_mode_is_active
+from nbgpudiag.measure.model.operations import OperationCounter
 from nbgpudiag.measure.timing.bursts import BURST_STEPS, FIRST_STEPS
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, DATA
 from nbgpudiag.record.model import PythonLoop, Record
+from nbgpudiag.runtime import function_modes
 from nbgpudiag.runtime.guard import guarded, skipped
 
 # The stack samples inside inner loops after which a step is counted. A further one is counted only if no loop was
@@ -99,7 +100,7 @@ class PythonLoopCollector(Collector):
         # Compiled code would be compiled again for the mode, and `stop` could not take it off another thread.
         if self._may_run_compiled_code() or get_ident() != self._thread or self._steps_waited > MAX_STEPS_WAITED:
             self._stop_listening()
-        elif training and self._next_step_stands_alone() and not any_mode_is_active():
+        elif training and self._next_step_stands_alone() and not function_modes.any_is_active():
             self._counter = OperationCounter(self._is_loading, self._on_error)
             self._is_counting = True
             self._counter.start()

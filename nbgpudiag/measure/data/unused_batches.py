@@ -13,11 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbgpudiag.measure.data import batches
-from nbgpudiag.runtime import guard, module_tree, user_code
+from nbgpudiag.runtime import function_modes, guard, module_tree, user_code
 
 # The training steps that must ignore their batch before the loader counts as unused. More steps would be surer, but
 # the mode slows every operation meanwhile.
@@ -89,20 +89,13 @@ class UnusedBatchTracker(TorchFunctionMode):
         self._done = True
         self._derived.clear()  # `torch.utils.swap_tensors` refuses a tensor that has a weak reference
         self._versions.clear()
-        if not self._installed:
-            return
-        modes = _get_current_function_mode_stack()
-        if self not in modes:
-            return
-        for _ in modes:
-            _pop_mode()
-        for mode in modes:
-            if mode is not self:
-                _push_mode(mode)
-        self._installed = False
+        if self._installed and function_modes.leave_stack(self):
+            self._installed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            kwargs = function_modes.with_lost_arguments(sys._getframe(1), func, args, kwargs)
         if self._done or self._is_fetching():
             return func(*args, **kwargs)
         inputs = list(batches.tensors((args, kwargs)))

@@ -11,7 +11,7 @@ import warnings
 from types import FrameType
 
 from nbgpudiag.runtime import user_code
-from nbgpudiag.runtime.guard import skipped
+from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.patches import Patches
 
 _SHOW = "_showwarnmsg"  # every warning that passes the filters goes through it, also under `catch_warnings`
@@ -23,11 +23,12 @@ _MODE_CALLER = "handle_torch_function"  # through it, a function in Python calls
 def keep_warnings_lines(patches: Patches) -> None:
     """Correct warnings' lines, until `patches` are undone."""
     original = getattr(warnings, _SHOW)
+    true_frame = guarded(_true_frame, lambda _: None)  # if that fails, the warning is shown as it is
 
     @skipped
     def show(warning: warnings.WarningMessage) -> None:
-        caller = sys._getframe(1)
-        frame = None if caller.f_code is show.__code__ else _true_frame(warning, caller)
+        caller = sys._getframe().f_back  # None on a thread that runs no Python code
+        frame = None if caller is None or caller.f_code is show.__code__ else true_frame(warning, caller)
         if frame is None:
             original(warning)
             return
@@ -44,7 +45,6 @@ def keep_warnings_lines(patches: Patches) -> None:
     patches.set(warnings, _SHOW, show)
 
 
-@skipped
 def _true_frame(warning: warnings.WarningMessage, innermost: FrameType) -> FrameType | None:
     """The frame that a warning was meant for, or None if it has that one already."""
     frames = list(user_code.stack(innermost))
@@ -62,7 +62,6 @@ def _true_frame(warning: warnings.WarningMessage, innermost: FrameType) -> Frame
     return unprobed[level]
 
 
-@skipped
 def _without_probes(frames: list[FrameType]) -> list[FrameType]:
     added = set()
     for frame in frames:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
+import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
 from nbgpudiag.measure.memory.walk import COLLECTIONS, length
 from nbgpudiag.runtime import passive, shell_memory, user_code
+
+_COPY_NAME = "<nbgpudiag's copy>"
+_IGNORE_COPY = ("ignore", None, Warning, re.compile(_COPY_NAME), 0)  # an entry of `warnings.filters`
 
 
 class CellVariables:
@@ -67,13 +72,17 @@ class CellVariables:
 def _compile(filename: str) -> CodeType | None:
     """IPython runs a cell one statement at a time, so a frame's own code does not show the others."""
     source = "".join(linecache.getlines(filename))
+    # The user has seen the source's warnings once. After `catch_warnings`, Python would show all others again.
+    filters: Any = warnings.filters
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user has seen them once
-            code: CodeType = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-            return code
+        filters.insert(0, _IGNORE_COPY)
+        code: CodeType = compile(source, _COPY_NAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        return code
     except (SyntaxError, ValueError):
         return None
+    finally:
+        with suppress(ValueError):  # another thread may have reset the filters
+            filters.remove(_IGNORE_COPY)
 
 
 def _assigned_first(code: CodeType) -> Iterator[str]:

@@ -88,6 +88,11 @@ class CallTree:
         if calls:
             _add_to_site(site, calls[-1], operation)
 
+    def release_returned(self, caller: FrameType) -> None:
+        """Let go of the frames that have returned, so that their tensors are freed before the next operation runs."""
+        running = set(user_code.stack(caller))
+        self._path = [(site, callee if callee in running else None) for site, callee in self._path]
+
     def release(self) -> None:
         """Let go of the latest operation's frames, and with them of their variables."""
         self._path = []

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.call_tree import CallTree, Operation
-from nbgpudiag.runtime import passive, user_code
+from nbgpudiag.runtime import function_modes, passive
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.patches import Patches
 
@@ -24,16 +24,7 @@ MAX_OPERATIONS = 20_000  # bounds the cost to about half a second, in a step tha
 _METADATA = frozenset({"__get__", "__set__", "size", "dim", "numel", "__len__"})
 
 _overrides: Any = torch.overrides
-_HANDLER_CODE = _overrides.handle_torch_function.__code__
 _graph_nodes_made = torch._C._autograd._get_sequence_nr
-
-
-def any_mode_is_active() -> bool:
-    """Whether this thread has a torch function mode, whose `with` block would pop ours in place of its own."""
-    if _overrides._get_current_function_mode_stack():
-        return True
-    # A mode is off the stack during a call that it handles, such as `backward`.
-    return any(frame.f_code is _HANDLER_CODE for frame in user_code.stack(sys._getframe()))
 
 
 class OperationCounter(TorchFunctionMode):
@@ -48,6 +39,7 @@ class OperationCounter(TorchFunctionMode):
         self._is_loading = is_loading
         self._thread = get_ident()
         self._note = guarded(self._note_operation, on_error)
+        self._prepare = guarded(self._prepare_call, on_error)
         self._make_way = guarded(self._make_way_for_compiled_code, on_error)
         self._patches = Patches()
         self._push_mode = _overrides._push_mode
@@ -74,27 +66,31 @@ class OperationCounter(TorchFunctionMode):
         """
         self._is_counting = False
         self.tree.release()
-        modes = _overrides._get_current_function_mode_stack()
-        if self in modes:
-            for _ in modes:
-                _overrides._pop_mode()
-            for mode in modes:
-                if mode is not self:
-                    self._push_mode(mode)
-        elif within_loop:
-            return
-        self._patches.undo()
+        if function_modes.leave_stack(self) or not within_loop:
+            self._patches.undo()
 
     @skipped
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or not self._is_counting:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        kwargs = self._prepare(sys._getframe(1), func, args, kwargs) or kwargs
+        if not self._is_counting:
             return func(*args, **kwargs)
         nodes_before = _graph_nodes_made()
         result = func(*args, **kwargs)
         self._note(sys._getframe(1), func, args, result, _graph_nodes_made() - nodes_before)
         return result
+
+    def _prepare_call(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keyword arguments to pass on."""
+        began = time.perf_counter()
+        if get_ident() == self._thread:
+            self.tree.release_returned(caller)
+        kwargs = function_modes.with_lost_arguments(caller, func, args, kwargs)
+        self.cost_s += time.perf_counter() - began
+        return kwargs
 
     def _make_way_for_compiled_code(self) -> None:
         if get_ident() == self._thread:
@@ -146,9 +142,13 @@ def _describe(args: Any, result: Any, graph_nodes: int) -> Operation | None:
         return None
     parameter = next((value for value in inputs if type(value) is torch.nn.Parameter), None)
     return Operation(
-        shape=() if subject.is_nested else tuple(subject.shape),
-        on_gpu=subject.is_cuda,
+        shape=tuple(batches.shape_of(subject) or ()),
+        on_gpu=passive.attribute(subject, "is_cuda") is True,
         graph_nodes=graph_nodes,
         parameter=None if parameter is None else id(parameter),
-        is_layer=len(inputs) > 1 and any(not value.is_leaf for value in inputs if value is not result),
+        is_layer=len(inputs) > 1 and any(_is_computed(value) for value in inputs if value is not result),
     )
+
+
+def _is_computed(tensor: torch.Tensor) -> bool:
+    return passive.attribute(tensor, "is_leaf") is False

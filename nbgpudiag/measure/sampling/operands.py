@@ -45,8 +45,8 @@ class SampledWork:
         """`uses_gpu` says whether the loop does. If so, a model's parts that are on the CPU count as the host's."""
         self._site = site_of(frame)
         self._uses_gpu = uses_gpu
-        # Reading them would change the dict that `locals()` gave, while the function may be going through it.
-        variables = {} if "locals" in frame.f_code.co_names else user_code.local_variables(frame)
+        # Reading them would change the dict from `locals()`, while the function may be going through it.
+        variables = {} if user_code.uses_own_snapshot(frame.f_code) else user_code.local_variables(frame)
         self._scopes = (variables, frame.f_globals, frame.f_builtins)
         callee = self._site.callee
         self._method = callee.attribute if callee else None

@@ -15,8 +15,9 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, cast
 
+from nbgpudiag.runtime import user_code
+
 _ONE_CALL: list[tuple[()]] = [()]
-_SNAPSHOT_FUNCTIONS = {"locals", "vars"}
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -67,6 +68,6 @@ class _ThreadFrame:
     @property
     def f_locals(self) -> Any:
         # Renewing a snapshot that the function or a debugger made may free a tensor, which releases the GIL.
-        if self._frame.f_trace or _SNAPSHOT_FUNCTIONS.intersection(self.f_code.co_names):
+        if self._frame.f_trace or user_code.uses_own_snapshot(self.f_code):
             return {}
         return without_collection(getattr, self._frame, "f_locals")

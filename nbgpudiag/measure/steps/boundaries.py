@@ -6,9 +6,7 @@ fetching ahead, or from two loaders, opens nothing. Without a loader, a step ope
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Callable
-from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ from nbgpudiag.measure.data.batches import UNKNOWN_SIZE
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.steps.called_modules import CalledModule
 from nbgpudiag.measure.steps.step_size import ModuleInput, StepSize
+from nbgpudiag.runtime import bytecode_loops
 
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
@@ -252,17 +251,8 @@ def _is_openers_call(step: Step, site: Site) -> bool:
 
 
 def _in_opener_loop(step: Step, site: Site, code: CodeType) -> bool:
-    """Whether `site` lies in the innermost Python loop around the call that opened `step`."""
-    return code is step.code and site.offset in _loop_around(code, step.opener.offset)
-
-
-@lru_cache(maxsize=16)
-def _loop_around(code: CodeType, offset: int) -> range:
-    """The offsets of the innermost loop around `offset`, or of all the code if there is none."""
-    loops = []
-    for instruction in dis.get_instructions(code):
-        is_jump = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
-        if is_jump and instruction.argval <= offset <= instruction.offset:
-            loops.append((instruction.argval, instruction.offset))
-    start, end = max(loops, default=(0, len(code.co_code)))
-    return range(start, end + 1)
+    """Whether `site` lies in the innermost Python loop around the call that opened `step`, or else its code."""
+    if code is not step.code:
+        return False
+    loop = bytecode_loops.innermost_loop(code, step.opener.offset)
+    return loop is None or site.offset in loop
