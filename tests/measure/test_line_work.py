@@ -13,6 +13,7 @@ import jinja2
 import numpy as np
 import pytest
 import torch
+from under_load import record_so_far, wait_until
 
 import nbgpudiag
 from nbgpudiag.measure.sampling.autograd_hooks import HookGlances
@@ -203,17 +204,23 @@ def watch(gradient):
 
 net = torch.nn.Linear(4, 4).cuda()
 net.weight.register_hook(watch)
-for _ in range(25):
-    net(torch.ones(2, 4, device="cuda")).sum().backward()
+def train():
+    for _ in range(5):
+        net(torch.ones(2, 4, device="cuda")).sum().backward()
 """
+
+    def in_hooks(record):
+        return {(sample.location.line, sample.callee, sample.operands) for sample in record.samples if sample.in_hook}
+
+    pausing = (4, "time.sleep", "host")
     namespace = {"__name__": "__main__", "torch": torch, "pause": time.sleep}
     torch.ones(1, device="cuda")
     with nbgpudiag.profile():
         exec(compile(cell, CELL, "exec"), namespace)
+        wait_until(lambda: pausing in in_hooks(record_so_far()), meanwhile=namespace["train"])
     record = nbgpudiag.last_run().record
     assert (3, "cpu") in {(call.location.line, call.name) for call in record.calls if call.phase == "sync"}
-    in_hook = {(sample.location.line, sample.callee, sample.operands) for sample in record.samples if sample.in_hook}
-    assert (4, "time.sleep", "host") in in_hook
+    assert pausing in in_hooks(record)
 
 
 def test_a_library_that_the_panel_calls_is_our_work_and_one_that_the_user_calls_is_not():
@@ -296,7 +303,9 @@ def test_warnings_keep_their_lines_and_are_shown_as_often(device, request):
             warnings.simplefilter("default")
             namespace = {"__name__": "__main__", "torch": torch, "warnings": warnings, "device": device}
             exec(compile(WARNING_CELL, CELL, "exec"), namespace)
-        return [(str(each.message)[:20], each.filename, each.lineno) for each in shown]
+        # Collecting an earlier test's garbage can warn too, such as of a file that was left open.
+        own = [each for each in shown if str(each.message).startswith(("level", "Casting complex"))]
+        return [(str(each.message)[:20], each.filename, each.lineno) for each in own]
 
     torch.set_warn_always(True)
     request.addfinalizer(lambda: torch.set_warn_always(False))

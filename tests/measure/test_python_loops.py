@@ -10,6 +10,7 @@ import torch._dynamo
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from nbgpudiag.measure.collectors import python_loops
 from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
 from nbgpudiag.measure.model import operations
 from nbgpudiag.measure.model.inner_loops import InnerLoops
@@ -28,7 +29,8 @@ layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(20))
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind():
+def nothing_is_left_behind(monkeypatch):
+    monkeypatch.setattr(python_loops, "MIN_SAMPLE_SHARE", 0)  # a loop's share of the time depends on the machine
     yield
     assert not _get_current_function_mode_stack()
     assert (torch.overrides.has_torch_function, torch.overrides._push_mode) == ORIGINALS
@@ -163,7 +165,7 @@ def test_a_run_counts_one_step_and_trains_as_it_would_have():
     heard = []
     earlier_tracer = sys.gettrace()
     with Recorder(on_step=lambda *_: heard.append(sys.gettrace())) as recorder:
-        steps = train(profiled, until=lambda _: recorder.snapshot().python_loops)
+        steps = train(profiled, until=lambda done: done % 100 == 0 and recorder.snapshot().python_loops)
         assert not _get_current_function_mode_stack()
     train(plain, until=lambda done: done == steps)
     (loop,) = recorder.record.python_loops
@@ -206,7 +208,7 @@ def test_compiled_code_never_meets_the_mode(compiled_earlier):
 def test_a_loop_is_counted_although_something_else_was_compiled():
     torch.compile(lambda inputs: inputs + 1, backend="eager")(x)
     with Recorder() as recorder:
-        train(new_weight(), until=lambda _: recorder.snapshot().python_loops)
+        train(new_weight(), until=lambda done: done % 100 == 0 and recorder.snapshot().python_loops)
     assert recorder.record.python_loops[0].repeats == BATCH
 
 
@@ -224,6 +226,7 @@ def test_a_loop_is_counted_although_something_else_was_compiled():
 def test_a_warning_in_the_counted_step_keeps_its_line(warn):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # from collecting an earlier test's garbage
         warn()
         with Recorder():
             loops_in(warn)

@@ -12,26 +12,46 @@ from nbgpudiag.runtime import user_code
 
 
 @pytest.fixture(autouse=True)
-def _restore_the_collector():
+def _the_thresholds_are_put_back():
+    thresholds = gc.get_threshold()
     interval_s = sys.getswitchinterval()
     yield
     gc.enable()
     sys.setswitchinterval(interval_s)
+    assert gc.get_threshold() == thresholds
 
 
-@pytest.mark.parametrize("switch", [gc.enable, gc.disable], ids=["on", "off"])
-def test_the_collector_is_off_during_a_read_and_then_as_the_user_left_it(switch):
-    switch()
-    was_enabled = gc.isenabled()
-    assert without_collection(gc.isenabled) is False
-    assert gc.isenabled() == was_enabled
+def count_collections_while_allocating():
+    before = sum(generation["collections"] for generation in gc.get_stats())
+    lists = [[] for _ in range(20_000)]
+    del lists
+    return sum(generation["collections"] for generation in gc.get_stats()) - before
+
+
+def test_no_collection_starts_during_a_read():
+    assert without_collection(count_collections_while_allocating) == 0
+    assert count_collections_while_allocating() > 0
     with pytest.raises(ValueError):
         without_collection(int, "no number")
-    assert gc.isenabled() == was_enabled
 
 
-def test_no_other_thread_sees_the_pause_or_has_its_own_undone():
-    """A thread that cannot run in the pause cannot fork in it either."""
+@pytest.mark.parametrize(("switch", "is_enabled"), [(gc.enable, True), (gc.disable, False)], ids=["on", "off"])
+def test_the_users_switch_within_the_pause_stands(switch, is_enabled):
+    """An audit hook in Python can let the user's thread run there."""
+    assert without_collection(gc.isenabled)
+    without_collection(switch)
+    assert gc.isenabled() == is_enabled
+
+
+def test_a_pause_within_a_pause_does_not_end_it():
+    def read_twice():
+        without_collection(int)
+        return count_collections_while_allocating()
+
+    assert without_collection(read_twice) == 0
+
+
+def test_a_stack_can_be_read_while_its_thread_switches_the_collector():
     done = threading.Event()
     reads = []
     trainer = threading.get_ident()

@@ -2,7 +2,8 @@
 
 Before Python 3.12, reading a frame can allocate, and so start a garbage collection. A finalizer may then let the other
 thread run and leave the frame that is being read, which crashes the process. So the collector is paused for each read.
-The pause runs no bytecode, so no other thread runs in it: none can see it, undo it or fork during it.
+The pause runs no bytecode of ours. But an audit hook's, such as filelock's, can let another thread run in it. So it
+sets the collector's threshold to 0, and leaves `gc.enable` and `gc.disable` to the user.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
-from itertools import chain, compress, starmap
+from itertools import chain, islice, starmap
+from operator import itemgetter
 from threading import get_ident
 from types import FrameType
 from typing import Any, cast
@@ -31,19 +33,20 @@ def current_frames() -> dict[int, FrameType]:
 
 def without_collection(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function written in C with the collector paused, all within one instruction."""
-    results: list[Any] = []  # of the calls below, so the first says whether the collector was on
+    results: list[Any] = []  # of the calls below, so the first has the collector's thresholds
+    thresholds_to_restore = filter(itemgetter(0), islice(results, 1))  # none, if it was paused already
+    resuming = starmap(gc.set_threshold, thresholds_to_restore)
     calls = chain(
-        starmap(gc.isenabled, _ONE_CALL),
-        starmap(gc.disable, _ONE_CALL),
+        starmap(gc.get_threshold, _ONE_CALL),
+        starmap(gc.set_threshold, [(0,)]),
         starmap(function, [args]),
-        starmap(gc.enable, compress(_ONE_CALL, results)),
+        resuming,
     )
     try:
         results.extend(calls)
         return results[2]
     finally:
-        if results == [True, None]:  # the function raised
-            gc.enable()
+        next(resuming, None)  # if the function raised
         results.clear()  # `calls` refers to the list, and the list may refer to this frame
 
 
