@@ -35,9 +35,13 @@ class Session:
         try:
             return self._recorder.__exit__(kind, error, traceback)
         finally:
-            self.run = Run(self._recorder.record)
-            remember(self.run)
-            self._warner.stop()
+            try:
+                self.run = Run(self._recorder.record)
+                remember(self.run)
+                self._warner.stop()
+            except BaseException:  # an interrupt must leave no thread behind
+                self._warner.stop()
+                raise
 
 
 def profile(*, steps: int | None = None, seconds: float | None = None, sampler: str | None = None) -> Session:

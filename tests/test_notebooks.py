@@ -12,7 +12,7 @@ from case_studies import CLAIMS, FOLDER
 from nbgpudiag.record.vocabulary import INCONCLUSIVE_KINDS
 
 NOT_SLOWER = {"faster", "no-difference", "undecided"}
-OF_THE_MACHINE = {"slowdown", "cpu-limit"}  # findings that other load makes true of any loop
+OF_THE_MACHINE = {"slowdown", "cpu-limit", "memory-limit"}  # findings that other load makes true of any loop
 # With three rounds, `slower` takes a loss in each of them.
 THREE_ROUNDS = 'mock.patch("nbgpudiag.whatif.experiment.MOST_ROUNDS", 3).start();'
 

@@ -24,7 +24,8 @@ def add_collector(monkeypatch):
     return lambda collector: monkeypatch.setattr(recorder, "COLLECTORS", (*recorder.COLLECTORS, collector))
 
 
-def test_a_listed_collector_is_taken_through_the_run_and_adds_to_the_record(add_collector):
+def test_a_listed_collector_is_taken_through_the_run_and_adds_to_the_record(add_collector, monkeypatch):
+    monkeypatch.setattr("nbgpudiag.present.live_warnings.SHORTEST_PAUSE_S", 900)  # its snapshots call `contribute`
     calls = []
 
     class Witness(Collector):

@@ -44,6 +44,7 @@ def judge_as_starved(run, waiting=0.0):
         spans=(Span("training", 0.0, 10.0, steps=100, samples=100, sampled={"data": 9.0, "forward": 1.0}),),
         loaders=(replace(loader, effort=effort),),
         cards=(),
+        host_memory=None,
         machine=replace(record.machine, queued_s=0.0, throttled_s=0.0, no_cuda_reason=None),
     )
     return nbgpudiag.Run(starved).findings[0]

@@ -4,12 +4,11 @@ import os
 import subprocess
 import sys
 from collections import deque
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from nbgpudiag.measure.memory.host_monitor import HostMemoryMonitor
 from nbgpudiag.measure.model.growth import GrowthDetector
@@ -77,20 +76,33 @@ def test_without_proc_nothing_is_known(tmp_path):
     assert monitor.memory is None
 
 
+# In a process of its own, since all children count, and a collection in a worker would copy the test run's heap.
+READ_WORKERS = """
+import gc
+from itertools import count, islice
+from torch.utils.data import DataLoader
+from nbgpudiag.measure.memory.host_monitor import HostMemoryMonitor
+
+gc.disable()
+texts = [b"x" * (4000 + index % 2) for index in range(50_000)]  # 200 MB, with an object's header on every page
+batches = iter(DataLoader(texts, 500, num_workers=2, collate_fn=len, multiprocessing_context="fork"))
+monitor = HostMemoryMonitor(count(0, 10**6).__next__, lambda work: work())
+for length in 2, 90:
+    list(islice(batches, length))
+    monitor.poll()
+first, last = monitor.memory.readings
+print(first.inherited_bytes, last.inherited_bytes, last.worker_bytes - first.worker_bytes)
+"""
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not Path(f"/proc/self/task/{os.getpid()}/children").exists(), reason="needs Linux's /proc")
 def test_real_workers_count_only_the_pages_that_they_have_copied():
-    texts = [b"x" * (4000 + index % 2) for index in range(50_000)]  # 200 MB, with an object's header on every page
-    batches = iter(DataLoader(texts, 500, num_workers=2, collate_fn=len, multiprocessing_context="fork"))
-    monitor = make_monitor()
-    list(islice(batches, 2))
-    monitor.poll()
-    list(islice(batches, 90))
-    monitor.poll()
-    del batches
-    first, last = monitor.memory.readings
-    assert first.inherited_bytes > 300 * MB
-    assert 120 * MB < last.worker_bytes - first.worker_bytes < 300 * MB
-    assert first.inherited_bytes - last.inherited_bytes > 120 * MB
+    printed = subprocess.run([sys.executable, "-c", READ_WORKERS], capture_output=True, text=True, check=True).stdout
+    first_inherited_bytes, last_inherited_bytes, copied_bytes = map(int, printed.split())
+    assert first_inherited_bytes > 300 * MB
+    assert 120 * MB < copied_bytes < 300 * MB
+    assert first_inherited_bytes - last_inherited_bytes > 120 * MB
 
 
 def test_a_containers_bound_is_found(tmp_path):
