@@ -1,6 +1,6 @@
-"""Hold GPU memory by owner against known sizes, time the report after a failure, and print Markdown tables.
+"""Hold GPU memory by owner and the largest batch against the truth, and time the report. Prints Markdown tables.
 
-    tests/simgpu/simgpu python -m benchmarks.memory [--parts owners report]
+    tests/simgpu/simgpu python -m benchmarks.memory [--parts owners report fits]
 
 Each case runs in a process of its own. The truth is PyTorch's own peak in a plain run, and the tensors' own sizes.
 """
@@ -17,6 +17,10 @@ PEAK_TOLERANCE = 0.01
 REPORT_S = 2.0
 OBJECTS = 1_000_000
 TOO_LARGE = 64  # times the batch that fits
+PREDICTION_TOLERANCE = 0.05
+LEAST_SHARE_OF_LIMIT = 0.8
+FIT_S = 60.0
+LIMIT_PRECISION = 1.01  # the true limit is bisected until its bounds differ by this factor, or by one sample
 
 MODELS = {
     "MLP": """
@@ -67,6 +71,22 @@ def train(size, steps=5):
         optimizer.zero_grad()
 # %% train
 train(batch_size)
+"""
+FIT_WORKLOAD = """# %% expect
+dict(env={{"SIMGPU_MEMORY_MB": "4096", "SIMGPU_TFLOPS": "{tflops}"}})
+# %% setup
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+{model}
+model.to(DEVICE)
+optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+sample_weights = torch.ones(32 * batch_size)
+# %% train
+for weights in DataLoader(sample_weights, batch_size=16 * batch_size, shuffle=True):
+    (loss_of(len(weights)) * weights.to(DEVICE).mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
 """
 CROWDS = {
     "none": "",
@@ -167,7 +187,81 @@ def report():
     return rows
 
 
-PARTS = {"owners": owners, "report": report}
+def find_and_train(text, local, slow):
+    """Fail, find the batch, and train an epoch with the code to keep, all in one shell."""
+    import torch
+
+    shell = set_up(text, local, slow, profiled=True)
+    cell = read_cells(text)[2]
+    run = profile(shell, cell)
+    began = time.perf_counter()
+    found = run.fit_batch()
+    seconds = time.perf_counter() - began
+    assert found.verdict == "fits" and found.checked, found
+    (edit,) = found.edits
+    torch.cuda.reset_peak_memory_stats()
+    trains = shell.run_cell(edit.apply(cell)).success
+    return {
+        "size": found.changes["batch_size"],
+        "seconds": seconds,
+        "trains": trains,
+        "predicted_error": abs(found.predicted_peak_bytes / torch.cuda.max_memory_allocated() - 1),
+        "measured_error": abs(found.peak_bytes / torch.cuda.max_memory_allocated() - 1),
+    }
+
+
+def true_limit(text, local, slow, fitting):
+    """Bisect for the largest batch that makes two plain steps, each try on an emptied cache."""
+    import torch
+
+    variables = set_up(text, local, slow).user_ns
+    optimizer = variables["optimizer"]
+
+    def fits(size):
+        optimizer.zero_grad()
+        torch.cuda.empty_cache()
+        try:
+            for _ in range(2):
+                variables["loss_of"](size).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        except torch.cuda.OutOfMemoryError:
+            return False
+        return True
+
+    assert fits(1)  # the optimizer's state is made on an empty card
+    too_large = 2 * fitting
+    while too_large > max(fitting + 1, LIMIT_PRECISION * fitting):
+        middle = (fitting + too_large) // 2
+        if fits(middle):
+            fitting = middle
+        else:
+            too_large = middle
+    return fitting
+
+
+def fit_row(name, model):
+    got = in_new_process(FIT_WORKLOAD.format(model=model, tflops=8), task=find_and_train)
+    limit = in_new_process(FIT_WORKLOAD.format(model=model, tflops=1000), task=true_limit, fitting=got["size"])
+    share = got["size"] / limit
+    is_accurate = got["predicted_error"] <= PREDICTION_TOLERANCE and share >= LEAST_SHARE_OF_LIMIT
+    return {
+        "Model": name,
+        "Batch found": f"{got['size']:,}",
+        "True limit": f"{limit:,} ({share:.0%})",
+        "Error in the predicted peak": f"{got['predicted_error']:.1%}",
+        "In the measured peak": f"{got['measured_error']:.1%}",
+        "Trains an epoch": "yes" if got["trains"] else "no",
+        "Found in": f"{got['seconds']:.0f} s",
+        "Met": met(is_accurate and got["trains"] and got["seconds"] <= FIT_S),
+    }
+
+
+def what_fits():
+    return [fit_row(name, model) for name, model in MODELS.items()]
+
+
+PARTS = {"owners": owners, "report": report, "fits": what_fits}
 
 
 def main():

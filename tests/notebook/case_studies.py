@@ -19,6 +19,7 @@ class Claim(NamedTuple):
     causes: tuple[str, ...]  # the first finding is one of these
     verdict: str | None  # of the first what-if
     computes: bool  # the cause is work for the CPU, so other load on the machine changes what is measured
+    needs_gpu: bool = False  # without one there is no such cause, and the what-if is refused
 
 
 class Outcome(NamedTuple):
@@ -35,6 +36,7 @@ CLAIMS = {
     "3-tiny-model": Claim(("launch-bound", "cpu-bound"), "faster", computes=True),
     "4-costly-transforms": Claim(("slow-loading",), "faster", computes=True),
     "5-ignored-batches": Claim(("unused-batch",), "refused", computes=False),
+    "6-out-of-memory": Claim(("out-of-memory",), "fits", computes=False, needs_gpu=True),
 }
 
 
