@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nbformat
+import torch
 
 FOLDER = Path(__file__).resolve().parents[2] / "notebooks"
 QUESTION = """print({
@@ -19,7 +20,6 @@ class Claim(NamedTuple):
     causes: tuple[str, ...]  # the first finding is one of these
     verdict: str | None  # of the first what-if
     computes: bool  # the cause is work for the CPU, so other load on the machine changes what is measured
-    needs_gpu: bool = False  # without one there is no such cause, and the what-if is refused
 
 
 class Outcome(NamedTuple):
@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     gain: float | None  # of the fix by hand
 
 
+RUNS_OUT = Claim(("out-of-memory",), "fits", computes=False)
+CANNOT_RUN_OUT = Claim(("too-short",), "refused", computes=False)  # without a GPU
 CLAIMS = {
     "quick-start": Claim(("slow-loading",), None, computes=True),
     "1-network-drive": Claim(("slow-storage",), "faster", computes=False),
@@ -36,7 +38,7 @@ CLAIMS = {
     "3-tiny-model": Claim(("launch-bound", "cpu-bound"), "faster", computes=True),
     "4-costly-transforms": Claim(("slow-loading",), "faster", computes=True),
     "5-ignored-batches": Claim(("unused-batch",), "refused", computes=False),
-    "6-out-of-memory": Claim(("out-of-memory",), "fits", computes=False, needs_gpu=True),
+    "6-out-of-memory": RUNS_OUT if torch.cuda.is_available() else CANNOT_RUN_OUT,
 }
 
 

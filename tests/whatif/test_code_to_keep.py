@@ -5,7 +5,7 @@ import ast
 import pytest
 from torch.utils.data import DataLoader
 
-from nbgpudiag.record.model import Call, Gpu, Loader, Location, Model, Record
+from nbgpudiag.record.model import Call, Gpu, Loader, Location, Model, Record, Span
 from nbgpudiag.record.results import Edit
 from nbgpudiag.whatif.editing.document import Document
 from nbgpudiag.whatif.editing.history import History, Lines
@@ -228,3 +228,21 @@ def test_only_what_leads_from_an_edit_to_the_cell_is_run_again(cell, line, again
     statements = history.to_run_again([Lines("Cell 1", line, line)], {"loader", "n", "trainer"}, whole_cells=False)
 
     assert [statement.node.lineno for statement in statements] == again
+
+
+def test_only_trainings_blocking_copies_are_edited():
+    cell = "loader = DataLoader(rows)\na = x.cuda()\nb = y.cuda(None, True)\nc = z.cuda()"
+    kinds = {2: ("training", False), 3: ("training", True), 4: ("evaluation", False)}
+    calls = [
+        Call(Location("Cell 1", line, ""), "transfer", "cuda", 1, 1.0, 0.0, stage=stage, non_blocking=is_on)
+        for line, (stage, is_on) in kinds.items()
+    ]
+    record = Record(
+        1.0,
+        spans=(Span("training", 0.0, 1.0),),
+        loaders=(Loader("list", 16, 0, training=True),),
+        model=Model("cuda:0"),
+        calls=tuple(calls),
+    )
+    result = code_to_keep(Facts(record, (), {"Cell 1": cell}, cell, loader_names=["loader"]), {"pin_memory": True})
+    assert [edit.location.line for edit in result.edits] == [1, 2]

@@ -22,6 +22,7 @@ from nbgpudiag.measure.data.lengths import length_of
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.totals import main_stage
 from nbgpudiag.record.units import counted, size
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.scope import refuse
@@ -207,7 +208,9 @@ class PinMemory(Switch, LoaderArgument):
     def code(self, value: bool, sources: Sources) -> Code:
         if not value:
             return []
-        places = [call.location for call in sources.record.calls if call.phase == "transfer" and call.location]
+        stages = (main_stage(sources.record), None)  # None in an older record
+        transfers = [call for call in sources.record.calls if call.phase == "transfer" and call.stage in stages]
+        places = [call.location for call in transfers if call.location and not call.non_blocking]
         calls = {call.node: call for place in places for call in sources.calls_at(place)}
         copies = [call for call in calls.values() if _copies_to_gpu(call)]
         return [call.edited({"non_blocking": "True"}, {"non_blocking": _flag_position(call)}) for call in copies]
