@@ -1,9 +1,12 @@
-"""The choice of batch sizes, against made-up cards."""
+"""The choice of batch sizes, against made-up cards, and the accumulation that keeps the effective batch."""
 
 import pytest
 
-from nbgpudiag.whatif.fitting.accumulation import divide
+from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Experiment
+from nbgpudiag.whatif.fitting.accumulation import divide, with_accumulation
 from nbgpudiag.whatif.fitting.batch_search import BatchSearch
+from nbgpudiag.whatif.source_edit import Facts
 
 ROOM = 10_000
 PEAKS = {
@@ -55,3 +58,19 @@ def test_where_nothing_fits_one_sample_is_the_last_try():
 )
 def test_the_effective_batch_is_divided_evenly_where_it_can_be(total, most, expected):
     assert divide(total, most) == expected
+
+
+@pytest.mark.parametrize(
+    ("package", "cell", "expected"),
+    [
+        ("torch", "train()", "if step % 4 == 0"),
+        ("transformers", "TrainingArguments(gradient_accumulation_steps=2)", "size=16, gradient_accumulation_steps=8"),
+        ("lightning", "Trainer(accumulate_grad_batches=n)", "accumulate_grad_batches=4 * (n)"),
+        ("fastai", "learn.fit(1)", "GradientAccumulation(64)"),
+    ],
+)
+def test_accumulation_is_in_the_frameworks_terms_and_cannot_be_run_by_mistake(package, cell, expected):
+    facts = Facts(Record(1.0), (), {"Cell 1": cell}, cell, packages={package})
+    result = with_accumulation(Experiment({}, "fits", code="size = 20"), facts, old_size=64, most=20)
+    assert expected in result.accumulation
+    assert [line for line in result.code.split("\n") if not line.startswith("#")] == ["size = 20"]

@@ -154,6 +154,7 @@ class _Fitting:
                 if trial := trials.fits_beside_old_results({"batch_size": size}):
                     trials.needs_deletion = False
                     self._fitted.setdefault(size, trial)
+                    self._predicted_peaks.setdefault(size, self._search.predict_peak(size))
                     return size
         return best
 
