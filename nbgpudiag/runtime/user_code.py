@@ -217,12 +217,16 @@ def uses_own_snapshot(code: CodeType) -> bool:
     if sys.version_info >= (3, 13):
         return False
     names = code.co_names
-    return "locals" in names or "exec" in names or ("vars" in names and _calls_bare_vars(code))
+    return "locals" in names or "exec" in names or ("vars" in names and calls_bare_vars(code))
 
 
 @lru_cache(maxsize=256)
-def _calls_bare_vars(code: CodeType) -> bool:
-    return any(load.argval == "vars" and "CALL" in call.opname for load, call in pairwise(dis.get_instructions(code)))
+def calls_bare_vars(code: CodeType) -> bool:
+    """Whether the code, or any nested in it, calls `vars()` with no argument, which gives it all of its variables."""
+    instructions = (each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL")
+    if any(load.argval == "vars" and "CALL" in call.opname for load, call in pairwise(instructions)):
+        return True
+    return any(calls_bare_vars(constant) for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 def variables_in_use(frame: FrameType | None) -> dict[str, Any]:

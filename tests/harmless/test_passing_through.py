@@ -6,6 +6,7 @@ import threading
 import types
 import warnings
 import weakref
+from collections import deque
 from contextlib import contextmanager
 
 import pytest
@@ -17,6 +18,7 @@ from nbgpudiag.measure.collectors import job_limits
 from nbgpudiag.measure.data.unused_batches import UnusedBatchTracker
 from nbgpudiag.measure.failure import describe_failure
 from nbgpudiag.measure.memory.cell_variables import CellVariables
+from nbgpudiag.measure.model import growth
 from nbgpudiag.measure.model.operations import OperationCounter
 from nbgpudiag.measure.recorder import Recorder
 
@@ -110,6 +112,7 @@ def test_reading_a_cell_for_its_variables_repeats_no_warning(tmp_path):
     namespace = {"warn": warnings.warn, "frame": sys._getframe, "look": lambda frame: variables.follow([frame])}
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("default")
+        warnings.simplefilter("ignore", ResourceWarning)  # of earlier tests' garbage
         filters = list(warnings.filters)
         exec(compile(script.read_text(), str(script), "exec"), namespace)
         assert warnings.filters == filters
@@ -133,6 +136,15 @@ def test_an_error_from_a_frame_without_bytecode_is_described():
     outside_the_code = 10**6
     error = KeyError("label").with_traceback(types.TracebackType(None, sys._getframe(), outside_the_code, 1))
     assert describe_failure(error).type == "KeyError"
+
+
+def test_a_queue_may_be_drained_by_another_thread_while_it_is_looked_at(monkeypatch):
+    queue = deque([torch.ones(1)], maxlen=10)
+    detector = growth.GrowthDetector()
+    detector.find_growing(sys._getframe(), age_s=1.0)
+    queue.append(torch.ones(1))
+    monkeypatch.setattr(growth, "find_growing_line", lambda *_: queue.remove(queue[0]))
+    assert [found.name for found in detector.find_growing(sys._getframe(), age_s=2.0)] == ["queue"]
 
 
 def test_the_live_report_reads_no_other_thread_on_a_quiet_machine(monkeypatch):

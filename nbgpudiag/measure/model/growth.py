@@ -46,18 +46,18 @@ class GrowthDetector:
                 size = len(value)
                 if size > self._sizes.get(name, size):
                     location = find_growing_line(name, filenames)
-                    stops_at_s = self._find_end(name, value, filenames, age_s)
+                    stops_at_s = self._find_end(name, value, size, filenames, age_s)
                     if location or "." not in name or name.startswith("self."):  # or else it is a library's own
                         containers.append(Observation("grows", name, location, stops_at_s))
                 self._sizes[name] = size
         self._looked_at_s = age_s
         return [*reversed(containers), *tensors]
 
-    def _find_end(self, name: str, container: Any, filenames: list[str], age_s: float) -> float | None:
+    def _find_end(self, name: str, container: Any, size: int, filenames: list[str], age_s: float) -> float | None:
         """When a container that has grown will reach its bound. If the code limits it, that may be at any moment."""
         if type(container) is deque and container.maxlen is not None:
-            item_s = (age_s - self._looked_at_s) / (len(container) - self._sizes[name])
-            return age_s + item_s * (container.maxlen - len(container))
+            item_s = (age_s - self._looked_at_s) / (size - self._sizes[name])
+            return age_s + item_s * (container.maxlen - size)
         is_limited = any(_find_limiting_line(spelling, filenames) for spelling in _spellings(name))
         return age_s if is_limited else None
 
@@ -117,9 +117,10 @@ def _holds_arrays(value: Any) -> bool:
         return False
     if type(value).__module__ not in ("builtins", "collections"):  # the `__len__` of any other may be the user's code
         return False
-    if not value:
+    try:
+        last_item = next(reversed(dict.values(value) if passive.is_a(value, dict) else value), None)
+    except RuntimeError:  # another thread has changed it, as it may a queue
         return False
-    last_item = value[-1] if type(value) in (list, deque) else next(reversed(dict.values(value)))
     return any(_is_array(leaf) for leaf in batches.leaves(last_item))
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from nbgpudiag.runtime import user_code
+
 # With these, code can reach variables that it does not name.
 _REFLECTIVE = {"globals", "locals", "eval", "exec"}
 _SHELL_NAME = re.compile(r"In|Out|exit|quit|get_ipython|open|_{1,3}|_i{1,3}|_[iod]h|_i?\d+|__\w+__|__compiled_fn\w+")
@@ -41,11 +43,6 @@ def _variables(ops: list[dis.Instruction], actions: tuple[str, ...]) -> set[str]
     return {op.argval for op in ops if _is_variable(op) and op.opname.startswith(actions)}
 
 
-def _calls_bare_vars(ops: list[dis.Instruction]) -> bool:
-    """Whether the code calls `vars()` with no argument, which gives it all of its variables."""
-    return any(op.argval == "vars" and "CALL" in following.opname for op, following in pairwise(ops))
-
-
 def _texts(ops: list[dis.Instruction]) -> list[str]:
     """The code's strings, apart from the names of the magics that it calls."""
     after_other_ops = (op for previous, op in pairwise(ops) if previous.argval not in _MAGIC_CALLS)
@@ -59,7 +56,7 @@ def names_in(code: types.CodeType) -> Names:
     read = _variables(ops, ("LOAD", "DELETE"))
     assigned = _variables(ops, ("STORE", "DELETE"))
     imported = {op.argval for op in ops if op.opname == "IMPORT_NAME"}
-    reflective = _calls_bare_vars(ops) or bool(read & _REFLECTIVE) or "__main__" in imported
+    reflective = user_code.calls_bare_vars(code) or bool(read & _REFLECTIVE) or "__main__" in imported
 
     if "get_ipython" in read:  # a magic's arguments are text, and may name variables
         for text in _texts(ops):
