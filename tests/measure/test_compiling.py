@@ -118,3 +118,16 @@ def test_a_compiled_function_with_no_loader_loses_no_step_to_a_recompile(updates
     record = recorder.record
     assert whole(record).steps == 30
     assert stage_totals(record, "warm-up").seconds >= record.compiling.recompile_s > 0
+
+
+def test_a_compiled_update_leaves_its_compiles_out_of_the_steady_steps():
+    layer = Scaled(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0, momentum=0.9)  # its new state causes a second compile
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    with Recorder() as recorder:
+        for _ in range(10):
+            layer(torch.ones(2, 4)).sum().backward()
+            update()
+    record = recorder.record
+    assert record.compiling.recompiles
+    assert stage_totals(record, "warm-up").steps >= 3  # the step after a compile has its time

@@ -7,11 +7,13 @@ import json
 import logging
 import sys
 import time
+import wave
 import zlib
 from itertools import count
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -77,6 +79,32 @@ def test_only_a_compressed_archive_is_decompressed(save, is_compressed, tmp_path
         found = activities(lambda: archive["scan"])
     assert "read" in found
     assert ("decompress" in found) == is_compressed
+
+
+def test_a_library_with_no_pattern_of_its_own_is_seen_to_read(tmp_path):
+    path = str(tmp_path / "clip.wav")
+    with wave.open(path, "wb") as clip:
+        clip.setparams((1, 2, 8000, 0, "NONE", ""))
+        clip.writeframes(bytes(16))
+    with wave.open(path) as clip:
+        assert "read" in activities(lambda: clip.readframes(8))
+
+
+@pytest.mark.parametrize("parse", [np.loadtxt, pd.read_csv])
+def test_a_parser_that_opens_its_file_is_reading(parse, tmp_path):
+    def on_event(frame, event, function):
+        if event == "c_return" and function is open:
+            found.add(activity.loading(frame, user_frame(frame)))
+
+    path = tmp_path / "rows.txt"
+    path.write_text("1\n2\n")
+    found = set()
+    sys.setprofile(on_event)
+    try:
+        parse(path)
+    finally:
+        sys.setprofile(None)
+    assert found == {"read"}
 
 
 def test_a_gzip_file_is_decompressed():

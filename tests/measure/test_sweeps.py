@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from kernel_loops import KERNELS_S, Model
 from torch import nn
 from torch.utils.data import DataLoader
 from under_load import wait_until
@@ -75,6 +76,20 @@ def test_folds_with_their_evaluation():
     steps = session.run.steps
     assert session.run.models.steps.tolist() == [STEPS] * 3
     assert steps.samples.tolist() == ([8] * STEPS + [30]) * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_work_that_is_still_queued_stays_with_its_model(monkeypatch):
+    monkeypatch.setattr(bursts.Bursts, "_steps_to_skip", lambda *_: 8)
+    lengths = range(10, 22)  # so that in one of them a burst begins with the last step
+    with nbgpudiag.profile() as session:
+        for steps in lengths:
+            train(Model(), tensors(steps))
+            torch.cuda.synchronize()
+    models = session.run.models
+    assert models.steps.tolist() == list(lengths)
+    assert (models.seconds > 0.75 * KERNELS_S * models.steps).all()
 
 
 def test_new_heads_on_a_frozen_body_are_a_sweep():

@@ -14,7 +14,6 @@ from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.compile_totals import CompileTotals
 from nbgpudiag.measure.steps.module_call import gate
-from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime import user_code
 from nbgpudiag.runtime.guard import guarded
@@ -76,9 +75,9 @@ class CompileCollector(Collector):
 
     def _is_between_steps(self) -> bool:
         boundaries = self.measurement.dispatcher.boundaries
-        if boundaries.ends_at is None:
+        if boundaries.step is None or boundaries.ends_at is None:
             return False
-        after_backward = self.measurement.tracker.state == AFTER_BACKWARD  # a loop may update its weights by hand
+        after_backward = boundaries.step.training  # no hook sees an update that is made by hand, or compiled
         return after_backward or bool(boundaries.fetched_from) or boundaries.is_complete()
 
     def _read_log(self) -> None:

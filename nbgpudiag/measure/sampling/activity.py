@@ -44,7 +44,7 @@ _LOADING_PATTERNS = {
         r"/PIL/Image\.py:open",
         r"/io/image\.py:read_file",
         r"/(h5py|zarr|lmdb|tarfile|zipfile|gzip|pathlib|fsspec|netCDF4)\b",
-        r"/numpy/.*(npyio|memmap|format)\w*\.py",
+        r"/numpy/.*(npyio|memmap|format|_datasource)\w*\.py",
         r"/torch/serialization\.py",
         r"/datasets/folder\.py:\w*loader",
     ),
@@ -67,6 +67,7 @@ _COMPILED_CALLS = {
     ),
 }
 _SLEEP = "time.sleep"
+_OPEN = ("io.open", "_io.open")  # the built-in function, whose module was renamed in Python 3.12
 _WRITING_CALLS = ("write", "writelines", "pwrite", "flush", "fsync", "print", "imwrite", "tofile", "dump")
 _COLLATE_ATTRIBUTE = "collate_fn"  # of PyTorch's fetchers
 _LOADER_PACKAGES = ("torch", "torchdata", OURS)  # nearly every loading stack has these, so they explain nothing
@@ -121,6 +122,8 @@ def loading(leaf: FrameType | None, user: FrameType | None) -> str:
         return Activity.SLEEP
     if _last_word(callee).startswith("decompress"):  # zlib's name for it, which every codec's module follows
         return Activity.DECOMPRESS
+    if callee in _OPEN and leaf is not user:  # also where a parser or a decoder opens its file
+        return Activity.READ
 
     innermost_package = None
     for frame in stack(leaf):
@@ -147,6 +150,8 @@ def loading(leaf: FrameType | None, user: FrameType | None) -> str:
 
     if user and leaf is user and (called := _activity_of_call(callee, user)):
         return called
+    if leaf is not user and re.fullmatch(_COMPILED_CALLS[Activity.READ], _last_word(callee)):
+        return Activity.READ  # in a library that has no pattern of its own
     return library(leaf, user)
 
 

@@ -126,6 +126,7 @@ class Bursts:
 
     def begin_turn(self, turn: int) -> None:
         """The next step to be added is a new model's first. Its steps are timed as those of a new run would be."""
+        self._anchor_last_row()
         self._close_window()
         self._window.turn = turn
         self._steps_to_switch = 0
@@ -210,6 +211,16 @@ class Bursts:
         waits = [pause for pause in tracker.pauses if pause.state in (SYNC, TRANSFER) and pause.ended <= mark.host]
         host_end = step_end + sum(pause.seconds for pause in waits)
         self._window.anchors[self._window.rows - 1] = Anchor(mark.stamp, tracker.events, mark.host, host_end)
+
+    def _anchor_last_row(self) -> None:
+        """A burst that began within the latest step has not timed it, but its marks show when the GPU ended it."""
+        window = self._window
+        if not window.rows or window.rows - 1 in window.timings or window.rows - 1 in window.anchors:
+            return
+        for mark in self._tracker.marks or ():
+            if mark.host >= self.step_start:
+                self._add_anchor(mark, self.step_start)
+                return
 
     def _close_window(self) -> None:
         window = self._window
