@@ -108,3 +108,9 @@ def test_one_break_that_every_layer_passes_counts_each_time():
 @pytest.mark.parametrize("facts", [{"graph_operations": 500}, {"skipped_functions": 0, "break_at": None}])
 def test_breaks_that_leave_large_graphs_are_harmless(facts):
     assert "recompiling" not in findings(with_compiling("graph_broken_in_every_layer", **facts))
+
+
+def test_a_healthy_loop_is_advised_to_compile_only_if_it_does_not():
+    compiled = findings(recorded("healthy_compiled_for_last_batch_and_evaluation"))["gpu-bound"]
+    assert "torch.compile" not in compiled.advice
+    assert "torch.compile" in findings(recorded("healthy"))["gpu-bound"].advice

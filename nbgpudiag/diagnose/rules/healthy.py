@@ -39,13 +39,14 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
     model = context.record.model
     location = model.called_at
     command = None
+    try_first = "Try" if model.compiled or context.record.compiling else "Try torch.compile, or"
     if loop.share("other") > loop.share(*COMPUTE_PHASES):
         advice = "Most of the card's work is outside the model, such as augmentation or metrics: trace the kernels."
         location = None  # the host only queues that work, so its samples do not say where it comes from
     elif model.autocast:
-        advice = "Try torch.compile, or a faster card."
+        advice = f"{try_first} a faster card."
     else:
-        advice = "Try torch.compile, or mixed precision, which changes the numerics."
+        advice = f"{try_first} mixed precision, which changes the numerics."
         command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
     return Finding(
         FindingKind.GPU_BOUND,
