@@ -39,7 +39,7 @@ def test_the_batch_fits_and_is_near_the_limit(shape, limit, times):
     users_size = max(1, int(times * limit)) if times < 1 else int(times * limit) + 1
     best, tried = search(lambda size: PEAKS[shape](size, limit), users_size, failed=times > 1)
     assert 0.8 * int(limit) <= best <= limit
-    assert len(tried) <= (6 if shape == "a line" else 10), tried
+    assert len(tried) <= (7 if shape == "a line" else 10), tried
 
 
 def test_gaps_between_tensors_cost_one_more_rerun():

@@ -8,6 +8,7 @@ FIRST_DIVISOR = 16  # the first size is this part of the user's, so that it is q
 SMALLEST_FIRST = 2  # batch normalization cannot train on one sample
 RETREAT = 4  # the divisor for the next size, while none has fitted
 MOST_GROWTH = 8  # from one size to the next; a line through two small sizes says little about a far larger one
+LAST_GROWTH = 2.5  # from further below, half the limit is tried first: a small batch peaks elsewhere in the step
 USED_SHARE = 0.92  # of the predicted limit; the rest is for the gaps between tensors, which grow over an epoch
 MOST_SHARE = 0.98  # a small limit is rounded up as far as this, since one sample is then a large part of it
 CLOSE = 1.04  # a size that is not this many times the best so far is not worth a rerun
@@ -82,4 +83,5 @@ class BatchSearch:
         limit = self.predict_limit(room_bytes)
         if limit is None:  # the peak is still that of the optimizer's step, or of evaluation
             return MOST_GROWTH * best
-        return min(MOST_GROWTH * best, math.ceil(USED_SHARE * limit), math.floor(MOST_SHARE * limit))
+        size = min(math.ceil(USED_SHARE * limit), math.floor(MOST_SHARE * limit))
+        return size if size <= LAST_GROWTH * best else min(MOST_GROWTH * best, size // 2)
