@@ -78,7 +78,7 @@ first-buttons: $(VENV)/has-test  ## press each workload's first button, paste it
 	$(ON_GPU) $(BIN)/python -m benchmarks.first_buttons $(ARGS)
 
 memory: $(VENV)/has-test  ## hold GPU memory by owner against known sizes, and time the report after a failure
-	$(ON_GPU) $(BIN)/python -m benchmarks.memory $(ARGS)
+	$(ON_GPU) $(BIN)/python -m benchmarks.memory_accuracy $(ARGS)
 
 case-studies: $(VENV)/has-test  ## hold the notebooks to what their text says
 	$(BIN)/python -m benchmarks.case_studies $(ARGS)

@@ -18,25 +18,25 @@ MIN_SHARE = 0.1  # of the loop with its warm-up; below it, the recompiles have p
 DOMINANT_SHARE = 0.5  # no other cause can then cost as much
 
 
-class _Remedy(NamedTuple):
+class _Explanation(NamedTuple):
     cause: str  # completes "That is because ..."
     advice: str
 
 
-_REMEDIES: dict[RecompileCause | None, _Remedy] = {
-    "shape": _Remedy(
+_EXPLANATIONS: dict[RecompileCause | None, _Explanation] = {
+    "shape": _Explanation(
         cause="the shape of a tensor changes",
         advice="Pad the batches to one length or to a few, or call torch.compile with dynamic=True.",
     ),
-    "value": _Remedy(
+    "value": _Explanation(
         cause="a Python value that the code reads changes",
         advice="Keep that value in a tensor and change it in place, or use it only outside the compiled code.",
     ),
-    "object": _Remedy(
+    "object": _Explanation(
         cause="it meets a new function, module or backend",
         advice="Create these objects and call torch.compile once, before the loop.",
     ),
-    None: _Remedy(
+    None: _Explanation(
         cause="",
         advice=(
             "Call torch.compile once, before the loop, and do not reset it there. "
@@ -62,7 +62,7 @@ def finding(context: Context) -> Finding | None:
         FindingKind.RECOMPILING,
         title=title,
         evidence=_describe_recompiles(compiling),
-        advice=_REMEDIES[compiling.cause].advice,
+        advice=_EXPLANATIONS[compiling.cause].advice,
         share=share + (1 - share) * compile_gain.launching_share(context) or None,
         location=compiling.called_at or context.record.model.called_at,
     )
@@ -74,7 +74,7 @@ def _describe_recompiles(compiling: Compiling) -> str:
         again = counted(compiling.recompiles, "more time")
         sentences.append(f"It compiled the same code {again}, which took {duration(compiling.recompile_s)}.")
     if compiling.cause:
-        sentences.append(f"That is because {_REMEDIES[compiling.cause].cause} ({compiling.reason}).")
+        sentences.append(f"That is because {_EXPLANATIONS[compiling.cause].cause} ({compiling.reason}).")
     if compiling.limit_reached:
         sentences.append("It has reached its limit of recompiles, so each new case now runs uncompiled.")
     return " ".join(sentences)

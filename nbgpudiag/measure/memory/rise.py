@@ -14,7 +14,7 @@ MIN_RISE_BYTES = 2**20  # smaller ones are the allocator's rounding
 MIN_RISES = 2  # one may be the optimizer's first update, or a change of stage
 MIN_ITEMS_GAINED = 2  # a container with one more item may just hold the step under way
 MIN_GROWTH_SHARE = 0.25  # of all growth, for a variable to be named
-MAX_CANDIDATES = 16  # each costs a search of the source, and smaller variables cannot reach that share
+MAX_SUSPECTS = 16  # each costs a search of the source, and smaller variables cannot reach that share
 
 
 class Levels:
@@ -50,7 +50,7 @@ class Growth(NamedTuple):
     observations: list[Observation]
 
 
-class _Candidate(NamedTuple):
+class _Suspect(NamedTuple):
     name: str
     bytes: int  # gained since the baseline
     line: Location | None
@@ -74,9 +74,9 @@ def find_growth(census: Census, baseline: Baseline, risen_bytes: int, filenames:
         return max(0, census.bytes_of(kind, name) - (early.bytes_of(kind, name) if early else 0))
 
     risen_bytes -= gained_bytes(OwnerKind.OPTIMIZER) + gained_bytes(OwnerKind.WEIGHTS)
-    candidates = []
+    suspects = []
     variables = [owner for owner in owners if owner.kind == OwnerKind.VARIABLE and not owner.leftover]
-    for owner in variables[:MAX_CANDIDATES]:
+    for owner in variables[:MAX_SUSPECTS]:
         name = owner.name or ""
         gained = gained_bytes(owner.kind, name)
         has_gained_items = _has_gained_items(name, census, baseline)
@@ -84,32 +84,32 @@ def find_growth(census: Census, baseline: Baseline, risen_bytes: int, filenames:
         if has_gained_items or line:
             # A container with a graph may be the result of a single step, so it needs a rise between steps as well.
             is_certain = has_gained_items and line is not None and census.in_graph_bytes[name] < owner.bytes / 2
-            candidates.append(_Candidate(name, gained, line, is_added_to=True, is_certain=is_certain))
+            suspects.append(_Suspect(name, gained, line, is_added_to=True, is_certain=is_certain))
         else:  # its own tensor is as large as the last batch made it, but a graph behind it can grow
             risen_bytes -= min(gained, owner.bytes - owner.graph_bytes)
-            candidates.append(_Candidate(name, min(gained, owner.graph_bytes), find_carrying_line(name, filenames)))
+            suspects.append(_Suspect(name, min(gained, owner.graph_bytes), find_carrying_line(name, filenames)))
 
-    grown_bytes = max(risen_bytes, sum(candidate.bytes for candidate in candidates if candidate.is_certain))
+    grown_bytes = max(risen_bytes, sum(suspect.bytes for suspect in suspects if suspect.is_certain))
     if grown_bytes < MIN_RISE_BYTES:
         return Growth(0, owners, [])
-    growing = [candidate for candidate in candidates if _explains(candidate, grown_bytes, census)]
+    growing = [suspect for suspect in suspects if _explains(suspect, grown_bytes, census)]
     if growing:  # the last level was read some steps before the end
-        grown_bytes = max(grown_bytes, sum(candidate.bytes for candidate in growing if candidate.is_added_to))
+        grown_bytes = max(grown_bytes, sum(suspect.bytes for suspect in growing if suspect.is_added_to))
     else:  # accumulated gradients come and go
         grown_bytes = max(0, grown_bytes - census.trainable_bytes)
-    names = {candidate.name for candidate in growing}
+    names = {suspect.name for suspect in growing}
     return Growth(
         grown_bytes,
         [replace(owner, grows=True) if owner.name in names and not owner.leftover else owner for owner in owners],
-        [Observation("grows", candidate.name, candidate.line) for candidate in growing],
+        [Observation("grows", suspect.name, suspect.line) for suspect in growing],
     )
 
 
-def _explains(candidate: _Candidate, grown_bytes: int, census: Census) -> bool:
+def _explains(suspect: _Suspect, grown_bytes: int, census: Census) -> bool:
     """Whether a variable has gained about what memory has. One that has gained far more holds the step under way."""
-    was_cut_short = candidate.is_added_to and candidate.name in census.unfinished
-    is_large_enough = was_cut_short or candidate.bytes >= MIN_GROWTH_SHARE * grown_bytes
-    return is_large_enough and (candidate.is_certain or grown_bytes >= MIN_GROWTH_SHARE * candidate.bytes)
+    was_cut_short = suspect.is_added_to and suspect.name in census.unfinished
+    is_large_enough = was_cut_short or suspect.bytes >= MIN_GROWTH_SHARE * grown_bytes
+    return is_large_enough and (suspect.is_certain or grown_bytes >= MIN_GROWTH_SHARE * suspect.bytes)
 
 
 def _has_gained_items(name: str, census: Census, baseline: Baseline) -> bool:

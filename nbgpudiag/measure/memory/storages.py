@@ -21,14 +21,14 @@ _IS_CUDA = passive.class_attribute(torch.Tensor, "is_cuda")
 _PLAIN_DISPATCH = passive.class_attribute(torch.Tensor, "__torch_dispatch__")
 
 
-class Block(NamedTuple):
+class StorageBlock(NamedTuple):
     """The memory of one storage."""
 
     address: int
     bytes: int
 
 
-def block_of(tensor: torch.Tensor, gpu: int) -> Block | None:
+def block_of(tensor: torch.Tensor, gpu: int) -> StorageBlock | None:
     """The memory behind a tensor, or None unless it has some on this GPU."""
     if not _IS_CUDA.__get__(tensor) or torch.Tensor.get_device(tensor) != gpu:
         return None
@@ -36,7 +36,7 @@ def block_of(tensor: torch.Tensor, gpu: int) -> Block | None:
         return None  # a wrapper or a fake tensor, whose storage has no memory
     try:
         storage = torch.Tensor.untyped_storage(tensor)
-        return Block(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else None
+        return StorageBlock(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else None
     except RuntimeError:  # a sparse tensor has no single storage
         return None
 

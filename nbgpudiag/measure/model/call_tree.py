@@ -25,13 +25,13 @@ class Operation(NamedTuple):
 
 
 @dataclass(eq=False)
-class CallSite:
+class CallNode:
     """One instruction of the user's code, reached by one stack. Apart from `runs`, sums cover its own operations."""
 
     code: CodeType
     offset: int
     line: user_code.Line
-    children: dict[tuple[int, int], CallSite] = field(default_factory=dict)  # by their code's id and their offset
+    children: dict[tuple[int, int], CallNode] = field(default_factory=dict)  # by their code's id and their offset
     runs: int = 0
     layers: set[int] = field(default_factory=set)  # the id of the first module or weight that each run applied
     operations: int = 0
@@ -42,7 +42,7 @@ class CallSite:
     parameters: set[int] = field(default_factory=set)  # ids of those that it touched outside any layer
     run_has_layer: bool = False
 
-    def subtree(self) -> Iterator[CallSite]:
+    def subtree(self) -> Iterator[CallNode]:
         """Yield this site, and all that were reached through it."""
         yield self
         for child in self.children.values():
@@ -61,10 +61,10 @@ class CallTree:
     """Takes the operations in order. `release` it afterwards."""
 
     def __init__(self) -> None:
-        self.roots: dict[tuple[int, int], CallSite] = {}
+        self.roots: dict[tuple[int, int], CallNode] = {}
         self.operations = 0
         # Of the previous operation. Only a frame's identity tells a second call from more of the same one.
-        self._path: list[tuple[CallSite, FrameType | None]] = []
+        self._path: list[tuple[CallNode, FrameType | None]] = []
 
     def add(self, caller: FrameType | None, operation: Operation) -> None:
         """Count an operation that the frame `caller` has made."""
@@ -114,16 +114,16 @@ def _users_calls(innermost: FrameType | None) -> list[_Call]:
     return calls
 
 
-def _site_of(frame: FrameType, siblings: dict[tuple[int, int], CallSite]) -> CallSite:
+def _site_of(frame: FrameType, siblings: dict[tuple[int, int], CallNode]) -> CallNode:
     code = frame.f_code
     key = (id(code), frame.f_lasti)
     if key not in siblings:
         line = user_code.user_line(frame) or (code.co_filename, code.co_firstlineno)
-        siblings[key] = CallSite(code, frame.f_lasti, line)
+        siblings[key] = CallNode(code, frame.f_lasti, line)
     return siblings[key]
 
 
-def _note_layer(site: CallSite, call: _Call, operation: Operation) -> None:
+def _note_layer(site: CallNode, call: _Call, operation: Operation) -> None:
     if call.module_call:
         site.layers.add(id(user_code.local_variables(call.module_call).get("self")))
         site.run_has_layer = True
@@ -132,7 +132,7 @@ def _note_layer(site: CallSite, call: _Call, operation: Operation) -> None:
         site.run_has_layer = True
 
 
-def _add_to_site(site: CallSite, call: _Call, operation: Operation) -> None:
+def _add_to_site(site: CallNode, call: _Call, operation: Operation) -> None:
     site.operations += 1
     if operation.on_gpu:
         site.gpu_operations += 1

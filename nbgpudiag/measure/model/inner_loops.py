@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from nbgpudiag.measure.model.call_tree import CallSite, CallTree
+from nbgpudiag.measure.model.call_tree import CallNode, CallTree
 from nbgpudiag.record.model import Location, PythonLoop
 from nbgpudiag.runtime import bytecode_loops, user_code
 
@@ -21,7 +21,7 @@ class _Body(NamedTuple):
     """The call sites that lie directly in one loop."""
 
     loop: range
-    sites: list[CallSite]
+    sites: list[CallNode]
 
 
 class InnerLoops:
@@ -54,9 +54,9 @@ class InnerLoops:
             return None
         return loop
 
-    def _repeating(self, siblings: Iterable[CallSite]) -> Iterator[_Body]:
+    def _repeating(self, siblings: Iterable[CallNode]) -> Iterator[_Body]:
         """Yield the outermost such loops. What they call is theirs, loops included."""
-        bodies: dict[tuple[int, range | None], list[CallSite]] = defaultdict(list)
+        bodies: dict[tuple[int, range | None], list[CallNode]] = defaultdict(list)
         for site in siblings:
             bodies[id(site.code), self._loop_at(site.code, site.offset)].append(site)
         for (_, loop), sites in bodies.items():
@@ -67,14 +67,14 @@ class InnerLoops:
                 yield from self._repeating(site.children.values())
 
 
-def _repeats_work(sites: list[CallSite]) -> bool:
+def _repeats_work(sites: list[CallNode]) -> bool:
     """A loop over layers does not: it applies other weights each time, so its iterations cannot be joined."""
     frequent = [site for site in sites if site.runs >= MIN_REPEATS]
     is_over_layers = any(site.runs < MIN_REPEATS * len(site.layers) for site in frequent)
     return bool(frequent) and not is_over_layers
 
 
-def _describe(body: _Body, step: list[CallSite], batch_size: int, complete: bool) -> PythonLoop | None:
+def _describe(body: _Body, step: list[CallNode], batch_size: int, complete: bool) -> PythonLoop | None:
     sites = _subtrees(body.sites)
     by_line = _operations_by_line(body.sites)
     busiest = max(body.sites, key=lambda site: (by_line[site.line], site.runs))
@@ -98,7 +98,7 @@ def _describe(body: _Body, step: list[CallSite], batch_size: int, complete: bool
     )
 
 
-def _own_lines(body: _Body, step: list[CallSite]) -> tuple[Location, ...]:
+def _own_lines(body: _Body, step: list[CallNode]) -> tuple[Location, ...]:
     """The lines that work mostly for this loop, and those on which it turns."""
     in_loop = _operations_by_line(_subtrees(body.sites))
     in_step = _operations_by_line(step)
@@ -124,11 +124,11 @@ def _follows_batch(body: _Body, batch_size: int, complete: bool) -> bool | None:
     return None
 
 
-def _subtrees(sites: Iterable[CallSite]) -> list[CallSite]:
+def _subtrees(sites: Iterable[CallNode]) -> list[CallNode]:
     return [descendant for site in sites for descendant in site.subtree()]
 
 
-def _operations_by_line(sites: Iterable[CallSite]) -> Counter[user_code.Line]:
+def _operations_by_line(sites: Iterable[CallNode]) -> Counter[user_code.Line]:
     """The operations that each line made, itself or through the functions that it called."""
     counts: Counter[user_code.Line] = Counter()
     for site in sites:

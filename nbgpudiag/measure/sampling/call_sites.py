@@ -33,7 +33,7 @@ class Term(NamedTuple):
     mask_sources: tuple[NamePath, ...] = ()  # it is a mask if one of these is, as in `~done` or `a & b`
 
 
-class Operator(NamedTuple):
+class BytecodeOperator(NamedTuple):
     """An instruction that may do work and yet handles no tick: arithmetic, a comparison or a subscript."""
 
     line: int
@@ -42,7 +42,7 @@ class Operator(NamedTuple):
     key: Term | None = None  # where it reads `container[key]`
 
 
-class Site(NamedTuple):
+class BytecodeSite(NamedTuple):
     """The work that a stack sample at one instruction stands for."""
 
     callee: Term | None = None  # None unless the instruction is a call
@@ -50,10 +50,10 @@ class Site(NamedTuple):
     call_reads: tuple[NamePath, ...] = ()  # by the callee and its arguments
     operator_reads: tuple[NamePath, ...] = ()  # by the operators and subscripts since the previous call
     words: tuple[str, ...] = ()  # the attribute names and string constants in all of that work
-    operators: tuple[Operator, ...] = ()  # since the previous call
+    operators: tuple[BytecodeOperator, ...] = ()  # since the previous call
 
 
-def site_of(frame: FrameType) -> Site:
+def site_of(frame: FrameType) -> BytecodeSite:
     """The site of the instruction that a frame is at."""
     return _site(frame.f_code, frame.f_lasti)
 
@@ -70,7 +70,7 @@ def _entry_offset(code: CodeType) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _site(code: CodeType, offset: int) -> Site:
+def _site(code: CodeType, offset: int) -> BytecodeSite:
     return _listing(code).site(offset)
 
 
@@ -88,7 +88,7 @@ class _Listing:
         # These are by an instruction's index.
         self._paths: dict[int, list[NamePath]] = {}
         self._callees: dict[int, Term] = {}
-        self._operators: dict[int, Operator] = {}
+        self._operators: dict[int, BytecodeOperator] = {}
 
         line_starting_at = dict(dis.findlinestarts(code))
         self._line = code.co_firstlineno
@@ -103,11 +103,11 @@ class _Listing:
             self._follow(index, depth, new_depth)
             depth = new_depth
 
-    def site(self, offset: int) -> Site:
+    def site(self, offset: int) -> BytecodeSite:
         instructions = self._instructions
         index = self._index_at(offset)
         if index < 0:
-            return Site()
+            return BytecodeSite()
         # Python 3.11 may run a call, or a comparison's jump, from the instruction before.
         name = instructions[index].opname
         if name == "PRECALL" or (name == "COMPARE_OP" and "JUMP_BACKWARD" in instructions[index + 1].opname):
@@ -120,7 +120,7 @@ class _Listing:
         of_operators = sorted({each for at, operator in operators.items() for each in range(operator.start, at)})
         callee = self._callees.get(index)
         of_call = list(range(callee.start, index)) if callee else []
-        return Site(
+        return BytecodeSite(
             callee=callee,
             arguments=instructions[index].arg if callee else None,
             call_reads=self._reads(of_call),
@@ -133,7 +133,7 @@ class _Listing:
         return bisect_right(self._instructions, offset, key=lambda instruction: instruction.offset) - 1
 
     def _add_operator(self, index: int, start: int, key: Term | None = None) -> None:
-        self._operators[index] = Operator(self._line, start, self._reads(list(range(start, index))), key)
+        self._operators[index] = BytecodeOperator(self._line, start, self._reads(list(range(start, index))), key)
 
     def _reads(self, indices: list[int]) -> tuple[NamePath, ...]:
         return tuple(dict.fromkeys(path for index in indices for path in self._paths.get(index, ())))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.sampling.call_sites import NamePath, Operator, site_of
+from nbgpudiag.measure.sampling.call_sites import BytecodeOperator, NamePath, site_of
 from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, Operands
 from nbgpudiag.runtime import module_tree, passive, user_code
 
@@ -97,7 +97,7 @@ class SampledWork:
         operators = () if self._site.callee else self._site.operators
         return next((operator.line for operator in operators if self._kinds(operator.reads) & _LAUNCHING), None)
 
-    def _is_masking(self, subscript: Operator) -> bool:
+    def _is_masking(self, subscript: BytecodeOperator) -> bool:
         key = subscript.key
         if key is None:
             return False

@@ -1,6 +1,6 @@
 """Hold GPU memory by owner and the largest batch against the truth, and time the report. Prints Markdown tables.
 
-    tests/simgpu/simgpu python -m benchmarks.memory [--parts owners report fits]
+    tests/simgpu/simgpu python -m benchmarks.memory_accuracy [--parts owners report fits]
 
 Each case runs in a process of its own. The truth is PyTorch's own peak in a plain run, and the tensors' own sizes.
 """
