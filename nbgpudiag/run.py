@@ -93,9 +93,9 @@ class Run:
     @property
     def memory(self) -> pd.DataFrame:
         """A row for each owner of GPU memory, with its `bytes` at the peak, or when memory ran out."""
-        from nbgpudiag.record import memory_table
+        from nbgpudiag.record import dataframes
 
-        return memory_table.build_table(self.record.memory)
+        return dataframes.memory(self.record)
 
     @property
     def kernels(self) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbgpudiag.record.model import COMPUTE_PHASES, Reading, Record, Stage
-from nbgpudiag.record.totals import Totals, main_stage
+from nbgpudiag.record.totals import Totals, main_stage, time_weighted_mean
 
 MIN_READ_S = 1.5  # NVML's period is up to a second, so fewer readings may all include time before the loop
 LATE_SHARE = 1 / 3  # the last readings, of which that many describe the loop alone
@@ -73,6 +73,4 @@ def _take_in_proportion(busy: dict[str, float], most_s: dict[str, float], wanted
 
 
 def _mean_utilization(readings: Sequence[Reading]) -> float:
-    seconds = sum(reading.seconds for reading in readings)
-    busy_s = sum((reading.utilization or 0.0) * reading.seconds for reading in readings)
-    return busy_s / seconds if seconds else 0.0
+    return time_weighted_mean(readings, "utilization") or 0.0

@@ -10,7 +10,7 @@ from nbgpudiag.diagnose import busy_check
 from nbgpudiag.record.main_loader import most_waited_for
 from nbgpudiag.record.model import COMPUTE_PHASES, Call, Gpu, LineSample, Loader, Reading, Record, Stage
 from nbgpudiag.record.results import Finding
-from nbgpudiag.record.totals import Totals, main_stage, stage_totals
+from nbgpudiag.record.totals import ReadingField, Totals, main_stage, stage_totals, time_weighted_mean
 
 # An NVML reading describes a period that ended up to a period ago, so the loop's first readings describe the warm-up.
 NVML_DELAY_S = 0.4
@@ -144,14 +144,9 @@ class Context:
         of_model_gpu = (reading for reading in self.record.readings if reading.card == self.card.index)
         return tuple(reading for reading in of_model_gpu if start_s <= reading.time_s <= end_s)
 
-    def mean_reading(self, field: Literal["utilization", "throttled", "clock_mhz", "temperature_c"]) -> float | None:
+    def mean_reading(self, field: ReadingField) -> float | None:
         """Return the time-weighted mean of one field of `readings`, or None if no reading has it."""
-        known = [reading for reading in self.readings if getattr(reading, field) is not None]
-        known_s = sum(reading.seconds for reading in known)
-        if not known_s:
-            return None
-        integral: float = sum(getattr(reading, field) * reading.seconds for reading in known)
-        return integral / known_s
+        return time_weighted_mean(self.readings, field)
 
     @cached_property
     def overcounted_share(self) -> float:

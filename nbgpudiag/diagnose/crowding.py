@@ -6,6 +6,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import is_mostly_computing
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
+from nbgpudiag.record.totals import time_weighted_mean
 from nbgpudiag.record.vocabulary import FindingKind
 
 MIN_LOST_SHARE = 0.1  # of the loop's time; every shared machine takes a little
@@ -80,11 +81,7 @@ def explains_idle_gpu(context: Context) -> bool:
 
 def cores_used(record: Record) -> float | None:
     """Return how many cores the job and its workers kept busy on average, or None if that was not measured."""
-    known = [reading for reading in record.readings if reading.cpu_cores is not None]
-    known_s = sum(reading.seconds for reading in known)
-    if not known_s:
-        return None
-    return sum((reading.cpu_cores or 0.0) * reading.seconds for reading in known) / known_s
+    return time_weighted_mean(record.readings, "cpu_cores")
 
 
 def _neighbours_part(record: Record) -> float:

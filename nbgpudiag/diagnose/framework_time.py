@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from nbgpudiag import frameworks
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.samples import total_s
+from nbgpudiag.diagnose.samples import scaled, total_s
 from nbgpudiag.diagnose.thresholds import NOTABLE_LINE_SHARE
 from nbgpudiag.frameworks.framework import Framework
 from nbgpudiag.frameworks.parts import STEPS
@@ -66,9 +65,9 @@ def _idle_samples(context: Context) -> list[LineSample]:
     between = [sample for sample in samples if sample.phase == "other"]
     hidden_s = total_s(between) - context.judged.phases["other"]
     return [
-        *_scaled_to(computing, context.compute_idle_s),
-        *_scaled_to(waiting, context.idle_s("sync")),
-        *_scaled_to(_without_hidden_waits(between, waiting, hidden_s), context.idle_s("other")),
+        *_shrunk_to(computing, context.compute_idle_s),
+        *_shrunk_to(waiting, context.idle_s("sync")),
+        *_shrunk_to(_without_hidden_waits(between, waiting, hidden_s), context.idle_s("other")),
     ]
 
 
@@ -84,13 +83,13 @@ def _without_hidden_waits(between: list[LineSample], waiting: list[LineSample], 
     for part in dict.fromkeys(sample.part for sample in between):
         own = [sample for sample in between if sample.part == part]
         share_of_waits = total_s(sample for sample in waiting if sample.part == part) / waited_s
-        kept += _scaled_to(own, max(0.0, total_s(own) - share_of_waits * hidden_s))
+        kept += _shrunk_to(own, max(0.0, total_s(own) - share_of_waits * hidden_s))
     return kept
 
 
-def _scaled_to(samples: list[LineSample], seconds: float) -> list[LineSample]:
+def _shrunk_to(samples: list[LineSample], seconds: float) -> list[LineSample]:
     """Shrink the samples to `seconds` in all. They never grow, or one chance sample would stand for a whole phase."""
     sampled_s = total_s(samples)
     if sampled_s <= seconds:
         return samples
-    return [replace(sample, seconds=sample.seconds * seconds / sampled_s) for sample in samples]
+    return scaled(samples, seconds / sampled_s)

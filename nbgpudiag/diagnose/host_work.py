@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from nbgpudiag import frameworks
 from nbgpudiag.diagnose import framework_time, loop_work
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.samples import sum_by_line, total_s
+from nbgpudiag.diagnose.samples import scaled, sum_by_line, total_s
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP, NOTABLE_LINE_SHARE
 from nbgpudiag.record.model import COMPUTE_PHASES, LineSample, Location
 from nbgpudiag.record.vocabulary import CPU_ONLY_PACKAGES, Activity, Operands, package_name
@@ -41,7 +39,7 @@ def idle_between_phases(context: Context) -> list[LineSample]:
     claimed = _often_waiting_lines(context) | loop_work.claimed_lines(context)
     own = [sample for sample in samples if _is_users_work(sample) and sample.location not in claimed]
     scale = context.idle_s("other") / total_s(samples) if own else 0.0
-    return _scale_seconds(own, min(scale, MAX_SCALE))
+    return scaled(own, min(scale, MAX_SCALE))
 
 
 def notable_lines_s(context: Context) -> float:
@@ -59,7 +57,7 @@ def idle_in_forward(context: Context) -> list[LineSample]:
     samples = _cpu_only_in_compute(context)
     if not samples:
         return []
-    return _scale_seconds(samples, idle_in_forward_s(context) / total_s(samples))
+    return scaled(samples, idle_in_forward_s(context) / total_s(samples))
 
 
 def idle_in_forward_s(context: Context) -> float:
@@ -148,7 +146,3 @@ def _is_cpu_only(sample: LineSample) -> bool:
         return False
     # A run that the first release saved has no operands.
     return sample.operands == Operands.HOST or sample.activity in CPU_ONLY_PACKAGES
-
-
-def _scale_seconds(samples: list[LineSample], scale: float) -> list[LineSample]:
-    return [replace(sample, seconds=sample.seconds * scale) for sample in samples]

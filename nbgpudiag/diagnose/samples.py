@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from nbgpudiag.record.model import LineSample, Location
@@ -19,6 +20,11 @@ class LineSeconds(NamedTuple):
 def total_s(samples: Iterable[LineSample]) -> float:
     """Return the seconds that the samples stand for."""
     return sum(sample.seconds for sample in samples)
+
+
+def scaled(samples: Iterable[LineSample], scale: float) -> list[LineSample]:
+    """Return the samples with their seconds multiplied by `scale`."""
+    return [replace(sample, seconds=sample.seconds * scale) for sample in samples]
 
 
 def sum_by_line(samples: Iterable[LineSample]) -> list[LineSeconds]:

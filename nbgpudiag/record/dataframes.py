@@ -17,6 +17,15 @@ _LINE_KEYS = ["file", "line", "source"]
 _LINE_TIMES = ["seconds", "cpu_s", "worker_s"]
 _RANK_LABELS = ["rank", "host", "outcome", "error"]
 _RANK_FIGURES = ["steps", "step_s", "throughput", "gpu_utilization"]
+_OWNER_TYPES = {"bytes": int, "kind": str, "counted_bytes": int, "graph_bytes": int, "grows": bool, "leftover": bool}
+_OWNER_MERGING = {
+    "bytes": "sum",
+    "kind": "first",
+    "counted_bytes": "sum",
+    "graph_bytes": "sum",
+    "grows": "any",
+    "leftover": "all",
+}
 _MODEL_TYPES = {
     "name": "object",
     "parameters": "Int64",
@@ -136,6 +145,19 @@ def models(record: Record) -> pd.DataFrame:
     rows = [{name: getattr(model, name) for name in _MODEL_TYPES} for model in record.models]
     table = pd.DataFrame(rows, columns=list(_MODEL_TYPES))
     return table.astype(_MODEL_TYPES).rename_axis("model")
+
+
+def memory(record: Record) -> pd.DataFrame:
+    """Return one row for each owner of GPU memory, or none without a GPU. `attrs` has the whole card's figures."""
+    rows = []
+    for owner in record.memory.owners if record.memory else ():
+        counted_bytes = owner.bytes if owner.counted else 0
+        rows.append(asdict(owner) | {"owner": owner.label, "kind": str(owner.kind), "counted_bytes": counted_bytes})
+    parts = pd.DataFrame(rows, columns=["owner", *_OWNER_TYPES]).astype(_OWNER_TYPES)
+    table = parts.groupby("owner", sort=False).agg(_OWNER_MERGING)
+    if record.memory:
+        table.attrs = {name: value for name, value in vars(record.memory).items() if name != "owners"}
+    return table
 
 
 def _field_names(row_type: type) -> list[str]:

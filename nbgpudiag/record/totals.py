@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
-from nbgpudiag.record.model import PHASES, Record, Span, Stage
+from nbgpudiag.record.model import PHASES, Reading, Record, Span, Stage
+
+ReadingField = Literal["utilization", "throttled", "clock_mhz", "temperature_c", "cpu_cores"]
 
 
 def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -125,6 +127,16 @@ def whole(record: Record) -> Totals:
     In the record of a running cell, time that no span covers yet is left out.
     """
     return Totals.together([stage_totals(record, stage) for stage in get_args(Stage)])
+
+
+def time_weighted_mean(readings: Iterable[Reading], field: ReadingField) -> float | None:
+    """Return the mean of one field of the readings, or None if none has it."""
+    known = [reading for reading in readings if getattr(reading, field) is not None]
+    known_s = sum(reading.seconds for reading in known)
+    if not known_s:
+        return None
+    integral: float = sum(getattr(reading, field) * reading.seconds for reading in known)
+    return integral / known_s
 
 
 def _ratio(part: float, total: float) -> float:
