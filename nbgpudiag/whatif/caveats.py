@@ -75,7 +75,7 @@ def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> 
     if baseline.throughput > UNLIKE * recorded.throughput:
         return [
             f"The baseline made {rates}: caches are warm, and a short rerun has no loggers, output or late "
-            "checkpoints. The whole cell will gain less."
+            "checkpoints. The change will matter less in the whole cell."
         ]
     if baseline.throughput * UNLIKE < recorded.throughput and not runner.whole_passes:
         return [f"The baseline made only {rates}: the machine is busier now, or a cache of yours is cold in the copy."]

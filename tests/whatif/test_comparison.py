@@ -5,6 +5,7 @@ import random
 import re
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,9 @@ from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
 from nbgpudiag.diagnose.predict import larger_batch, most_workers
 from nbgpudiag.record.model import Gpu, Location, Machine
-from nbgpudiag.record.results import Report
+from nbgpudiag.record.results import Arm, Report
 from nbgpudiag.sandbox.deadline import Unwatched
-from nbgpudiag.whatif import experiment, interval
+from nbgpudiag.whatif import caveats, experiment, interval
 from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import SearchState
 from nbgpudiag.whatif.keep import Facts, code_to_keep
@@ -291,3 +292,10 @@ def test_tf32_is_offered_only_where_the_card_has_it(capability, has_tf32):
 )
 def test_the_code_to_keep_follows_the_users_own_interface(package, cell, changes, code):
     assert kept(changes, cell, on_card(8.0), {package}) == code
+
+
+def test_the_caveat_on_a_quick_baseline_promises_no_gain_since_the_change_may_be_slower():
+    runner = SimpleNamespace(record=HEALTHY, counts_samples=True, waits_for_files=False, whole_passes=False)
+    [caveat] = caveats.about_speed(runner, Arm(throughput=1000.0), predicted=None)
+    assert "will matter less" in caveat
+    assert "gain" not in caveat
