@@ -55,6 +55,11 @@ _CHORES = (
 _IN_HOOK = "Compute this with torch operations on the GPU. If it only watches the gradients, do it in fewer steps."
 _IN_MODEL = "Compute this with torch operations on the GPU, or ahead of the step: once, or in the DataLoader's workers."
 _SMALL_OPERATIONS = "Join these small GPU operations into a few on whole tensors, or run them in fewer steps."
+# The stack cannot tell an environment from a replay buffer, which may also come between an action and an update.
+_IN_ACTING = (
+    "This line runs between the agent's actions. If it steps the environment, step several in parallel processes "
+    "(gymnasium.vector.AsyncVectorEnv) and choose their actions in one batch. Otherwise, do it on whole batches."
+)
 _GENERAL_ADVICE = "Do this less often, once before the loop, or on whole batches with torch operations."
 
 
@@ -76,4 +81,4 @@ def _advise(sample: LineSample) -> str:
         return _IN_HOOK if sample.in_hook else _IN_MODEL
     if sample.operands == Operands.GPU and sample.activity in (Activity.OWN_WORK, "torch"):
         return _SMALL_OPERATIONS
-    return _GENERAL_ADVICE
+    return _IN_ACTING if sample.in_acting else _GENERAL_ADVICE

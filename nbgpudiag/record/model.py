@@ -106,6 +106,7 @@ class LineSample:
     callee: str | None = None  # the library's function that the line called, such as "time.sleep"
     operands: str | None = None  # what the line worked on: a `vocabulary.Operands`
     in_hook: bool = False  # on autograd's thread: in a hook, or in the `backward` of a custom function
+    in_acting: bool = False  # its line was seen between an agent's choice of an action and the model's next call
 
 
 @dataclass(frozen=True)

@@ -130,3 +130,9 @@ def test_the_calls_of_evaluation_are_not_held_against_training():
 def test_advice_follows_the_function_that_was_called(activity, callee, advice):
     line = Location("Cell 1", 1, "plot(save, log)")
     assert advice in advise_on_top_line([LineSample(line, "training", "other", activity, 1.0, callee=callee)])
+
+
+@pytest.mark.parametrize(("callee", "advice"), [(None, "several in parallel"), ("builtins.print", "Log less often")])
+def test_a_line_between_actions_is_advised_parallel_environments_unless_it_is_a_known_chore(callee, advice):
+    sample = LineSample(Location("Cell 1", 1, "f(x)"), "training", "other", "", 1.0, callee=callee, in_acting=True)
+    assert advice in advise_on_top_line([sample])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from under_load import repeat_until_sampled
 
 import nbgpudiag
 from nbgpudiag.measure.hooks.detail import DetailProbes
@@ -255,3 +256,28 @@ def test_the_steady_loop_has_as_many_rounds_of_updates_as_rollouts(rollouts, ste
     record = session.run.record
     assert stage_totals(record, "training").steps == record.models[0].steady_steps == steady_updates
     assert len(session.run.steps) == 16 * rollouts
+
+
+def test_only_the_lines_between_actions_are_marked_as_acting():
+    def simulate():
+        return sum(range(100_000))
+
+    def log():
+        return max(range(100_000))
+
+    net = Policy()
+    with nbgpudiag.profile() as session:
+        for round_number in range(3):
+            for _ in range(8):
+                with torch.no_grad():
+                    net(rows(1))
+                if round_number == 2:
+                    repeat_until_sampled(simulate, "return sum(range(100_000))")
+            update(net(rows(128)), net)
+            if round_number == 1:
+                repeat_until_sampled(log, "return max(range(100_000))")
+
+    samples = session.run.record.samples
+    in_acting = {sample.location.source: sample.in_acting for sample in samples if sample.location}
+    assert in_acting["return sum(range(100_000))"]
+    assert not in_acting["return max(range(100_000))"]

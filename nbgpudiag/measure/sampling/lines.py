@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType, FrameType
 
 from nbgpudiag.errors import describe_error
@@ -70,6 +71,7 @@ class LineProfiler:
         self._files = files
         self._note = note
         self._tallies: dict[Stage, Tally] = {}
+        self._acting_lines: set[user_code.Line | None] = set()
         self._training_thread = threading.get_ident()
         self._sampling_from_thread = False
         self._reading_lines = ReadingLines()
@@ -130,6 +132,10 @@ class LineProfiler:
         add_tally(self._tallies.setdefault(stage, {}), recent)
         self._hook_glances.file_under(stage)
 
+    def note_acting(self) -> None:
+        """The stack samples that have no stage yet were taken during an agent's acting."""
+        self._acting_lines.update(spot.line for spot in self.sampler.tally.copy())
+
     def refile(self, old: Stage, new: Stage) -> None:
         """Move the stack samples that were assigned to the stage `old`."""
         add_tally(self._tallies.setdefault(new, {}), self._tallies.pop(old, {}))
@@ -155,7 +161,10 @@ class LineProfiler:
         for stage, tally in tallies.items():
             with_hooks = self._hook_glances.split(tally, stage)
             for spot, time in self._by_true_line_and_phase(with_hooks, phase_of_state).items():
-                entries.append(as_sample(spot, time, stage, cpu_known=cpu_known and not spot.in_hook))
+                entry = as_sample(spot, time, stage, cpu_known=cpu_known and not spot.in_hook)
+                if spot.line and spot.line in self._acting_lines:
+                    entry = replace(entry, in_acting=True)
+                entries.append(entry)
         return attribute_to_calls(entries, calls)
 
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot:

@@ -68,6 +68,7 @@ class StepCounter:
         ended = self._count(step, at) if step else EndedStep("outside", False, 0, at)
         self.is_acting = ended.stage == "acting"
         if ended.stage == "acting":  # its stack samples wait for the step that it is part of
+            self._lines.note_acting()
             self._bursts.add(*ended)
             self.halt_if_due()
             return
