@@ -199,6 +199,12 @@ def summarize(results):
     return all(row["Met"] == "yes" for row in rows)
 
 
+def has_a_speed(path):
+    """A workload that ends in an error has none to gain on."""
+    expect, _, _ = check.read_cells(path.read_text())
+    return "raises" not in expect
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="files or names; all by default")
@@ -208,7 +214,7 @@ def main():
     )
     parser.add_argument("--save", type=lambda name: Path(name).resolve(), metavar="FOLDER", help="keep each run there")
     args = parser.parse_args()
-    paths = check.chosen_workloads(parser, args.workloads)
+    paths = [path for path in check.chosen_workloads(parser, args.workloads) if has_a_speed(path)]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
     check.import_ahead(paths)

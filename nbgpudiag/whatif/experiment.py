@@ -43,6 +43,7 @@ _NOT_OF_THE_LOOP = (
     FindingKind.TOO_SHORT,
     FindingKind.SLOWDOWN,
     FindingKind.MEMORY_GROWTH,
+    FindingKind.MEMORY_LIMIT,
     FindingKind.GPU_UNUSED,
 )
 
