@@ -7,12 +7,9 @@ the result's edits made, in a new process without nbgpudiag. Use an idle machine
 """
 
 import argparse
-import multiprocessing
-import os
 import re
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +24,6 @@ PROMISED_GAIN = 1.25  # from here, a prediction is a promise
 LEAST_GAIN = 1.1  # a smaller measured speed-up counts as none
 TOLERANCE = 0.15
 MOST_ROUNDS = 3  # of timing the plain and the pasted workload; a round that keeps the promise is the last
-USE_ALL_CORES = {"num_workers", "pin_memory", "device"}
 COLUMNS = ("Workload", "First finding", "First button", "Predicted", "Measured", "Pasted", "Click", "Remark")
 
 
@@ -59,14 +55,11 @@ def error_of(gain, true_gain):
     return abs(gain / true_gain - 1)
 
 
-def press_first_button(run, seconds, save, shares_cores):
-    """Runs in the workload's process. With `shares_cores`, a click that needs all of the cores is put off."""
+def press_first_button(run, seconds, save):
+    """Runs in the workload's process."""
     offer = next((offer for offer in run.offers() if offer.primary and not offer.refusal), None)
     got = {}
     if offer:
-        has_workers = any(loader.num_workers for loader in run.record.loaders)
-        if shares_cores and (has_workers or USE_ALL_CORES & offer.changes.keys()):
-            return {"put_off": True}
         began = time.perf_counter()
         experiment = run.what_if(seconds=seconds, **offer.changes)
         if experiment.verdict == "undecided" and experiment.speedup is None:  # too short for even one round
@@ -99,16 +92,13 @@ def gain_of_pasting(text, pasted, promised):
     return median(gains)
 
 
-def judge(path, args, shares_cores):
-    """The workload's result, or None if it was put off."""
+def judge(path, args):
     result = Result(path.stem)
     text = path.read_text()
     save = args.save / f"{path.stem}.json" if args.save else None
-    press = partial(press_first_button, seconds=args.seconds, save=save, shares_cores=shares_cores)
+    press = partial(press_first_button, seconds=args.seconds, save=save)
     try:
         got = check.in_new_process(text, profiled=True, then=press)
-        if got.get("put_off"):
-            return None
         result.finding = got["finding"]
         if "offer" in got:
             note_click(result, got["offer"], got["experiment"], got["click_s"])
@@ -138,29 +128,6 @@ def note_paste(result, text, experiment):
     elif experiment.code:
         result.sketch = True
         result.remark = f"sketch: {experiment.sketch}"
-
-
-def share_cores(jobs):
-    """PyTorch's threads spin while they wait for each other, so more of them than cores slow every job manyfold."""
-    import torch
-
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // jobs))
-
-
-def results_of(paths, args):
-    """Yield each workload's result when it is ready. Those that were put off come last, one at a time."""
-    alone = paths
-    if args.jobs > 1:
-        alone = []
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork"), share_cores, (args.jobs,)) as pool:
-            path_by_job = {pool.submit(judge, path, args, shares_cores=True): path for path in paths}
-            for job in as_completed(path_by_job):
-                if result := job.result():
-                    yield result
-                else:
-                    alone.append(path_by_job[job])
-    for path in alone:
-        yield judge(path, args, shares_cores=False)
 
 
 def summarize(results):
@@ -209,9 +176,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="files or names; all by default")
     parser.add_argument("--seconds", type=float, default=CLICK_S, help="the limit of each click (%(default)s)")
-    parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="at a time; clicks that use all cores run alone"
-    )
     parser.add_argument("--save", type=lambda name: Path(name).resolve(), metavar="FOLDER", help="keep each run there")
     args = parser.parse_args()
     paths = [path for path in check.chosen_workloads(parser, args.workloads) if has_a_speed(path)]
@@ -221,7 +185,8 @@ def main():
 
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     results = []
-    for result in results_of(paths, args):
+    for path in paths:
+        result = judge(path, args)
         results.append(result)
         print(f"| {' | '.join(result.row())} |", flush=True)
     return not summarize(results)
