@@ -80,7 +80,7 @@ def _likeness(module: torch.nn.Module, name: str, sources: Sources) -> tuple[boo
 def _turn_on_in_first_call(setup: Setup) -> None:
     """The cell may make its model itself, so each outermost module is altered when it is first called."""
     seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-    original = torch.nn.Module._call_impl
+    original: Any = torch.nn.Module._call_impl
 
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module not in seen:
