@@ -2,10 +2,10 @@
 
 import atexit
 import os
+import select
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ def imitate_network_drive(folder, ms):
 
     def wait_for_server(event, arguments):
         if event == "open" and str(arguments[0]).startswith(prefix):
-            time.sleep(ms / 1000)
+            select.select([], [], [], ms / 1000)  # `time.sleep` would rightly be reported as a pause
 
     # A real drive waits in the operating system. With no source file, this wait too falls on the line that opens.
     wait_for_server.__code__ = wait_for_server.__code__.replace(co_filename="<network drive>")
