@@ -56,6 +56,16 @@ def test_it_can_be_turned_off(notebook, quick, reentrant):
     assert run.what_if(checkpointing=False).speedup
 
 
+def test_turned_off_it_passes_on_the_error_of_its_function(notebook, quick):
+    run = notebook.profile("""
+        from torch.utils.checkpoint import checkpoint
+        DIVISOR = 1
+        for x, y in loader:
+            checkpoint(lambda x: model(x) * (1 / DIVISOR), x, use_reentrant=False).sum().backward()
+        """)
+    assert "ZeroDivisionError" in run.what_if(checkpointing=False, variables={"DIVISOR": 0}).reason
+
+
 def test_a_model_without_blocks_is_refused(notebook, quick):
     run = notebook.loop(setup="model = nn.Linear(4, 1)")
     assert "no ModuleList or Sequential" in run.what_if(checkpointing=True).reason

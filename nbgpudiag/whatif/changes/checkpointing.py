@@ -91,6 +91,11 @@ def _turn_on_in_first_call(setup: Setup) -> None:
     setup.replace(torch.nn.Module, "_call_impl", call)
 
 
+def _around_nothing() -> Iterator[None]:
+    """A generator, since `checkpoint` throws its function's errors into it."""
+    yield
+
+
 def _count_uses(setup: Setup, *, skips: bool) -> list[None]:
     """Return a list that is filled once a checkpoint is made. If it `skips` them, their functions just run."""
     uses: list[None] = []
@@ -100,7 +105,7 @@ def _count_uses(setup: Setup, *, skips: bool) -> list[None]:
 
     def around(*args: Any, **kwargs: Any) -> Iterator[None]:
         uses[:] = [None]
-        return iter([None]) if skips else generator(*args, **kwargs)
+        return _around_nothing() if skips else generator(*args, **kwargs)
 
     def reentrant(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
         uses[:] = [None]
