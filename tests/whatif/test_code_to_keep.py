@@ -244,5 +244,6 @@ def test_only_trainings_blocking_copies_are_edited():
         model=Model("cuda:0"),
         calls=tuple(calls),
     )
-    result = code_to_keep(Facts(record, (), {"Cell 1": cell}, cell, loader_names=["loader"]), {"pin_memory": True})
+    facts = Facts(record, (), {"Cell 1": cell}, cell, made_at=Location("Cell 1", 1, ""))
+    result = code_to_keep(facts, {"pin_memory": True})
     assert [edit.location.line for edit in result.edits] == [1, 2]

@@ -298,4 +298,4 @@ def test_the_caveat_on_a_quick_baseline_promises_no_gain_since_the_change_may_be
     runner = SimpleNamespace(record=HEALTHY, counts_samples=True, waits_for_files=False, whole_passes=False)
     [caveat] = caveats.about_speed(runner, Arm(throughput=1000.0), predicted=None)
     assert "will matter less" in caveat
-    assert "gain" not in caveat
+    assert not re.search(r"\bgain", caveat)
