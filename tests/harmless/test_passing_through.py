@@ -41,7 +41,7 @@ def counting():
 
 @contextmanager
 def following():
-    tracker = UnusedBatchTracker(lambda: False)
+    tracker = UnusedBatchTracker(lambda: False, fail)
     tracker.follow(torch.ones(1))
     try:
         yield

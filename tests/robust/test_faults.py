@@ -30,6 +30,8 @@ def fail(*_, **__):
         "steps.dispatch.Dispatcher.before_forward",
         "steps.dispatch.Dispatcher.after_backward",
         "steps.dispatch.Dispatcher.before_optimizer_step",
+        "data.unused_batches.UnusedBatchTracker._check_inputs",
+        "data.unused_batches.UnusedBatchTracker._propagate",
         "timing.bursts.Bursts.add",
         "hooks.install.Probes.install",
         "machine.describe",

@@ -29,10 +29,14 @@ _METADATA = frozenset({"__get__", "size", "dim", "numel", "__len__", "element_si
 class UnusedBatchTracker(TorchFunctionMode):
     """Follows batches until one may have been used, or `unused` is proved. `is_fetching` tells when a loader runs."""
 
-    def __init__(self, is_fetching: Callable[[], bool]) -> None:
+    def __init__(self, is_fetching: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
         super().__init__()
         self.unused = False
         self._is_fetching = is_fetching
+        self._on_error = on_error
+        self._with_lost_arguments = guard.guarded(function_modes.with_lost_arguments, self._give_up)
+        self._before_operation = guard.guarded(self._check_inputs, self._give_up)
+        self._after_operation = guard.guarded(self._propagate, self._give_up)
         self._derived: Any = WeakIdKeyDictionary()  # as a set: the batches' tensors, and all computed from them
         self._versions: Any = WeakIdKeyDictionary()  # of every tensor that has passed through the mode
         self._batches_followed = 0
@@ -92,19 +96,30 @@ class UnusedBatchTracker(TorchFunctionMode):
         if self._installed and function_modes.leave_stack(self):
             self._installed = False
 
+    @guard.skipped
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling():
-            kwargs = function_modes.with_lost_arguments(sys._getframe(1), func, args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        kwargs = self._with_lost_arguments(sys._getframe(1), func, args, kwargs) or kwargs
         if self._done or self._is_fetching():
             return func(*args, **kwargs)
+        inputs = self._before_operation(args, kwargs)
+        result = func(*args, **kwargs)
+        if not self._done:
+            self._after_operation(func, args, inputs, result)
+        return result
+
+    def _give_up(self, error: Exception) -> None:
+        self._done = True
+        self._on_error(error)
+
+    def _check_inputs(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Return an operation's tensors, and stop following if one of them has escaped the mode."""
         inputs = list(batches.tensors((args, kwargs)))
         if self._batches_followed > 1:  # in the first step, every tensor is new to the mode
             self._done = any(map(self._changed_unseen, inputs))
-        result = func(*args, **kwargs)
-        if not self._done:
-            self._propagate(func, args, inputs, outputs=list(batches.tensors(result)))
-        return result
+        return inputs
 
     def _changed_unseen(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor was made or changed without passing through the mode, and so may hold a batch's values."""
@@ -112,8 +127,9 @@ class UnusedBatchTracker(TorchFunctionMode):
             return False
         return bool(self._versions.get(tensor) != _version(tensor))
 
-    def _propagate(self, func: Any, args: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _propagate(self, func: Any, args: Any, inputs: list[torch.Tensor], result: Any) -> None:
         """Note an operation's tensors, and mark its outputs as derived from a batch if an input is."""
+        outputs = list(batches.tensors(result))
         for tensor in inputs + outputs:
             self._versions[tensor] = _version(tensor)
         if not any(tensor in self._derived for tensor in inputs):

@@ -82,7 +82,7 @@ class Dispatcher:
         self.fast_path = FastPath(tracker, self.boundaries, counter, bursts, lines, on_error)
         self.modules = CalledModules(self.fast_path.forget_module)
         self.resets = WeightResets(self.modules, self._leave_fast_path_between_steps)
-        self.unused_check = UnusedBatchCheck(tracker)
+        self.unused_check = UnusedBatchCheck(tracker, on_error)
 
         self.armed = False  # the probes call this object only while it is
         self.thread = get_ident()  # the training thread

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from nbgpudiag.measure.data.loaders import Pass
@@ -15,8 +16,9 @@ SETTLING_BATCHES = 2  # a loop may well use its first batches for a preview or f
 class UnusedBatchCheck:
     """Starts a `follower` once training has settled, and stores its verdict with the loader."""
 
-    def __init__(self, tracker: PhaseTracker) -> None:
+    def __init__(self, tracker: PhaseTracker, on_error: Callable[[Exception], None]) -> None:
         self._tracker = tracker
+        self._on_error = on_error
         self.follower: UnusedBatchTracker | None = None
         self.done = False
 
@@ -28,7 +30,7 @@ class UnusedBatchCheck:
             is_training = step is not None and step.training
             if not (is_only_batch and is_training and totals and totals.batches > SETTLING_BATCHES):
                 return
-            self.follower = UnusedBatchTracker(lambda: self._tracker.state == DATA)
+            self.follower = UnusedBatchTracker(lambda: self._tracker.state == DATA, self._on_error)
 
         if is_only_batch:
             self.follower.follow(batch)
