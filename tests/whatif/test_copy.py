@@ -112,12 +112,15 @@ OBJECTS = {
         import h5py
         with h5py.File("a.h5", "w") as file: file["rows"] = [4, 5]
         np.save("a.npy", np.arange(9))
-        rows, mapped = h5py.File("a.h5")["rows"], np.load("a.npy", mmap_mode="r")
+        rows, mapped = h5py.File("a.h5", rdcc_nbytes=4096)["rows"], np.load("a.npy", mmap_mode="r")
         import mmap
         with open("a.npy", "r+b") as file: raw = mmap.mmap(file.fileno(), 0)
         window = memoryview(mapped)[2:]
         """,
-        "assert rows[1] == 5 == mapped[5] == window[3] and not mapped.flags.writeable; raw[-1] += 1",
+        """
+        assert rows[1] == 5 == mapped[5] == window[3] and not mapped.flags.writeable; raw[-1] += 1
+        assert rows.file.id.get_access_plist().get_cache()[2] == 4096
+        """,
     ),
     "progress bars and widgets": (
         "import ipywidgets, tqdm.notebook\n"

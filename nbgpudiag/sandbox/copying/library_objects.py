@@ -117,11 +117,14 @@ def _hdf5_object(value: Any) -> Reduced | None:
     """One that is open for writing has no copy: its file may be incomplete on disk."""
     if not value or value.file.mode != "r":
         return None
-    return _open_hdf5, (value.file.filename, None if type(value).__name__ == "File" else value.name)
+    name = None if type(value).__name__ == "File" else value.name
+    _, slots, cache_bytes, preemption = value.file.id.get_access_plist().get_cache()
+    chunk_cache = {"rdcc_nslots": slots, "rdcc_nbytes": cache_bytes, "rdcc_w0": preemption}  # it decides the speed
+    return _open_hdf5, (value.file.filename, name, chunk_cache)
 
 
-def _open_hdf5(path: str, name: str | None) -> Any:
-    file = importlib.import_module("h5py").File(path, "r")
+def _open_hdf5(path: str, name: str | None, chunk_cache: dict[str, float]) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", **chunk_cache)
     load_context.current.get().files.append(file)
     return file if name is None else file[name]
 
