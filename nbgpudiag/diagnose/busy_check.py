@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.record.model import COMPUTE_PHASES, Reading, Record, Stage
 from nbgpudiag.record.totals import Totals, main_stage, time_weighted_mean
 
 MIN_READ_S = 1.5  # NVML's period is up to a second, so fewer readings may all include time before the loop
 LATE_SHARE = 1 / 3  # the last readings, of which that many describe the loop alone
 NVML_ERROR = 0.1  # of its utilization in a run of a few seconds; a smaller gap to the CUDA events means nothing
+MOST_SHORT_NVML_RATIO = 1 / 2  # of the events' busy time; with fewer readings, only a gap this wide means anything
 
 _STEADY_STAGES: tuple[Stage, ...] = ("training", "evaluation")
 
@@ -24,10 +26,10 @@ def overcounted_share(record: Record, readings: Sequence[Reading]) -> float:
 
     It is 0 unless the readings are sound and clearly lower. Every doubt counts in favour of the events.
     """
-    known = [reading for reading in readings if reading.utilization is not None]
-    if record.utilization_estimated or not any(reading.utilization for reading in known):  # some drivers always say 0
-        return 0.0
     main_spans = [span for span in record.spans if span.stage == main_stage(record)]
+    if record.utilization_estimated or not main_spans:
+        return 0.0
+    known = [reading for reading in readings if reading.utilization is not None]
     spans = [span for span in record.spans if main_spans[0].start_s <= span.start_s <= main_spans[-1].start_s]
     loop = Totals.together([Totals.of(span for span in spans if span.stage == stage) for stage in _STEADY_STAGES])
 
@@ -35,11 +37,29 @@ def overcounted_share(record: Record, readings: Sequence[Reading]) -> float:
     window_s = main_spans[-1].start_s + main_spans[-1].seconds - main_spans[0].start_s
     read_s = sum(reading.seconds for reading in known)
     steady_read_s = read_s - max(0.0, window_s - loop.seconds)
-    if steady_read_s < MIN_READ_S or not loop.seconds:
+    if not loop.seconds:
+        return 0.0
+    if steady_read_s < MIN_READ_S:
+        return _overcounted_in_short_loop(record, loop)
+    if not any(reading.utilization for reading in known):  # some drivers always say 0
         return 0.0
     late = known[int((1 - LATE_SHARE) * len(known)) :]
     by_nvml = max(_mean_utilization(known) * read_s / steady_read_s, _mean_utilization(late))
     gap = sum(loop.busy.values()) / loop.seconds - by_nvml
+    return gap if gap >= NVML_ERROR else 0.0
+
+
+def _overcounted_in_short_loop(record: Record, loop: Totals) -> float:
+    """NVML's figure for the whole run counts only as far as the stack samples show work on the CPU to explain it."""
+    if not record.gpu_utilization:
+        return 0.0
+    by_events_s = sum(loop.busy.values())
+    by_nvml_s = record.gpu_utilization * record.wall_s
+    if by_nvml_s > MOST_SHORT_NVML_RATIO * by_events_s:
+        return 0.0
+    steady = [sample for sample in record.samples if sample.stage in _STEADY_STAGES and not sample.worker]
+    on_host_s = total_s(sample for sample in steady if sample.phase in COMPUTE_PHASES and sample.operands == "host")
+    gap = min(on_host_s, by_events_s - by_nvml_s) / loop.seconds
     return gap if gap >= NVML_ERROR else 0.0
 
 

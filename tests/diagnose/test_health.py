@@ -107,6 +107,17 @@ def test_doubtful_readings_accuse_no_loop(seconds, utilization):
     assert [finding.id for finding in diagnose(made_up)] == ["gpu-bound"]
 
 
+@pytest.mark.parametrize(
+    ("utilization", "operands", "busy"),
+    [(0.2, "host", 0.4), (0.2, "training", 1.0), (0.6, "host", 1.0), (0.0, "host", 1.0)],
+    ids=["both signs", "no work on the CPU", "a narrow gap", "always zero"],
+)
+def test_in_a_short_loop_nvml_and_the_stack_samples_must_agree(utilization, operands, busy):
+    hook = LineSample(Location("Cell 1", 3, "solve(a)"), "training", "backward", "numpy", 0.3, operands=operands)
+    made_up = replace(record("cuda:0", compute_s=0.5), samples=(hook,), gpu_utilization=utilization)
+    assert Context(with_nvml(made_up, lambda _: utilization)).busy == pytest.approx(busy)
+
+
 def test_an_idle_warm_up_between_steady_steps_is_not_charged_to_them():
     first = record("cuda:0", compute_s=4.0)
     spans = (*first.spans, Span("warm-up", 4.0, 6.0, steps=1), replace(first.spans[0], start_s=10.0))
