@@ -28,6 +28,9 @@ def build_figures(record: Record) -> list[Figure]:
     """The figures in the order shown. Without a GPU, the CPU's use takes the place of the GPU's two figures."""
     rate = Figure(number(throughput(record)), "samples/s", "after the warm-up")
     step_time = Figure(duration(steady(record).step_s), "a step", "one batch, on average")
+    if record.outcome == "failed" and len(record.steps.training) == 1:  # the error may have cut it short
+        rate = Figure(UNKNOWN, rate.name, "the cell failed too early")
+        step_time = Figure(UNKNOWN, step_time.name, "the cell failed too early")
     if not record.cards:
         return [_cpu_use(record), rate, step_time]
     return [_gpu_use(record), _gpu_memory(record), rate, step_time]

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from array import array
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from nbgpudiag.present import charts, html, phases, summary, text, what_ifs
 from nbgpudiag.present.sections import build_sections
-from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span
+from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span, Steps
 from nbgpudiag.record.results import Experiment, Offer
 
 MARKUP = '</code></pre><img src=x onerror="f()"> <script>f()</script> {{ 7 * 7 }} **b** [a](b) _i_ ```'
@@ -55,6 +56,13 @@ def test_each_form_has_the_verdict_the_figures_and_the_what_ifs(show):
 def test_each_form_says_what_is_special(show, changes, said, unsaid):
     shown = " ".join(show(sample_reports.report(sample_reports.record(**changes))).split())
     assert said in shown and unsaid not in shown
+
+
+@every_form
+def test_a_step_that_failed_gives_no_speed(show):
+    record = replace(sample_reports.record(), outcome="failed", steps=Steps(array("b", [1])))
+    shown = show(sample_reports.report(record))
+    assert "n/a samples/s" in shown and "n/a a step" in shown
 
 
 @every_form
