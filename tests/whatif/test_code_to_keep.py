@@ -146,6 +146,12 @@ def test_of_a_cell_that_ran_twice_the_later_one_is_edited():
             3,
             "def loss_of(x):\n    @\n        z = encoder(x)\n        out = model(z, '''a\nb''')\n        return f(out)",
         ),
+        (
+            "for x in rows:\n    (loss(model(x), y) / 4).backward()  # all",
+            2,
+            "for x in rows:\n    @\n        step_loss = loss(model(x), y) / 4\n    (step_loss).backward()  # all",
+        ),
+        ("fabric.backward(model(x).sum())", 1, "@\n    step_loss = model(x).sum()\nfabric.backward(step_loss)"),
         ("from torch import nn\nloss = model(x)", 2, "from torch import nn\nimport torch\n@\n    loss = model(x)"),
     ],
 )
@@ -155,7 +161,16 @@ def test_autocast_goes_around_the_forward_pass_and_the_loss(old, line, new):
     assert pasted(old, result) == new.replace("@", AUTOCAST)
 
 
-@pytest.mark.parametrize("cell", ["for x in loader: model(x).backward()", "if model(x) > 0:\n    pass"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for x in loader: model(x).backward()",
+        "if model(x) > 0:\n    pass",
+        "model(x).backward(torch.ones(4))",
+        "scaler.scale(model(x)).backward()",
+        "model(x).backward()\nprint(step_loss)",
+    ],
+)
 def test_autocast_is_a_sketch_where_the_forward_pass_has_no_statement_of_its_own(cell):
     result = kept([cell], {"amp": True})
 

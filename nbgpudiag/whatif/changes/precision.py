@@ -98,7 +98,7 @@ class MixedPrecision(Switch):
         header = f'with torch.autocast("cuda", {dtype}):'
         scaling = _loss_scaling(sources) if dtype == torch.float16 else []
         general = Snippet(f"{header}\n    loss = ...  # your forward pass and loss", reason=NO_FORWARD_PASS)
-        return [_around_forward_pass(header, sources) or general, *scaling]
+        return [_around_forward_pass(header, sources, may_split=not scaling) or general, *scaling]
 
     def watch(self, value: bool | str, setup: Setup) -> Callable[[Record], bool]:
         passes = autocast.watch_backward(setup.replace)
@@ -186,8 +186,11 @@ class CudnnBenchmark(Switch):
         return lambda record: bool(torch.backends.cudnn.benchmark) == value
 
 
-def _around_forward_pass(header: str, sources: Sources) -> Rewrite | None:
-    """Put the training's forward pass and loss under `header`, if the user's own code makes them."""
+def _around_forward_pass(header: str, sources: Sources, *, may_split: bool) -> Rewrite | None:
+    """Put the training's forward pass and loss under `header`, if the user's own code makes them.
+
+    `may_split` says that no other edit touches the backward pass, so that the loss can be taken out of its statement.
+    """
     place = sources.record.model.called_at
     document = sources.documents.get(place.file) if place else None
     if place is None or document is None:
@@ -196,7 +199,10 @@ def _around_forward_pass(header: str, sources: Sources) -> Rewrite | None:
     if any(sources.record.steps.training) and not sources.calls(r"\w*backward|grad"):
         return None
     header = sources.with_torch(document, header, document.indentation(place.line))
-    return forward_pass.wrapped(document, place.line, header, sources.facts.models)
+    rewrite = forward_pass.wrapped(document, place.line, header, sources.facts.models)
+    if rewrite is None and may_split:
+        return forward_pass.split_from_backward(document, place.line, header)
+    return rewrite
 
 
 def _loss_scaling(sources: Sources) -> Code:

@@ -10,6 +10,7 @@ from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, Splice, 
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 _UPDATES = {"backward", "manual_backward", "step"}  # PyTorch's and the frameworks' methods, which must stay outside
 DEFAULT_INDENT = "    "
+LOSS = "step_loss"  # in many notebooks, `loss` is the loss function
 
 
 def wrapped(document: Document, line: int, header: str, models: Collection[str]) -> Rewrite | None:
@@ -28,6 +29,37 @@ def wrapped(document: Document, line: int, header: str, models: Collection[str])
     while first and isinstance(block[first - 1], _ASSIGNMENTS) and called_names(block[first - 1]) & {*models}:
         first -= 1
     return _wrapping(document, block, first, _end_of_loss(document, block, index), header)
+
+
+def split_from_backward(document: Document, line: int, header: str) -> Rewrite | None:
+    """Compute the loss of `model(x).mean().backward()` or `backward(model(x).mean())` first, under `header`.
+
+    Returns None unless the line is one such statement.
+    """
+    _, on_line = document.statements_on(line)
+    if len(on_line) != 1 or LOSS in document.text:
+        return None
+    (statement,) = on_line
+    if not document.begins_line(statement) or last_line(statement) != statement.lineno:
+        return None
+    loss = _differentiated(statement)
+    if loss is None or not called_names(loss) or called_names(loss) & (_UPDATES | {"scale"}):
+        return None
+    indent = document.indentation(line)
+    start = document.start(statement)
+    first = f"{header}\n{indent}{_indent_unit(document)}{LOSS} = {document.segment(loss)}\n{indent}"
+    splices = (Splice(start, start, first), Splice(document.start(loss), document.end(loss), LOSS))
+    return Rewrite(document, line, line, splices)
+
+
+def _differentiated(statement: ast.stmt) -> ast.expr | None:
+    """Return the loss, if the statement is a backward pass."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), args=[])):
+            return loss
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "backward" | "manual_backward"), args=[loss])):
+            return loss
+    return None
 
 
 def _end_of_loss(document: Document, block: list[ast.stmt], call: int) -> int:
