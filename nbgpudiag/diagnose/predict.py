@@ -7,7 +7,7 @@ import math
 from nbgpudiag.diagnose import limits
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
-from nbgpudiag.diagnose.supply import loader_waiting_share
+from nbgpudiag.diagnose.supply import loader_effort, waiting_share
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.model import Record
@@ -66,10 +66,10 @@ def most_workers(record: Record, local: bool = False) -> int:
     loader = main_loader(record)
     if loader is None:
         return 0
-    waiting_share = 0.0
+    waiting = 0.0
     if not local and steady(record).seconds:
-        waiting_share = loader_waiting_share(loader) or 0.0
-    return limits.useful_workers(record.machine, loader, waiting_share)
+        waiting = waiting_share(loader_effort(Context(record), loader)) or 0.0
+    return limits.useful_workers(record.machine, loader, waiting)
 
 
 def larger_batch(record: Record, most_times: int = 4) -> int | None:

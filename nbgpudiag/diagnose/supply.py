@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line, total_s
 from nbgpudiag.diagnose.thresholds import MOSTLY_WAITING_SHARE
-from nbgpudiag.record.model import LineSample, Loader, Location
+from nbgpudiag.record.model import LineSample, Loader, Location, ThreadTime
 from nbgpudiag.record.vocabulary import Activity
 
 # A thread is taken to be off the run queue for at least this share of the time, so that on a very crowded machine
@@ -62,11 +63,32 @@ def supply(context: Context) -> Supply:
         source = _own_reads_supply(context, own_reads, own_reads_idle_s)
     else:
         source = _loader_supply(context, loading, loader_idle_s)
-    storage = context.record.storage
-    if source.waiting is None or (storage and storage.remote):
+    if source.waiting is None:
         return source
-    # A wait for a library's threads is no evidence against a local disk: they may well be computing.
-    return replace(source, waiting=max(0.0, source.waiting - source.share_of(Activity.READ_IN_THREADS)))
+    return replace(source, waiting=max(0.0, source.waiting - _computing_in_threads(context, source.samples)))
+
+
+def loader_effort(context: Context, loader: Loader) -> ThreadTime | None:
+    """Return the time spent on a loader's batches, with the work of a library's threads counted as CPU time."""
+    effort = loader.effort
+    if effort is None:
+        return None
+    share = _computing_in_threads(context, _samples_of(loader, context.samples))
+    return replace(effort, cpu_s=effort.cpu_s + min(effort.waiting_s, share * effort.seconds))
+
+
+def _computing_in_threads(context: Context, samples: list[LineSample]) -> float:
+    """Return the share of loading that waits for a library's threads, which on a local disk may well be computing."""
+    storage = context.record.storage
+    if not total_s(samples) or (storage and storage.remote):
+        return 0.0
+    return total_s(sample for sample in samples if sample.activity == Activity.READ_IN_THREADS) / total_s(samples)
+
+
+def _samples_of(loader: Loader | None, samples: Iterable[LineSample]) -> list[LineSample]:
+    """Return the samples of whichever processes make this loader's batches."""
+    has_workers = bool(loader and loader.num_workers)
+    return [sample for sample in samples if sample.loading and sample.phase == "data" and sample.worker == has_workers]
 
 
 def restart_idle_s(context: Context) -> float:
@@ -80,9 +102,8 @@ def wait_per_step_s(context: Context, source: Supply) -> float:
     return context.per_step(source.share * context.loop.seconds)
 
 
-def loader_waiting_share(loader: Loader) -> float | None:
-    """Return the share of making a loader's batch that is I/O wait, or None if that was not measured."""
-    effort = loader.effort
+def waiting_share(effort: ThreadTime | None) -> float | None:
+    """Return the share of making a batch that is waiting, or None if that was not measured."""
     if not effort or not effort.seconds or not effort.batches:
         return None
     unqueued_s = effort.waiting_s + effort.cpu_s
@@ -121,8 +142,8 @@ def _own_reads_supply(context: Context, own_reads: list[LineSample], idle_s: flo
 def _loader_supply(context: Context, loading: list[LineSample], idle_s: float) -> Supply:
     loader = context.slowest_loader
     has_workers = bool(loader and loader.num_workers)
-    samples = [sample for sample in loading if sample.phase == "data" and sample.worker == has_workers]
-    waiting = loader_waiting_share(loader) if loader else None
+    samples = _samples_of(loader, loading)
+    waiting = waiting_share(loader.effort) if loader else None
     batch_s = None
     if loader and loader.effort and waiting is not None:
         batch_s = (loader.effort.cpu_s + loader.effort.waiting_s) / loader.effort.batches

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.supply import MIN_UNQUEUED_SHARE, restart_idle_s
+from nbgpudiag.diagnose.supply import MIN_UNQUEUED_SHARE, loader_effort, restart_idle_s
 from nbgpudiag.record.model import Loader
 from nbgpudiag.record.totals import whole
 
@@ -82,7 +82,7 @@ def _period_s(times: _BatchTimes, loader: Loader, count: int, cores: float) -> f
 
 
 def _batch_times(context: Context, loader: Loader) -> _BatchTimes | None:
-    effort = loader.effort
+    effort = loader_effort(context, loader)
     if not effort or not effort.batches or not effort.seconds:
         return None
     record = context.record

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.supply import supply
+from nbgpudiag.diagnose.supply import loader_effort, supply
 from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
 from nbgpudiag.diagnose.worker_gain import hand_over
 from nbgpudiag.record.main_loader import main_loader
@@ -48,6 +48,7 @@ def fit(record: Record) -> StepModel | None:
         crowded=context.queued_share > CROWDED_SHARE and not any(loader.num_workers for loader in record.loaders),
     )
     if loader := main_loader(record):
+        loader = replace(loader, effort=loader_effort(context, loader))
         step = _with_loader(step, loader, phase_s["data"])
         fetching_s = phase_s["data"]
     else:

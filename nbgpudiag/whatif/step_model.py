@@ -11,6 +11,9 @@ from nbgpudiag.record.model import Record
 # Round figures for a current server. They matter only where the record cannot say.
 CORE_FLOPS = 3e10  # what one core sustains in float32 matrix products
 FLOPS_PER_PARAMETER = 6  # for one sample: two in the forward pass and four in the backward pass
+# Processes that fill all cores share their caches, and take turns imperfectly. Measured with six kinds of computing
+# loaders on two cores, where it was from 0.85 to 1.
+CORE_EFFICIENCY = 0.9
 # Other work, or a sleep, empties the core's caches gradually. Refilling them takes at most this share of that time.
 COOLING_SHARE = 1 / 4
 
@@ -78,7 +81,8 @@ class StepModel:
         if not self.on_gpu:  # the arithmetic takes every core
             loop_s += self.kernels_s * self.cores
         cores = min(1.0, self.cores) if self.crowded and not self.best_case else self.cores
-        return (self.running_share * loop_s + self.making_s + self.sending_s) / cores
+        working_cores = max(min(1.0, cores), CORE_EFFICIENCY * cores)
+        return (self.running_share * loop_s + self.making_s + self.sending_s) / working_cores
 
     def _loop_s(self, fetching_s: float) -> float:
         """Return the step's duration if getting its batch takes the loop this long."""

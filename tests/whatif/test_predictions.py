@@ -7,6 +7,7 @@ from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
 from benchmarks.first_buttons import Result, summarize, with_edits
 from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.diagnose.predict import most_workers
 from nbgpudiag.record.kernels import Kernel, Kernels
 from nbgpudiag.record.model import (
     Call,
@@ -171,6 +172,13 @@ def test_the_first_buttons_answer_the_findings_and_the_largest_gain_leads(record
     shown = buttons(record)
     assert [offer.name for offer in shown if offer.primary] == names
     assert [offer.name for offer in shown[: len(names)]] == names
+
+
+def test_workers_gain_no_more_than_the_cores_where_a_librarys_threads_compute():
+    decompressing = on_line("data", 0.08, "read in threads", loading=True)
+    record = replace(WAITING, samples=(decompressing,))
+    assert most_workers(record) == 2 < most_workers(WAITING)
+    assert predict(record, {"num_workers": 10}) < 2 < predict(WAITING, {"num_workers": 10})
 
 
 def test_what_is_on_already_is_disabled(monkeypatch):
