@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import shutil
+import stat
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -180,7 +181,17 @@ def storage_of(paths: list[str]) -> Storage:
     folder = Path(os.path.commonpath(on_chosen_mount))
     if not folder.is_dir():
         folder = folder.parent
-    return replace(chosen, folder=str(folder))
+    return replace(chosen, folder=str(folder), largest_file_bytes=_largest_file_bytes(on_chosen_mount))
+
+
+def _largest_file_bytes(paths: list[str]) -> int | None:
+    sizes = []
+    for path in paths:
+        with suppress(OSError):
+            status = Path(path).stat()
+            if stat.S_ISREG(status.st_mode):
+                sizes.append(status.st_size)
+    return max(sizes, default=None)
 
 
 def _read_mounts() -> dict[Path, str]:

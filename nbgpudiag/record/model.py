@@ -150,6 +150,7 @@ class Storage:
     kind: str | None  # "NFS", "Lustre", "FUSE (sshfs)", "ext4" and so on
     remote: bool
     files_per_batch: int | None = None  # unknown when C code opens them
+    largest_file_bytes: int | None = None  # of the few files that were seen
 
 
 @dataclass(frozen=True)

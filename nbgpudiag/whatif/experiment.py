@@ -68,7 +68,7 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
     source = _edited_source(report, start, asked)
     growth = changes.step_growth(record, asked)
     deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
-    deadline.seconds = seconds or time_limit.for_what_if(record, start, growth)
+    deadline.seconds = seconds or time_limit.for_changes(record, start, asked)
     if ran_out(record):
         deadline.seconds = seconds or time_limit.for_fitting(record, start)
     else:

@@ -88,7 +88,7 @@ def _offer(candidate: _Candidate, record: Record, start: Start | None) -> Offer:
         return Offer(button.name, changes, caution=_joined(notes), refusal=reason, primary=primary)
     assert start
     growth = step_growth(record, changes)
-    seconds = time_limit.for_what_if(record, start, growth)
+    seconds = time_limit.for_changes(record, start, changes)
     if seconds > time_limit.for_what_if(record, start, 1.0):
         notes.append(f"Takes up to {duration(seconds)}.")
     return Offer(

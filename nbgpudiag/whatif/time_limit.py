@@ -8,6 +8,7 @@ from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.sandbox import plan
+from nbgpudiag.whatif.changes import Changes, reads_local_copy, step_growth
 from nbgpudiag.whatif.start import Start
 
 CLICK_S = 25.0  # for any cell that needs no more: a process's start and a few rounds, while the user waits
@@ -17,6 +18,7 @@ LEAST_ROUNDS = 2  # so that a spread between rounds can show
 CHECKS = 1  # the rerun of the code to keep
 STEPS_A_RERUN = 5  # two of warm-up, two that are timed, and one whose start ends the last of those
 SHORTEST_RERUN_S = 1.0  # warm-up, the timed window, and making and dropping a copy
+SLOW_DRIVE_BYTES_PER_S = 1e7  # a busy network drive; on a quicker one, the what-if ends before its limit
 ROUNDED_TO_S = 5  # the limit is shown to the user, and rests on rough estimates
 
 
@@ -42,6 +44,15 @@ def for_what_if(record: Record, start: Start, growth: float) -> float:
     reruns = LEAST_ROUNDS + changed
     mean_growth = (LEAST_ROUNDS + changed * max(1.0, growth)) / reruns
     return for_reruns(record, start, reruns=reruns, steps=STEPS_A_RERUN * mean_growth)
+
+
+def for_changes(record: Record, start: Start, changes: Changes) -> float:
+    """The limit of a what-if with these changes. A file is copied whole, however little of it the loop reads."""
+    seconds = for_what_if(record, start, step_growth(record, changes))
+    file_bytes = record.storage and record.storage.largest_file_bytes
+    if file_bytes and reads_local_copy(changes):
+        seconds += ROUNDED_TO_S * round(file_bytes / SLOW_DRIVE_BYTES_PER_S / ROUNDED_TO_S)
+    return seconds
 
 
 def for_tune(record: Record, start: Start) -> float:

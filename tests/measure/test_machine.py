@@ -67,6 +67,13 @@ def test_storage_prefers_a_remote_mount_and_then_the_one_with_most_files(tmp_pat
     assert storage == Storage(str(tmp_path / "data"), str(tmp_path / "data"), "FUSE (sshfs)", remote=True)
 
 
+def test_storage_has_the_size_of_its_largest_file(tmp_path):
+    (tmp_path / "small").write_bytes(bytes(3))
+    (tmp_path / "large").write_bytes(bytes(70))
+    paths = [str(tmp_path / name) for name in ("small", "large", "deleted", ".")]
+    assert storage_of(paths).largest_file_bytes == 70
+
+
 @pytest.mark.parametrize(("file_system", "remote"), [("fuse.fuse-overlayfs", False), ("fuse", True), ("dvs", True)])
 def test_a_containers_own_root_is_not_a_network_drive(file_system, remote, tmp_path, monkeypatch):
     partition = SimpleNamespace(mountpoint=str(tmp_path), fstype=file_system)

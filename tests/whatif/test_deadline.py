@@ -6,6 +6,7 @@ import pytest
 from fingerprints import traceless
 
 from nbgpudiag.notebook.choices import build_choices
+from nbgpudiag.record.model import Storage
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.sandbox.deadline import Deadline, Unwatched
 from nbgpudiag.sandbox.exceptions import OutOfTime, StoppedByUser
@@ -81,6 +82,17 @@ def test_a_loop_that_swallows_every_error_is_measured(notebook, quick):
 def with_steps_of(record, seconds):
     spans = tuple(replace(span, start_s=0.0, seconds=seconds * span.steps) for span in record.spans)
     return replace(record, spans=spans)
+
+
+def test_local_data_has_time_to_copy_a_large_file_or_is_disabled(notebook):
+    run = notebook.loop()
+
+    def local_data(file_bytes):
+        run.record = replace(run.record, storage=Storage("/data", "/data", "NFS", True, largest_file_bytes=file_bytes))
+        return next(offer for offer in run.offers() if offer.name == "Local data")
+
+    assert local_data(10**9).seconds == local_data(1000).seconds + 100
+    assert "a file of 20 GB" in local_data(20 * 2**30).refusal
 
 
 def test_the_limit_grows_with_the_steps(notebook):

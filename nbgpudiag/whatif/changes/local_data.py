@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
+from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
-from nbgpudiag.whatif.changes.base import Button, SearchState, Switch, has_finding
+from nbgpudiag.sandbox.effects.file_overlay import LARGEST_COPY_BYTES
+from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Switch, has_finding
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_changes import with_local_data
 from nbgpudiag.whatif.step_model import StepModel
@@ -17,6 +19,15 @@ class LocalData(Switch):
     key = "local_data"
     noun = "local data"
     tuned_first = True  # it removes the waiting that would make many workers look best
+
+    def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
+        file_bytes = record.storage and record.storage.largest_file_bytes
+        if not value or not file_bytes or file_bytes <= LARGEST_COPY_BYTES:
+            return None
+        return (
+            f"The loop reads a file of {size(file_bytes)}, and a rerun copies none over {size(LARGEST_COPY_BYTES)}. "
+            "Copy it by hand and change its path."
+        )
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         return with_local_data(step, record) if value else step
