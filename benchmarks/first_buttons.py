@@ -19,7 +19,6 @@ from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
 from tests.workloads import check
 
-CLICK_S = 15  # a process's start and a few rounds
 PROMISED_GAIN = 1.25  # from here, a prediction is a promise
 LEAST_GAIN = 1.1  # a smaller measured speed-up counts as none
 TOLERANCE = 0.15
@@ -62,8 +61,6 @@ def press_first_button(run, seconds, save):
     if offer:
         began = time.perf_counter()
         experiment = run.what_if(seconds=seconds, **offer.changes)
-        if experiment.verdict == "undecided" and experiment.speedup is None:  # too short for even one round
-            experiment = run.what_if(seconds=max(2 * seconds, offer.seconds), **offer.changes)
         got = {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
     if save:
         run.save(save)
@@ -175,7 +172,7 @@ def has_a_speed(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="files or names; all by default")
-    parser.add_argument("--seconds", type=float, default=CLICK_S, help="the limit of each click (%(default)s)")
+    parser.add_argument("--seconds", type=float, help="the limit of each click; by default, the button's own")
     parser.add_argument("--save", type=lambda name: Path(name).resolve(), metavar="FOLDER", help="keep each run there")
     args = parser.parse_args()
     paths = [path for path in check.chosen_workloads(parser, args.workloads) if has_a_speed(path)]
