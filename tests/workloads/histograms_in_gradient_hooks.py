@@ -1,6 +1,7 @@
 # A watcher's hooks take a histogram of every gradient at every tenth step. They run on autograd's thread.
+# Whether the copy or the histogram takes longer depends on the machine.
 # %% expect
-dict(finding="host-code", line="np.histogram", steps=100, by_hand=("every=10)", "every=1000)"))
+dict(finding=("host-code", "sync-stall"), line="np.histogram", steps=100, by_hand=("every=10)", "every=1000)"))
 # %% setup
 import itertools
 

@@ -3,7 +3,7 @@
 dict(
     finding="slowdown",
     line="np.append",
-    steps=600,
+    steps=1200,
     by_hand=("seen = np.append(seen, scores.detach().cpu().numpy())", "seen = scores.detach().cpu().numpy()"),
 )
 # %% setup
@@ -17,7 +17,7 @@ for width in (128, 256, 512):
     model = nn.Sequential(nn.Linear(128, width), nn.ReLU(), nn.Linear(width, 256)).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
     seen = np.empty(0)
-    for _ in range(200):
+    for _ in range(400):
         scores = model(x)
         optimizer.zero_grad()
         scores.mean().backward()

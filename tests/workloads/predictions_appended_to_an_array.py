@@ -3,7 +3,7 @@
 dict(
     finding="slowdown",
     line="np.append",
-    steps=400,
+    steps=700,
     by_hand=("seen = np.append(seen, scores.detach().cpu().numpy())", "seen = scores.detach().cpu().numpy()"),
 )
 # %% setup
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-loader = torch.utils.data.DataLoader(torch.randn(400 * 32, 128), batch_size=32)
+loader = torch.utils.data.DataLoader(torch.randn(700 * 32, 128), batch_size=32)
 model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256)).to(DEVICE)
 optimizer = torch.optim.Adam(model.parameters())
 seen = np.empty(0)
