@@ -12,7 +12,7 @@ LAST_GROWTH = 2.5  # from further below, half the limit is tried first: a small 
 USED_SHARE = 0.92  # of the predicted limit; the rest is for the gaps between tensors, which grow over an epoch
 MOST_SHARE = 0.98  # a small limit is rounded up as far as this, since one sample is then a large part of it
 CLOSE = 1.04  # a size that is not this many times the best so far is not worth a rerun
-STEP_BACK = 0.88  # after a predicted size has run out, which the gaps between tensors cause
+STEP_BACK = 0.92  # after a predicted size has run out, which the gaps between tensors cause
 NEAR_MISS = 1.15  # a prediction that is further above a size that ran out is ignored
 ROUND_FROM = 256  # from here, rounding down to a multiple of `MULTIPLE` costs 3 % at most
 MULTIPLE = 8  # tensor cores work on such sizes
@@ -61,7 +61,8 @@ class BatchSearch:
         if CLOSE * best >= STEP_BACK * self.too_large:
             return None
         size = self._wanted(best, room_bytes)
-        if size >= NEAR_MISS * self.too_large:
+        is_guess = self._sample_bytes() is None
+        if size >= NEAR_MISS * self.too_large or (is_guess and size >= self.too_large):
             size = round(math.sqrt(best * self.too_large))
         elif size >= self.too_large:
             size = math.floor(STEP_BACK * self.too_large)
