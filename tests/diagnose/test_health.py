@@ -6,7 +6,7 @@ import pytest
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.record.model import Gpu, LineSample, Loader, Location, Model, Reading, Record, Span
+from nbgpudiag.record.model import Call, Gpu, LineSample, Loader, Location, Model, Reading, Record, Span
 
 
 def record(device, compute_s, lines_s=(), data_s=0.0, activity=""):
@@ -77,6 +77,17 @@ def test_frequent_evaluation_adds_up_with_a_minor_cause(evaluated, checkpoints_s
     loaders = (*training.loaders, Loader("Rows", 32, 0, batches=90, passes=5))
     made_up = replace(training, spans=(*training.spans, evaluation), loaders=loaders)
     assert {finding.id for finding in diagnose(made_up)} == expected
+
+
+@pytest.mark.parametrize(("is_rare", "expected"), [(True, False), (False, True)])
+def test_a_rare_pause_is_not_blamed_on_reading_the_loss(is_rare, expected):
+    made_up = record("cuda:0", compute_s=7.0, lines_s=[3.0])
+    (span,) = made_up.spans
+    if is_rare:
+        span = replace(span, sampled=span.busy, stalls={"other": 3.0})
+    item = Call(Location("Cell 1", 9, "loss.item()"), "sync", "item", 100, host_s=6.0, blocked_s=6.0)
+    findings = diagnose(replace(made_up, spans=(span,), calls=(item,)))
+    assert ("sync-stall" in [finding.id for finding in findings]) == expected
 
 
 def with_nvml(made_up, utilization):

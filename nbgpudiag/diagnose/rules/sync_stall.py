@@ -131,5 +131,11 @@ def _idle_due_to_calls_s(context: Context) -> float:
     loader = context.slowest_loader
     has_workers = bool(loader and loader.num_workers)
     loading_s = 0.0 if has_workers else context.idle_s("data")  # workers run ahead anyway
-    python_work_s = context.idle_s("other") + context.compute_idle_s - around_calls_s + loading_s
+    between_steps_s = max(0.0, context.idle_s("other") - _rare_pauses_s(context))
+    python_work_s = between_steps_s + context.compute_idle_s - around_calls_s + loading_s
     return context.idle_s("sync") + around_calls_s + min(context.blocked_s, python_work_s)
+
+
+def _rare_pauses_s(context: Context) -> float:
+    """Return the time of chores such as checkpoints. They need the GPU's results, so running ahead cannot hide them."""
+    return sum(span.stalls.get("other", 0.0) for span in context.record.spans if span.stage == "training")
