@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import is_mostly_computing
-from nbgpudiag.record.model import Record
+from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.totals import time_weighted_mean
 from nbgpudiag.record.vocabulary import FindingKind
@@ -51,11 +51,27 @@ def lost_share(context: Context) -> float:
     held_up = context.queued_share + (1 - context.queued_share) * spinning_share(context)
     held_up *= 1 - blocked_share
     loader = context.slowest_loader
-    if loader and loader.num_workers and loader.effort:
-        worker_queued_s = (loader.effort.queued_s or 0.0) / loader.num_workers
-        starved_share = context.share(context.idle_s("data"))
-        held_up = max(held_up, min(starved_share, worker_queued_s / record.wall_s))
+    if loader:
+        held_up = max(held_up, _loading_held_up(context, loader))
     return min(1.0, held_up) * _neighbours_part(record)
+
+
+def _loading_held_up(context: Context, loader: Loader) -> float:
+    """Return the share of the time in which the GPU starved while its batch may have been held up."""
+    record = context.record
+    effort = loader.effort
+    if not effort or not effort.seconds:
+        return 0.0
+    starved_share = context.share(context.idle_s("data"))
+    queued_s = effort.queued_s or 0.0
+    if loader.num_workers:
+        return min(starved_share, queued_s / loader.num_workers / record.wall_s)
+    if not record.on_gpu or not loader.wait_s or record.machine.torch_threads == 1:
+        return 0.0
+    # With the model on a GPU, PyTorch's other threads do little but copy rows into batches.
+    other_threads_share = (record.machine.other_thread_queued_s or 0.0) / loader.wait_s
+    spinning = min(other_threads_share, MAX_SPINNING_SHARE * effort.cpu_s / effort.seconds)
+    return starved_share * (queued_s / effort.seconds + spinning)
 
 
 def spinning_share(context: Context, computing: float = 1.0) -> float:

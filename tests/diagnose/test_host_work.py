@@ -12,6 +12,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.engine import diagnose
 from nbgpudiag.diagnose.line_advice import advise_on_top_line
 from nbgpudiag.record.model import LineSample, Location
+from tests.workloads import check
 
 LINE_NAMES = sorted(f"lines/{path.stem}" for path in (RECORDINGS / "lines").glob("*.json"))
 # Names that a rule which read the text would take for something else.
@@ -67,7 +68,7 @@ def test_renaming_changes_no_finding_and_no_advice(name):
 )
 def test_the_cause_has_its_line_and_its_own_advice(name, advice):
     first, *others = diagnose(recorded(f"lines/{name}"))
-    assert first.id == expected(name)["finding"]
+    assert first.id in check.accepted(expected(name)["finding"])
     assert expected(name)["line"] in first.location.source
     assert advice in first.advice
     assert all(finding.share < 0.2 for finding in others if finding.id == "launch-bound")

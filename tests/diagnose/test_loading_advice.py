@@ -123,8 +123,9 @@ def test_the_text_of_a_loading_line_changes_no_finding(name, text):
     assert [finding.id for finding in reworded] == [finding.id for finding in diagnose(record)]
 
 
-def test_a_gpu_that_idles_because_of_a_neighbour_is_not_the_loaders_fault():
-    (only,) = diagnose(crowded("healthy_rows_just_in_time"))
+@pytest.mark.parametrize("name", ["healthy_rows_just_in_time", "healthy_accelerate_on_mig"])
+def test_a_gpu_that_idles_because_of_a_neighbour_is_not_the_loaders_fault(name):
+    (only,) = diagnose(crowded(name))
     assert only.id == "cpu-limit"
     assert "crowded" in only.title
 
