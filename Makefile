@@ -45,7 +45,8 @@ test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
 	exit $$status
 
 test-frameworks: $(VENV)/has-frameworks  ## the tests on fastai, Keras and other libraries too heavy for `make test`
-	$(ON_GPU) $(PYTEST) -m frameworks
+	$(PYTEST) -m "frameworks and not gpu"
+	$(ON_GPU) $(PYTEST) -m "frameworks and gpu"
 
 test-places: $(VENV)/has-test  ## every rerun test in a confined process, without Landlock, and inside the kernel
 	ALL_PLACES=1 $(PYTEST) -m "not gpu and not frameworks" -n $(WORKERS) tests/whatif
