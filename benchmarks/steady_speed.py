@@ -25,10 +25,11 @@ class Step(NamedTuple):
 class Stopwatch:
     """Notes each update of the weights, or each batch of a cell that makes none."""
 
-    def __init__(self, training):
+    def __init__(self, training, variables):
         self.training = training
+        self.variables = variables
         self.steps = []
-        self.batch_size = 1
+        self.batch_size = None  # of the last batch from a DataLoader
         self.epoch = 0
 
     def install(self):
@@ -54,7 +55,8 @@ class Stopwatch:
         if torch.cuda.is_initialized():
             event = torch.cuda.Event(enable_timing=True)
             event.record()
-        self.steps.append(Step(time.perf_counter(), event, self.batch_size, self.epoch))
+        samples = self.batch_size or self.variables.get("batch_size", 1)
+        self.steps.append(Step(time.perf_counter(), event, samples, self.epoch))
         if len(self.steps) >= LEAST_STEPS and self.steps[-1].host_s - self.steps[0].host_s > TIMED_S:
             raise EnoughSteps
 
@@ -75,7 +77,7 @@ class Stopwatch:
 
 
 def steady_speed(text):
-    """Run the workload in a new process. Without a DataLoader, a step counts as one sample."""
+    """Run the workload in a new process. Without a DataLoader, a step counts as its `batch_size`, or one sample."""
     return check.in_new_process(text, task=_time_cell)
 
 
@@ -83,7 +85,7 @@ def _time_cell(text, local, slow):
     expect, _, train = check.read_cells(text)
     shell = check.set_up(text, local, slow)
     shell.showtraceback = lambda *_, **__: None  # formatting a traceback takes longer than the timing
-    stopwatch = Stopwatch(training=expect.get("steps") != 0)
+    stopwatch = Stopwatch(training=expect.get("steps") != 0, variables=shell.user_ns)
     stopwatch.install()
     result = shell.run_cell(train)
     if not isinstance(result.error_in_exec, EnoughSteps):
