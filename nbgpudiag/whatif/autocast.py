@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -68,19 +68,32 @@ def watch_backward(replace: Replace) -> list[bool]:
     """Return a list that tells, for each of the first backward passes, whether it is one of mixed precision.
 
     That is so if its graph was computed in half precision, and it runs outside autocast itself. A region around
-    all of training would keep its casts of the first weights.
+    all of training would keep its casts of the first weights. A pass whose graph does not tell is left out.
     """
     passes: list[bool] = []
+    passes_left = WATCHED_PASSES
     backward = torch.autograd.backward
 
     def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if len(passes) < WATCHED_PASSES:
-            losses = tensors if isinstance(tensors, list | tuple) else [tensors]
-            passes.append(not torch.is_autocast_enabled() and any(map(half_precision.in_graph, losses)))
+        nonlocal passes_left
+        if passes_left:
+            passes_left -= 1
+            is_mixed = _is_mixed_pass(tensors if isinstance(tensors, list | tuple) else [tensors])
+            if is_mixed is not None:
+                passes.append(is_mixed)
         backward(tensors, *args, **kwargs)
 
     replace(torch.autograd, "backward", watched)
     return passes
+
+
+def _is_mixed_pass(losses: Sequence[torch.Tensor]) -> bool | None:
+    if torch.is_autocast_enabled():
+        return False
+    answers = [half_precision.in_graph(loss) for loss in losses]
+    if all(answer is None for answer in answers):
+        return None
+    return any(answers)
 
 
 def _enter_with(enter: Callable[[Any], Any], region: Any, overrides: dict[str, Any]) -> Any:

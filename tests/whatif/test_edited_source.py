@@ -161,6 +161,19 @@ def test_mixed_precision_goes_on_the_line_that_trains(notebook, decisive):
 
 
 @pytest.mark.gpu
+@pytest.mark.places("process")
+def test_mixed_precision_is_checked_on_a_compiled_model_whose_graph_is_one_node(notebook, decisive):
+    notebook.run("x = torch.randn(8, 4, device=DEVICE)\ncompiled = torch.compile(model, backend='aot_eager')")
+    run = notebook.profile("""
+        for i in range(30):
+            loss = compiled(x).mean()
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+    """)
+    result = run.what_if(amp="bfloat16")
+    assert result.checked, result.sketch
+
+
+@pytest.mark.gpu
 def test_float16_is_checked_with_its_scaler_in_an_earlier_cells_function(notebook, decisive):
     result = notebook.profile(LOOP).what_if(amp="float16")
     assert result.checked, result.sketch

@@ -42,11 +42,16 @@ def in_weights(module: torch.nn.Module) -> bool:
     return half > total / 2
 
 
-def in_graph(loss: torch.Tensor) -> bool:
-    """Whether most of the matrix products and convolutions that led to `loss` gave half-precision results."""
+def in_graph(loss: torch.Tensor) -> bool | None:
+    """Whether most of the matrix products and convolutions that led to `loss` gave half-precision results.
+
+    None if the graph shows none of them. A compiled model, for one, is a single node.
+    """
     with batches.without_subclass_code():
         root = passive.attribute(loss, "grad_fn")
     matrix_nodes = [node for node in _nodes(root) if type(node).__name__.startswith(_MATRIX_NODES)]
+    if not matrix_nodes:
+        return None
     half = sum(1 for node in matrix_nodes if _result_type(node) in _HALF_TYPES)
     return half > len(matrix_nodes) / 2
 
