@@ -1,5 +1,6 @@
 """A workload's samples per second at steady state, timed for about a second and without nbgpudiag."""
 
+import sys
 import time
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class Stopwatch:
 
         _BaseDataLoaderIter.__next__ = fetch
         register_optimizer_step_post_hook(lambda *_: self.note_step())
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.on_compile_end(lambda *_: self.steps.clear())  # compiling is no part of the steady state
 
     def note_step(self):
         import torch

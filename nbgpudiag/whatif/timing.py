@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.measure.model import dynamo
 from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.whatif.loader_overrides import Loaders
 
@@ -19,6 +20,7 @@ BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA 
 SHORTEST_STEP_S = 1e-5  # no step is really shorter; it bounds a block's size
 POLL_S = 2e-4  # between looks at a CUDA event: short against a block
 WARM_UP_STEPS = 3  # the first steps make the optimizer's state, choose algorithms and grow the allocator
+STEPS_OF_A_COMPILE = 2  # the step that compiles, and the next, which may still tune or record kernels
 LONG_STEP_S = 0.4  # after a step this long, one more is all the warm-up that can be afforded
 LEAST_STEPS = 8  # in a window, while there is time: two for each of the parts that give its error
 FEWEST_STEPS = 2  # that give a spread at all
@@ -38,6 +40,7 @@ class Pace:
     training: bool = True  # false for a cell that only evaluates
     whole_passes: bool = False  # epochs are so short that they are timed whole, with their ends
     most_steps: float = math.inf
+    times_compiles: bool = False  # the loop keeps compiling, so that is part of its steady state
 
 
 @dataclass
@@ -81,6 +84,8 @@ class StepTimer:
         self._pass_starts: list[int] = []  # the index of the block after each epoch's first step
         self._window_s = 0.0
         self._window_steps = 0
+        self._latest_compile = dynamo.latest_compile()
+        self._steps_to_skip = 0
 
     def __call__(self, training: bool, samples: int) -> None:
         block = self._open
@@ -89,7 +94,8 @@ class StepTimer:
         block.opens_pass = wanted and self._began_pass
         self._began_pass = self._loaders.passes != self._passes
         self._passes = self._loaders.passes
-        block.clean = wanted and not self._began_pass
+        is_skipped = self._skips_for_a_compile()
+        block.clean = wanted and not self._began_pass and not is_skipped
         if wanted:
             self.steps += 1
             block.steps += 1
@@ -101,6 +107,20 @@ class StepTimer:
             self._on_block(self.steps)
             if self.steps and self._has_enough(block):
                 raise Halt
+
+    def _skips_for_a_compile(self) -> bool:
+        """A compile for an epoch's last batch, say, is paid once, and would outweigh all the steps that are timed."""
+        if self._pace.times_compiles:
+            return False
+        latest = dynamo.latest_compile()
+        if latest is not self._latest_compile:
+            self._latest_compile = latest
+            self._steps_to_skip = STEPS_OF_A_COMPILE
+            self._pass_starts.clear()
+        if not self._steps_to_skip:
+            return False
+        self._steps_to_skip -= 1
+        return True
 
     def _is_complete(self, block: Block) -> bool:
         if block.steps >= self._block_steps or not block.clean or self.steps >= self._pace.most_steps:

@@ -170,6 +170,7 @@ class TrialRunner:
             warm_up_s=WARM_UP_S,
             training=self.training,
             whole_passes=self.whole_passes,
+            times_compiles=any(finding.id == FindingKind.RECOMPILING for finding in self.report.findings),
         )
 
     @staticmethod

@@ -86,6 +86,12 @@ def cause_of(guard: str) -> Cause:
     return "value"
 
 
+def latest_compile() -> object:
+    """An object that is another one after each compile. It is cheap enough to ask for in every step."""
+    metrics = _logged("_compilation_metrics", ())
+    return metrics[-1] if metrics else None
+
+
 class DynamoLog:
     """What Dynamo has logged since this object was made. It keeps only 64 compiles, so read them often."""
 

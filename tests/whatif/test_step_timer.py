@@ -1,0 +1,39 @@
+"""Which steps of a rerun are timed, on a fake clock."""
+
+import pytest
+import torch
+
+from nbgpudiag.whatif import timing
+from nbgpudiag.whatif.loader_overrides import Loaders
+
+STEP_S = 0.01
+COMPILE_S = 3.0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("times_compiles", "longest_s"), [(False, STEP_S), (True, STEP_S + COMPILE_S)])
+def test_a_compile_for_one_shorter_batch_is_not_timed_unless_the_loop_keeps_compiling(
+    monkeypatch, times_compiles, longest_s
+):
+    now_s = 0.0
+    monkeypatch.setattr(timing, "perf_counter", lambda: now_s)
+    pace = timing.Pace(window_s=600, most_s=600, step_s=STEP_S, warm_up_s=0.05, times_compiles=times_compiles)
+    timer = timing.StepTimer(pace, Loaders(None), None, lambda steps: None)
+
+    def slow_backend(graph, inputs):
+        nonlocal now_s
+        now_s += COMPILE_S
+        return graph.forward
+
+    forward = torch.compile(lambda x: x * 2, backend=slow_backend, dynamic=False)
+    try:
+        for rows in [8] * 20 + [3] + [8] * 20:
+            forward(torch.ones(rows))
+            now_s += STEP_S
+            timer(True, rows)
+    finally:
+        torch.compiler.reset()
+
+    blocks = timer.steady()
+    assert len(blocks) >= 30
+    assert max(block.seconds for block in blocks) == pytest.approx(longest_s)
