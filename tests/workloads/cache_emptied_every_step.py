@@ -3,6 +3,7 @@
 # %% expect
 dict(finding="sync-stall", line="empty_cache", steps=120, by_hand=("torch.cuda.empty_cache()", "pass"))
 # %% setup
+import time
 import zlib
 
 import torch
@@ -10,13 +11,16 @@ from torch import nn
 
 
 class Articles(torch.utils.data.Dataset):
-    text = " ".join(f"word{n}" for n in range(6000))
+    text = " ".join(f"word{n}" for n in range(512))
 
     def __len__(self):
         return 120 * 4
 
     def __getitem__(self, index):
-        return torch.tensor([zlib.crc32(word.encode()) % 1000 for word in self.text.lower().split()])[:512]
+        done_at = time.thread_time() + 0.0025  # on any machine, a batch then takes less time than its kernels
+        while time.thread_time() < done_at:
+            tokens = [zlib.crc32(word.encode()) % 1000 for word in self.text.lower().split()]
+        return torch.tensor(tokens)
 
 
 loader = torch.utils.data.DataLoader(Articles(), batch_size=4, pin_memory=True)
