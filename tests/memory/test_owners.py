@@ -1,6 +1,7 @@
 """Memory by owner and the peak, on a GPU, against the tensors' own sizes and PyTorch's own statistics."""
 
 import gc
+import math
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import nbgpudiag
 from nbgpudiag.diagnose.predict import larger_batch
 from nbgpudiag.measure.memory.walk import Root, Use, Walker
+from nbgpudiag.measure.timing import bursts
 
 pytestmark = pytest.mark.gpu
 MB = 2**20
@@ -44,6 +46,20 @@ def holds(value, budget=10**6):
     root = Root.of("value", value)
     Walker(0, budget, {}).walk([root])
     return list(root.holds.values())
+
+
+def test_a_rise_is_followed_however_long_the_usual_interval_between_bursts(monkeypatch):
+    monkeypatch.setattr(bursts, "_interval_s", lambda **_: 1e6)
+    monkeypatch.setattr(bursts, "MAX_INTERVAL_S", math.inf)
+    model = nn.Linear(4, 1).cuda()
+    x = torch.zeros(8, 4, device="cuda")
+    total = 0
+    with nbgpudiag.profile() as session:
+        for _ in range(300):
+            model(x).mean().backward()
+            torch.cuda.synchronize()  # a GPU that is behind shortens the intervals too
+            total = total + (torch.empty(MB // 4, device="cuda") * model.bias).sum()  # its graph keeps a megabyte
+    assert session.run.record.memory.grown_bytes >= 150 * MB
 
 
 def test_the_owners_of_a_model_that_is_gone_add_up_to_the_peak():

@@ -80,6 +80,8 @@ class MemoryCollector(Collector):
             peak.record_if_risen(stats.allocated_bytes)
             if self.measurement.counter.steps:
                 self._notes.levels.add(stats.allocated_bytes)
+            if self._notes.levels.risen_bytes:
+                self.measurement.bursts.note_rising_memory()
         self._notes.note_batch(sys._getframe())
 
     def _inspect(self, before_backward: bool) -> None:

@@ -28,6 +28,7 @@ MAX_INTERVAL_S = 1.5  # between bursts, so that the panel keeps moving
 JITTER = 0.5  # intervals vary by this share, so that bursts cannot keep step with periodic work
 MAX_PLANNED_INTERVAL_S = 0.9  # with the jitter, this stays under MAX_INTERVAL_S
 BACKLOG_INTERVAL = 1 / 3  # of the steps so far: the longest interval while the GPU is behind
+RISING_INTERVAL = 1 / 2  # of the steps in which memory has risen, so that most of a rise is seen before it fills
 PAUSE_STEPS = 4  # a single wait longer than this many steps is a pause, not the usual spread of a phase
 
 
@@ -79,6 +80,7 @@ class Bursts:
         self._steady_since: float | None = None
         self._marks_before_window = 0
         self._steps = 0
+        self._rising_from: int | None = None  # the count of steps at which memory was first seen to rise
         self._core_time: CoreTime | None = None  # when the window began
 
     def begin(self) -> None:
@@ -144,6 +146,11 @@ class Bursts:
         """The next row to be added is the first acting since the updates on the first rollout."""
         self._close_window()
         self._window.begins_second_rollout = True
+
+    def note_rising_memory(self) -> None:
+        """Memory is read only after a burst, and a quick rise could fill the GPU within one usual interval."""
+        if self._rising_from is None:
+            self._rising_from = self._steps
 
     def until_next_burst(self) -> tuple[float, float]:
         """How many steps may pass without a call to `add`, and until when."""
@@ -284,6 +291,8 @@ class Bursts:
         steps = interval_s / step_s - len(window.timings)
         if self._unfinished:  # the GPU is behind, so marking is free, and steps last far longer than the host can tell
             steps = min(steps, BACKLOG_INTERVAL * self._steps)
+        if self._rising_from is not None:
+            steps = min(steps, RISING_INTERVAL * max(FIRST_STEPS, self._steps - self._rising_from))
         return round(steps * self._random.uniform(1 - JITTER, 1 + JITTER))
 
     def _update_step_s(self, window: StepWindow) -> float:
