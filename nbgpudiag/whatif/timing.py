@@ -109,7 +109,7 @@ class StepTimer:
                 raise Halt
 
     def _skips_for_a_compile(self) -> bool:
-        """A compile for an epoch's last batch, say, is paid once, and would outweigh all the steps that are timed."""
+        """Whether to leave this step out. A one-time compile, as for a last batch, would outweigh the timed steps."""
         if self._pace.times_compiles:
             return False
         latest = dynamo.latest_compile()

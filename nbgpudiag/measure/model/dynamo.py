@@ -87,7 +87,7 @@ def cause_of(guard: str) -> Cause:
 
 
 def latest_compile() -> object:
-    """An object that is another one after each compile. It is cheap enough to ask for in every step."""
+    """Dynamo's newest log entry, or None. Compare it by identity to notice a compile; that is cheap in every step."""
     metrics = _logged("_compilation_metrics", ())
     return metrics[-1] if metrics else None
 

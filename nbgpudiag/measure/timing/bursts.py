@@ -148,7 +148,7 @@ class Bursts:
         self._window.begins_second_rollout = True
 
     def note_rising_memory(self) -> None:
-        """Memory is read only after a burst, and a quick rise could fill the GPU within one usual interval."""
+        """Bring bursts closer together. Memory is read only after one, and a quick rise could fill the GPU sooner."""
         if self._rising_from is None:
             self._rising_from = self._steps
 
