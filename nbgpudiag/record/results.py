@@ -88,6 +88,7 @@ class Experiment:
     room_bytes: int | None = None  # for the verdict `fits`: the most that the rerun was allowed
     predicted_peak_bytes: int | None = None  # for a batch that was found: what smaller ones had predicted
     accumulation: str | None = None  # a sketch that keeps the effective batch, if the new one is smaller
+    same_results: bool | None = None  # the first losses agree with the baseline's; None if they cannot be compared
 
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"

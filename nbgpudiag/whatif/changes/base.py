@@ -77,6 +77,8 @@ class Change(ABC):
     tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
     edits_source: ClassVar[bool] = False  # it is made by running its `code`, and not by `apply`
     may_resize_batches: ClassVar[bool] = False  # so steps per second are no fair measure of it
+    alters_batches: ClassVar[bool] = False  # a step sees other samples, so its loss is not compared with the baseline's
+    alters_random_numbers: ClassVar[bool] = False  # from the same seed, dropout draws other masks
     advice_on_memory: ClassVar[str | None] = None  # for a rerun that ran out of GPU memory
     advice_on_error: ClassVar[str | None] = None  # for one that raised another error
 
