@@ -12,6 +12,8 @@ from typing import Literal
 
 from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
+from nbgpudiag.record.layers import LayerProfile
+from nbgpudiag.record.location import Location as Location
 from nbgpudiag.record.memory import GpuMemory
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "sync", "other", "communication")
@@ -20,18 +22,6 @@ COMPUTE_PHASES = ("forward", "backward", "optimizer")
 Outcome = Literal["running", "finished", "stopped", "interrupted", "failed"]
 # `outside` is before the first step and after the last; `warm-up` is the first few steps.
 Stage = Literal["outside", "warm-up", "training", "evaluation"]
-
-
-@dataclass(frozen=True)
-class Location:
-    """A line of the user's own code. `file` is "Cell 4" for a notebook cell, or else a path."""
-
-    file: str
-    line: int
-    source: str
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
 
 
 @dataclass(frozen=True)
@@ -413,6 +403,7 @@ class Record:
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
     models: tuple[TrainedModel, ...] = ()  # more than one in a sweep or k-fold
     host_memory: HostMemory | None = None  # None in a very short run, and where there is no /proc
+    layers: LayerProfile | None = None  # once `profile_layers` has run
 
     @property
     def on_gpu(self) -> bool:
