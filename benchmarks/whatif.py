@@ -1,7 +1,8 @@
 """How honest what-ifs are: speed-ups, predictions and Tune against changes made by hand. Prints Markdown.
 
-    tests/simgpu/simgpu python -m benchmarks.whatif
+    tests/simgpu/simgpu python -m benchmarks.whatif [WORKLOAD...]
 
+Every workload with `what_if` and `by_hand` is measured, or only those that are named.
 A change by hand is an edit to the workload's text, run whole in a new process without nbgpudiag. Use an idle machine.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import itertools
 import sys
 import time
+from collections import defaultdict
 from functools import partial
 from statistics import median
 
@@ -43,22 +45,38 @@ def text_of(name):
     return (check.HERE / f"{name}.py").read_text()
 
 
-def speedups(paths):
-    rows, errors, clicks = [], [], []
-    for path in paths:
+def has_what_if(path):
+    return {"what_if", "by_hand"} <= check.read_cells(path.read_text())[0].keys()
+
+
+def kind_of(changes):
+    """The keys of a what-if. A value is named where it makes another change of it, as in `device='cuda'`."""
+    names = [f"{key}={value!r}" if value is False or key == "device" else key for key, value in changes.items()]
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def speedups(paths, repeats=REPEATS):
+    rows, errors, clicks = [], defaultdict(list), []
+    for path in filter(has_what_if, paths):
         text = path.read_text()
-        if changes := check.read_cells(text)[0].get("what_if"):
-            got = check.in_new_process(text, profiled=True, then=partial(check.rerun, changes))
-            real = median(check.gain_by_hand(text)[1] for _ in range(REPEATS))
-            errors.append(abs((got["speedup"] or 0) / real - 1))
-            clicks.append(got["click_s"])
-            figures = {"By hand": real, "Measured": got["speedup"], "Predicted": got["predicted"]}
-            row = {"Workload": f"`{path.stem}`", "Change": got["label"]}
-            row |= {name: f"{value:.2f}×" if value else "none" for name, value in figures.items()}
-            rows.append(row | {"Verdict": got["verdict"], "Click": f"{got['click_s']:.0f} s"})
+        changes = check.read_cells(text)[0]["what_if"]
+        got = check.in_new_process(text, profiled=True, then=partial(check.rerun, changes))
+        if got["speedup"] is None:
+            print(f"{path.stem}: {got['reason']}", file=sys.stderr)
+        real = median(check.gain_by_hand(text)[1] for _ in range(repeats))
+        error = abs((got["speedup"] or 0) / real - 1)
+        errors[kind_of(changes)].append(error)
+        clicks.append(got["click_s"] / (got["limit_s"] if "compile" in changes else CLICK_S))
+        figures = {"By hand": real, "Measured": got["speedup"], "Predicted": got["predicted"]}
+        row = {"Workload": f"`{path.stem}`", "Change": got["label"]}
+        row |= {name: f"{value:.2f}×" if value else "none" for name, value in figures.items()}
+        row |= {"Error": f"{100 * error:.0f} %", "Verdict": got["verdict"], "Click": f"{got['click_s']:.0f} s"}
+        rows.append(row)
     print_table(rows)
-    yield "Measured speed-up against by hand, median error", median(errors), "at most", 0.10
-    yield f"The longest click from cold, against {CLICK_S} s", max(clicks) / CLICK_S, "at most", 1.0
+    yield "Measured speed-up against by hand, median error", median(itertools.chain(*errors.values())), "at most", 0.10
+    for kind, of_kind in errors.items():
+        yield f"The same for {kind}, of {len(of_kind)}", median(of_kind), "at most", 0.10
+    yield f"The longest click from cold, against {CLICK_S} s or the limit of `compile`", max(clicks), "at most", 1.0
 
 
 def unchanged(_):
@@ -119,11 +137,16 @@ PARTS = {"speedups": speedups, "memory": memory, "punctuality": punctuality, "un
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="for the speed-ups and Tune")
+    parser.add_argument("workloads", nargs="*", help="files or names, for the speed-ups and Tune; all by default")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="all by default, or the speed-ups of named workloads")
+    parser.add_argument("--repeats", type=int, default=REPEATS, metavar="N", help="runs by hand for each speed-up")
     args = parser.parse_args()
-    paths = [path for path in check.all_workloads() if not args.only or path.stem in args.only]
-    check.import_ahead(check.all_workloads())
+    paths = check.chosen_workloads(parser, args.workloads)
+    chosen = args.parts or (["speedups"] if args.workloads else list(PARTS))
+    if "speedups" in chosen and not any(map(has_what_if, paths)):
+        parser.error("none of these workloads has both `what_if` and `by_hand`")
+    parts = PARTS | {"speedups": partial(speedups, repeats=args.repeats)}
+    check.import_ahead(paths if chosen == ["speedups"] else check.all_workloads())
     rows = [
         {
             "": what,
@@ -131,8 +154,8 @@ def main():
             "Target": f"{bound} {100 * target:.0f} %",
             "Met": met(value <= target if bound == "at most" else value >= target),
         }
-        for part in args.parts
-        for what, value, bound, target in PARTS[part](paths)
+        for part in chosen
+        for what, value, bound, target in parts[part](paths)
     ]
     print_table(rows)
     return any(row["Met"] != "yes" for row in rows)
