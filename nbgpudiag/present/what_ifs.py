@@ -68,7 +68,12 @@ def describe_changes(experiment: Experiment) -> str:
 
 
 def describe_outcome(experiment: Experiment) -> str:
-    """Such as "5.2× (4.9–5.5)", after the verdict in words unless that is `faster`."""
+    """Such as "5.2× (4.9–5.5)", after the verdict in words unless that is `faster`, and before any warning."""
+    speed = _describe_speed(experiment)
+    return f"{speed}, with other results" if experiment.same_results is False else speed
+
+
+def _describe_speed(experiment: Experiment) -> str:
     verdict = experiment.verdict
     if experiment.speedup is None or verdict in ("failed", "refused"):
         return "no measurable difference" if verdict == "no-difference" else verdict

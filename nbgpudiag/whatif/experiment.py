@@ -30,6 +30,7 @@ from nbgpudiag.whatif.interval import Estimate, estimate
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
 from nbgpudiag.whatif.offers import refusal
+from nbgpudiag.whatif.same_results import compare_results
 from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
@@ -121,9 +122,14 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
     rounds = _run_rounds(runner, blank, trial_s, spare_s)
     result = _estimate(rounds)
-    before = _arm(runner, [one.before for one in rounds])
-    after = _arm(runner, [one.after for one in rounds])
+    baselines = [one.before for one in rounds]
+    changed = [one.after for one in rounds]
+    before = _arm(runner, baselines)
+    after = _arm(runner, changed)
+    agreement = compare_results(runner, {}, baselines, blank.changes, changed)
     notes = _notes(runner, blank, result, rounds[0].before.record, before, after)
+    if agreement.note:
+        notes.insert(0, agreement.note)
     measured = replace(
         blank,
         verdict=result.verdict,
@@ -133,7 +139,8 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
         reason=" ".join(notes) or None,
         before=before,
         after=after,
-        peak_bytes=_peak_bytes(runner, [one.after for one in rounds]),
+        peak_bytes=_peak_bytes(runner, changed),
+        same_results=agreement.same,
     )
     if result.verdict != "faster":
         return measured

@@ -66,6 +66,7 @@ class Loaders:
         self.replay: list[Any] = []  # if not empty, only these batches of indices are drawn
 
         self.drawn: list[Any] = []  # the batches of indices that were drawn
+        self.has_dropped = False  # some prefetched batches were thrown away
         self.passes = 0  # started by any loader
         self.fed_by: Any = None  # the loader that training reads
         self.fed_id: int | None = None  # its id, once `let_go` has dropped it
@@ -215,6 +216,7 @@ class Loaders:
         length = length_of(self.fed_by)
         if length and length < PASS_PER_BACKLOG * backlog:
             return
+        self.has_dropped = True
         with suppress(StopIteration):
             for _ in range(backlog):
                 began_s = perf_counter()

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime.user_code import stack as frames_from
 from nbgpudiag.sandbox.effects.scope import refuse
@@ -15,6 +17,7 @@ from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
 from nbgpudiag.whatif.editing.edited_source import TRAINS, EditedSource
+from nbgpudiag.whatif.first_losses import FirstLosses, StepLosses
 from nbgpudiag.whatif.loader_overrides import Loaders, RowsRead
 from nbgpudiag.whatif.timing import Block, Pace, StepTimer
 
@@ -35,6 +38,7 @@ class RerunTiming:
     drawn: list[Any]  # the batches of indices, if they were asked for
     rows_read: RowsRead | None
     in_effect: bool  # false if it only watched, and a change was not made
+    losses: tuple[StepLosses, ...]  # of the first steps
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class TimedRerun:
     reports_drawn: bool = False
     source: EditedSource | None = None
     only_watches: bool = False  # the changes are not applied, as `source` is meant to make them
+    reseeds: bool = False  # PyTorch draws other random numbers after the first step
 
     def __call__(self, rerun: Rerun) -> RerunTiming:
         loaders = Loaders(self.record, self.pace.whole_passes)
@@ -73,7 +78,18 @@ class TimedRerun:
                             callback()
 
                 timer = StepTimer(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
-                record = rerun.run(timer, setup.pinned)
+                first_losses = FirstLosses(loaders, reseeds=self.reseeds)
+                first_losses.install(rerun.patches)
+                if self.record.on_gpu:  # the copy has only the host's random state, and each rerun needs the same
+                    torch.cuda.manual_seed_all(torch.initial_seed())
+
+                def on_step(training: bool, samples: int) -> None:
+                    if training:
+                        first_losses.end_step(samples)
+                    timer(training, samples)
+
+                record = rerun.run(on_step, setup.pinned)
+                losses = () if rerun.failure else first_losses.read()
                 in_effect = all(test(record) for test in tests)
             drawn = loaders.drawn[: timer.steps] if self.reports_drawn else []
             times_turnover = self.times_turnover and loaders.workers and not rerun.failure
@@ -94,6 +110,7 @@ class TimedRerun:
             drawn=drawn,
             rows_read=loaders.rows_read,
             in_effect=in_effect,
+            losses=losses,
         )
 
 

@@ -16,10 +16,11 @@ from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
-from nbgpudiag.whatif import failures, obstacles
+from nbgpudiag.whatif import failures, first_losses, obstacles
 from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, source_edits, step_growth, without_values
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
+from nbgpudiag.whatif.first_losses import StepLosses
 from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
@@ -50,6 +51,7 @@ class Trial:
     seconds: float  # all that it took
     cached: bool  # it had to read files that were read before
     in_effect: bool = True  # false if edited source was to make the changes, and did not
+    losses: tuple[StepLosses, ...] = ()  # of the first steps
 
 
 class TrialRunner:
@@ -122,6 +124,12 @@ class TrialRunner:
         """A trial of edited source that is meant to make the changes by itself. It raises as `trial` does."""
         return self._timed(replace(self._task(changes, source, most_s), only_watches=True))
 
+    def first_losses(self, changes: Changes, most_s: float, *, reseeds: bool) -> tuple[StepLosses, ...]:
+        """An untimed rerun of the first steps, with changes that edit no source. Raises what `Sandbox.run` raises."""
+        task = self._task(changes, None, most_s)
+        pace = replace(task.pace, most_steps=first_losses.STEPS)
+        return self._once(replace(task, pace=pace, rows_read=None, reseeds=reseeds)).losses
+
     def _task(self, changes: Changes, source: EditedSource | None, most_s: float) -> TimedRerun:
         pace = self._pace(most_s)
         return TimedRerun(self._small_record, without_values(changes), pace, self._rows_read, source=source)
@@ -156,6 +164,7 @@ class TrialRunner:
             seconds=perf_counter() - began_s,
             cached=bool(timing.rows_read and timing.rows_read.ran_out),
             in_effect=timing.in_effect,
+            losses=timing.losses,
         )
 
     def _pace(self, most_s: float) -> Pace:

@@ -20,6 +20,7 @@ from nbgpudiag.whatif.failures import Failed, without_result
 from nbgpudiag.whatif.keep_check import spare_variables
 from nbgpudiag.whatif.obstacles import Found
 from nbgpudiag.whatif.offers import refusal
+from nbgpudiag.whatif.same_results import compare_results
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
@@ -54,8 +55,11 @@ def tune(
             if not best:
                 reason = " ".join([_nothing_found(search, allowed), *sandbox.notes()])
                 return replace(blank, verdict="no-difference" if search.complete else "undecided", reason=reason)
+            unchanged = replace(blank, verdict="undecided")
             blank = replace(blank, changes=best, label=f"Tune: {label(record, best)}", predicted=predict(record, best))
             result = compare(runner, blank, comparison_s)
+            if result.same_results is False and best.keys().isdisjoint(allowed):
+                return replace(unchanged, reason=f"{_tried(search)} {_left_out(label(record, best))}")
             return replace(result, reason=f"{_tried(search)} {result.reason or ''}".strip())
     except Exception as error:
         return without_result(blank, error)
@@ -63,25 +67,34 @@ def tune(
 
 def _tried(search: _Search) -> str:
     ending = "" if search.complete else " before the time ran out"
-    return f"Tried {counted(search.tried, 'setting')}{ending}."
+    tried = f"Tried {counted(search.tried, 'setting')}{ending}."
+    return " ".join([tried, *map(_left_out, search.altering)])
+
+
+def _left_out(setting: str) -> str:
+    return f"Left out, since it alters the results: {setting}."
 
 
 def _nothing_found(search: _Search, allowed: tuple[str, ...]) -> str:
     text = f"{_tried(search)} None was faster." if search.tried else "No setting that Tune tries applies here."
+    if search.altering:
+        text = f"{_tried(search)} No other was faster."
     if not allowed:
         text += " allow=('batch_size', 'precision') also tries changes that alter the results."
     return text
 
 
 class _Search:
-    """Tries one change at a time on top of the best so far, and keeps it if it is faster."""
+    """Tries one change at a time on top of the best so far, and keeps it if it is faster and has the same results."""
 
     def __init__(
         self, runner: TrialRunner, allowed: tuple[str, ...], loader_obstacles: dict[str, Found], spare_s: float
     ) -> None:
         """It leaves `spare_s` of the sandbox's time unused."""
         self.complete = True  # false if the time ran out
+        self.altering: list[str] = []  # the labels of the changes that were faster, but altered the results
         self._runner = runner
+        self._allowed = allowed
         self._record = runner.record
         self._loader_obstacles = loader_obstacles
         self._changes = [change for change in ALL if not change.opt_in or change.key in allowed]
@@ -109,7 +122,7 @@ class _Search:
                 if self.tried and not self._has_time_for(trials=1):
                     self.complete = False
                     return self._best
-                if self._beats_best(candidate):
+                if self._beats_best(candidate) and self._keeps_results(candidate):
                     self._best = candidate
                     improved = True
             if not improved:
@@ -159,6 +172,17 @@ class _Search:
             return False
         is_simpler = len(candidate) < len(self._best)
         return ratio > (1.0 if is_simpler else WORTHWHILE)
+
+    def _keeps_results(self, candidate: Changes) -> bool:
+        """A change that `allow` names may alter the losses of the best so far, unless it makes them NaN."""
+        added = {key: value for key, value in candidate.items() if self._best.get(key) != value}
+        best_trials = self._trials[_key(self._best)]
+        agreement = compare_results(self._runner, self._best, best_trials, candidate, self._trials[_key(candidate)])
+        is_allowed = not added.keys().isdisjoint(self._allowed)
+        if agreement.diverges or (agreement.same is False and not is_allowed):
+            self.altering.append(label(self._record, added))
+            return False
+        return True
 
     def _has_time_for(self, trials: int) -> bool:
         return trials * self._last_trial_s <= self._deadline.left_s - self._spare_s

@@ -33,6 +33,7 @@ _FIXED_COSTS = (FindingKind.LAUNCH_BOUND, FindingKind.PYTHON_LOOP)  # of a step,
 class BatchSize(LoaderCount):
     key = "batch_size"
     may_resize_batches = True
+    alters_batches = True
     advice_on_memory = "Try a smaller batch."
     advice_on_error = "If the batch size is also in a variable, add variables={'NAME': value}."
     noun = "batch"

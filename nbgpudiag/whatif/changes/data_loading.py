@@ -221,6 +221,7 @@ class CachedBatch(Switch):
 
     key = "cached_batch"
     noun = "no loading"
+    alters_batches = True
     needs_loader = True
     caution_when_on = "One batch is repeated: no fix in itself, but the most that any fix to the input can gain."
 

@@ -31,6 +31,7 @@ class OnCpu(Change):
     key = "device"
     needs_gpu = True
     runs_on_cpu = True
+    alters_random_numbers = True
 
     def check(self, value: Any) -> str:
         if str(value) != "cpu":

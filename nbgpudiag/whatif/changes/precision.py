@@ -42,6 +42,7 @@ _SETS_TF32 = r"[\w.]*(set_float32_matmul_precision\(|matmul\.(allow_tf32|fp32_pr
 class MixedPrecision(Switch):
     key = "amp"
     noun = "mixed precision"
+    alters_random_numbers = True  # dropout's kernel draws for more elements at a time
     needs_gpu = True
     opt_in = True
     group = "precision"

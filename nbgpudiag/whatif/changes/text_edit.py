@@ -33,7 +33,7 @@ class TextEdit(Change):
         return ", ".join(f"{_short(old)} → {_short(new)}" for old, new in value.items())
 
     def caution(self, value: dict[str, str], record: Record) -> str:
-        return "Only the speed was compared: check that the edit computes what you mean."
+        return "Check that the edit computes what you mean."
 
     def code(self, value: dict[str, str], sources: Sources) -> Code:
         """Raises ValueError for text that is missing, is in several places, or overlaps another."""
