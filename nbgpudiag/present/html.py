@@ -14,7 +14,8 @@ from markupsafe import Markup
 
 from nbgpudiag.present import charts, figures, memory_bar, phases, strings, summary, svg, text, what_ifs
 from nbgpudiag.present.sections import Section, build_sections
-from nbgpudiag.present.table import Bar, Code
+from nbgpudiag.present.sections.model_layers import LayerTable
+from nbgpudiag.present.table import Bar, Code, Table
 from nbgpudiag.record import units
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
@@ -37,6 +38,7 @@ def load_macros() -> Any:
     environment.globals.update(
         charts=charts,
         figures=figures,
+        load_style=load_style,
         memory_bar=memory_bar,
         phases=phases,
         strings=strings,
@@ -48,6 +50,7 @@ def load_macros() -> Any:
     environment.tests.update(
         bar=lambda cell: isinstance(cell, Bar),
         code=lambda cell: isinstance(cell, Code),
+        layers=lambda table: isinstance(table, LayerTable) and table.picture is not None,
     )
     return environment.get_template("report.html").module
 
@@ -98,10 +101,14 @@ def bundle(report: Report, sections: Sequence[Section], panel_id: str) -> dict[s
 def _shorten_stepwise(report: Report, sections: Sequence[Section]) -> Iterator[tuple[Report, Sequence[Section]]]:
     """Yield the whole report, and then ever shorter ones.
 
-    The sections go first, then the earliest experiments, and last the lesser findings and the earlier notes.
+    The picture of the layers first gives way to its table. Then the sections go, then the earliest experiments, and
+    last the lesser findings and the earlier notes.
     """
     report = replace(report, experiments=what_ifs.select_latest(report.experiments))
     yield report, sections
+    if report.record.layers:
+        sections = [replace(section, tables=list(map(_drop_picture, section.tables))) for section in sections]
+        yield report, sections
     while sections:
         sections = sections[1:]
         yield report, sections
@@ -110,6 +117,10 @@ def _shorten_stepwise(report: Report, sections: Sequence[Section]) -> Iterator[t
         yield report, sections
     record = replace(report.record, notes=report.record.notes[-1:])
     yield replace(report, record=record, findings=report.findings[:1]), sections
+
+
+def _drop_picture(table: Table) -> Table:
+    return replace(table, picture=None) if isinstance(table, LayerTable) else table
 
 
 def render_chart_data(record: Record) -> str:

@@ -28,6 +28,13 @@ def clip(text: str) -> str:
     return clipped
 
 
+def clip_to(text: str, characters: int) -> str:
+    """Cut `text` to this many characters, the last of which is then "…"."""
+    if len(text) <= characters:
+        return text
+    return text[: characters - 1] + "…"
+
+
 def split_at_backticks(sentence: str) -> list[Fragment]:
     """Clip a sentence and split it into prose and names, which alternate."""
     pieces = _NAME_IN_BACKTICKS.split(clip(sentence))

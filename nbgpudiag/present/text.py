@@ -10,7 +10,7 @@ from nbgpudiag.present import summary, what_ifs
 from nbgpudiag.present.figures import build_figures
 from nbgpudiag.present.memory_bar import build_bar, format_bar
 from nbgpudiag.present.phases import build_breakdown
-from nbgpudiag.present.sections import Section, build_sections
+from nbgpudiag.present.sections import Section, build_sections, model_layers
 from nbgpudiag.present.sections.busiest_lines import find_busiest
 from nbgpudiag.present.strings import clip
 from nbgpudiag.present.table import Table
@@ -28,6 +28,7 @@ TIME_WIDTH = len("0.12 ms")
 MAX_BUSIEST_LINES = 5
 MAX_MARKDOWN_FINDINGS = 3  # besides the verdict
 MAX_MARKDOWN_NOTES = 3
+MARKDOWN_LAYER_COLUMNS = 3  # the layer, its share and its time
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 _MARKDOWN_SYNTAX = re.compile(
@@ -169,7 +170,7 @@ def _format_table(table: Table) -> list[str]:
     rows = list(table.rows)
     if rows and table.head:
         rows.insert(0, table.head)
-    return _wrap(table.title) + _indent(_align(rows)) + _wrap(table.note)
+    return _wrap(table.title, *table.lead) + _indent(_align(rows)) + _wrap(table.note)
 
 
 def _format_notes(record: Record) -> list[str]:
@@ -225,6 +226,7 @@ def markdown(report: Report) -> str:
     if verdict.command:
         blocks.append(_fence(verdict.command))
     blocks.append(_tabulate_phases(report.record))
+    blocks += _describe_layers(report.record)
     bullets = [f"- {_escape(fact)}" for fact in _list_facts(report)]
     blocks.append("\n".join(bullets))
     return _join_paragraphs(block for block in blocks if block) + "\n"
@@ -238,6 +240,16 @@ def _tabulate_phases(record: Record) -> str:
     for part in parts:
         lines.append(f"| {part.phase} | {percent(part.share)} | {part.time} |")
     return "\n".join(lines)
+
+
+def _describe_layers(record: Record) -> list[str]:
+    if not record.layers:
+        return []
+    table = model_layers.build_table(record.layers)
+    sentences = [_escape(sentence.replace("`", "")) for sentence in table.lead]
+    rows = [row[:MARKDOWN_LAYER_COLUMNS] for row in (table.head, *table.rows)]
+    lines = [" ".join(clip(line).splitlines()).rstrip() for line in _align(rows)]
+    return [*sentences, _fence_lines(lines)]
 
 
 def _list_facts(report: Report) -> list[str]:
@@ -272,8 +284,12 @@ def _escape(text: str) -> str:
 
 
 def _fence(code: str) -> str:
+    return _fence_lines([clip(code)])
+
+
+def _fence_lines(lines: Iterable[str]) -> str:
     """Make a code block whose fence is longer than any run of backticks in the code."""
-    code = clip(code)
+    code = "\n".join(lines)
     longest_run = max(map(len, re.findall("`+", code)), default=0)
     fence = "`" * max(_SHORTEST_FENCE, longest_run + 1)
     return f"{fence}\n{code}\n{fence}"

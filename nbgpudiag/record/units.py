@@ -22,6 +22,7 @@ _TIME_UNITS = (
 )
 _SHORTEST_SHOWN_S = 1e-7  # anything shorter is rounding error
 _BYTES_IN_UNIT = {"GB": 2**30, "MB": 2**20, "KB": 2**10}  # largest first
+_FLOPS_IN_UNIT = {"PFLOP": 1e15, "TFLOP": 1e12, "GFLOP": 1e9, "MFLOP": 1e6, "kFLOP": 1e3}  # largest first
 _ROUNDS_TO_TEN = 9.95
 
 
@@ -61,6 +62,16 @@ def size(count: float | None) -> str:
         if count >= unit_bytes:
             return f"{number(count / unit_bytes)} {symbol}"
     return f"{count:.0f} bytes"
+
+
+def arithmetic(flops: float | None) -> str:
+    """Format a count of floating-point operations in the unit that suits it, such as "8.2 GFLOP"."""
+    if flops is None:
+        return UNKNOWN
+    for symbol, unit_flops in _FLOPS_IN_UNIT.items():
+        if flops >= unit_flops:
+            return f"{number(flops / unit_flops)} {symbol}"
+    return f"{flops:.0f} FLOP"
 
 
 def counted(count: float, noun: str) -> str:

@@ -252,10 +252,10 @@ class SectionsElement extends HTMLElement {
     if (!panel) return;
     panel.isSectionOpen ??= {};
     for (const section of this.querySelectorAll("details")) {
-      const title = section.firstElementChild.firstChild.textContent;
-      section.open = panel.isSectionOpen[title] ?? section.open;
+      const key = section.dataset.key ?? section.firstElementChild.firstChild.textContent;
+      section.open = panel.isSectionOpen[key] ?? section.open;
       section.ontoggle = () => {
-        panel.isSectionOpen[title] = section.open;
+        panel.isSectionOpen[key] = section.open;
       };
     }
   }

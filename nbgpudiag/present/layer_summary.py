@@ -1,0 +1,105 @@
+"""The sentences above and below the picture of the layers: where the time goes, and how much of the device is used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbgpudiag.present.layer_tree import Row
+from nbgpudiag.record.layers import LayerProfile
+from nbgpudiag.record.units import UNKNOWN, arithmetic, counted, duration, percent
+
+WRAPPER_SHARE = 0.9  # a layer with this much of its time in one child says less than that child does
+MENTIONED_SHARE = 0.1  # of the step; halving a smaller part would gain too little to measure
+MISMATCH_SHARE = 0.1  # the parts usually add up to the step within this
+MAX_UNCOUNTED = 5  # names in a sentence
+
+
+def describe_costliest(models: Sequence[Row], outside: Sequence[Row], whole_s: float) -> str:
+    """Name the largest part of a step, and the largest part of that."""
+    model = max(models, key=lambda row: row.seconds, default=None)
+    if not model or not model.seconds:
+        return "No layer took any time in these steps."
+    layer = model
+    if len(models) == 1:
+        layer = model.costliest_child or model
+    layer = _skip_wrappers(layer)
+    share = percent(layer.seconds / whole_s)
+
+    other = max(outside, key=lambda row: row.seconds)
+    if other.seconds > layer.seconds:
+        return (
+            f"The largest part of a step is outside the layers: {other.label} ({other.kind}) takes "
+            f"{percent(other.seconds / whole_s)}. Among the layers, {_name(layer, layer.path)} leads with {share}."
+        )
+    sentence = f"The largest part of a step is {_name(layer, layer.path)}, with {share} of the time."
+    if inner := layer.costliest_child:
+        inner = _skip_wrappers(inner)
+        inner_share = inner.seconds / whole_s
+        if inner_share >= MENTIONED_SHARE:
+            sentence += f" Within that, {_name(inner, inner.label)} takes {percent(inner_share)} of the step."
+    return sentence
+
+
+def _skip_wrappers(row: Row) -> Row:
+    while (child := row.costliest_child) and child.members and child.seconds >= WRAPPER_SHARE * row.seconds:
+        row = child
+    return row
+
+
+def _name(row: Row, name: str) -> str:
+    """The row in a sentence, with names in backticks. A group is named by its members, as in the picture."""
+    if not row.members:
+        return f"{row.label} ({row.kind})"
+    if " " in row.label:
+        return f"{row.kind} ({_quote_group(row.label)})"
+    return f"`{name}` ({row.kind})"
+
+
+def _quote_group(label: str) -> str:
+    words = []
+    for word in label.split(" "):
+        name = word.rstrip(",")
+        words.append(word if word in ("to", "…") else word.replace(name, f"`{name}`"))
+    return " ".join(words)
+
+
+def describe_use(profile: LayerProfile) -> str:
+    """How much of the device's arithmetic speed the step uses, or why that is unknown."""
+    device = "CPU" if profile.device == "cpu" else "GPU"
+    unknown = f"Use of this {device}'s arithmetic speed: {UNKNOWN}."
+    if profile.flops_per_s is None:
+        sentence = f"{unknown} The step's arithmetic could not be counted."
+    elif not profile.flops:
+        sentence = f"{unknown} No matrix product, convolution or attention was counted in the step."
+    elif profile.share_of_matmul_rate is None:
+        reason = profile.no_rate_reason or "Its best speed was not measured."
+        sentence = f"{unknown} {reason} The step does {arithmetic(profile.flops_per_s)}/s."
+    else:
+        bound = "at least " if profile.uncounted else ""
+        precision = f" in {profile.dtype}" if profile.dtype else ""
+        sentence = (
+            f"The step uses {bound}{percent(profile.share_of_matmul_rate)} of this {device}'s arithmetic speed: "
+            f"{arithmetic(profile.flops_per_s)}/s, against the {arithmetic(profile.matmul_flops_per_s)}/s that a "
+            f"large matrix product{precision} reached on it."
+        )
+    if profile.uncounted:
+        names = ", ".join(f"`{name}`" for name in profile.uncounted[:MAX_UNCOUNTED])
+        if len(profile.uncounted) > MAX_UNCOUNTED:
+            names += f" and {len(profile.uncounted) - MAX_UNCOUNTED} more"
+        sentence += f" The arithmetic of {names} could not be counted."
+    return sentence
+
+
+def describe_method(profile: LayerProfile, whole_s: float) -> str:
+    """What the figures mean, and what limits them."""
+    sentences = [
+        f"A typical step, from {counted(profile.steps, 'step')} of a rerun. Each row includes all that is inside it.",
+        "Arithmetic counts the operations (FLOP) in matrix products, convolutions and attention.",
+        "Activations are the results kept for the backward pass.",
+    ]
+    if abs(whole_s - profile.step_s) > MISMATCH_SHARE * profile.step_s:
+        sentences.append(
+            f"The parts add up to {duration(whole_s)}, but a step that is not timed by layer takes "
+            f"{duration(profile.step_s)}, so read them as rough shares."
+        )
+    return " ".join([*sentences, *profile.notes, "run.layers has every layer."])
