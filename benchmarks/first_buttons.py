@@ -17,6 +17,7 @@ from statistics import median
 
 from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
+from nbgpudiag.whatif.whole_loop import first_model_steps
 from tests.workloads import check
 
 PROMISED_GAIN = 1.25  # from here, a prediction is a promise
@@ -62,6 +63,7 @@ def press_first_button(run, seconds, save):
         began = time.perf_counter()
         experiment = run.what_if(seconds=seconds, **offer.changes)
         got = {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
+        got["most_steps"] = first_model_steps(run.record)
     if save:
         run.save(save)
     return got
@@ -79,11 +81,11 @@ def with_edits(text, edits):
     return head + "".join(by_label.values())
 
 
-def gain_of_pasting(text, pasted, promised):
+def gain_of_pasting(text, pasted, promised, most_steps):
     """The median of a few rounds. One is enough if it agrees, since chance seldom makes a wrong edit look right."""
     gains = []
     while len(gains) < MOST_ROUNDS:
-        gains.append(steady_speed(pasted) / steady_speed(text))
+        gains.append(steady_speed(pasted, most_steps) / steady_speed(text, most_steps))
         if error_of(median(gains), promised) <= TOLERANCE:
             break
     return median(gains)
@@ -99,7 +101,7 @@ def judge(path, args):
         result.finding = got["finding"]
         if "offer" in got:
             note_click(result, got["offer"], got["experiment"], got["click_s"])
-            note_paste(result, text, got["experiment"])
+            note_paste(result, text, got["experiment"], got["most_steps"])
     except (RuntimeError, ValueError) as error:
         print(f"{path.stem}: {error}", file=sys.stderr, flush=True)
         result.broken = True
@@ -119,9 +121,9 @@ def note_click(result, offer, experiment, click_s):
         result.remark += f": {experiment.reason}"
 
 
-def note_paste(result, text, experiment):
+def note_paste(result, text, experiment, most_steps):
     if experiment.checked:
-        result.pasted = gain_of_pasting(text, with_edits(text, experiment.edits), experiment.speedup)
+        result.pasted = gain_of_pasting(text, with_edits(text, experiment.edits), experiment.speedup, most_steps)
     elif experiment.code:
         result.sketch = True
         result.remark = f"sketch: {experiment.sketch}"

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from tests.workloads import check
@@ -26,7 +27,8 @@ class Step(NamedTuple):
 class Stopwatch:
     """Notes each update of the weights, or each batch of a cell that makes none."""
 
-    def __init__(self, training, variables):
+    def __init__(self, training, variables, most_steps):
+        self.most_steps = most_steps
         self.training = training
         self.variables = variables
         self.steps = []
@@ -60,7 +62,8 @@ class Stopwatch:
             event.record()
         samples = self.batch_size or self.variables.get("batch_size", 1)
         self.steps.append(Step(time.perf_counter(), event, samples, self.epoch))
-        if len(self.steps) >= LEAST_STEPS and self.steps[-1].host_s - self.steps[0].host_s > TIMED_S:
+        is_long = len(self.steps) >= LEAST_STEPS and self.steps[-1].host_s - self.steps[0].host_s > TIMED_S
+        if is_long or len(self.steps) == self.most_steps:
             raise EnoughSteps
 
     def samples_per_s(self):
@@ -79,16 +82,16 @@ class Stopwatch:
         return sum(step.samples for step in others) / seconds
 
 
-def steady_speed(text):
+def steady_speed(text, most_steps=None):
     """Run the workload in a new process. Without a DataLoader, a step counts as its `batch_size`, or one sample."""
-    return check.in_new_process(text, task=_time_cell)
+    return check.in_new_process(text, task=partial(_time_cell, most_steps=most_steps))
 
 
-def _time_cell(text, local, slow):
+def _time_cell(text, local, slow, most_steps):
     expect, _, train = check.read_cells(text)
     shell = check.set_up(text, local, slow)
     shell.showtraceback = lambda *_, **__: None  # formatting a traceback takes longer than the timing
-    stopwatch = Stopwatch(training=expect.get("steps") != 0, variables=shell.user_ns)
+    stopwatch = Stopwatch(training=expect.get("steps") != 0, variables=shell.user_ns, most_steps=most_steps)
     stopwatch.install()
     result = shell.run_cell(train)
     if not isinstance(result.error_in_exec, EnoughSteps):

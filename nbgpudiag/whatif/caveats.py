@@ -9,7 +9,11 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Arm
 from nbgpudiag.record.totals import stage_totals, steady
 from nbgpudiag.record.units import duration, number, percent
+from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.whatif.changes.base import has_finding
+from nbgpudiag.whatif.interval import Estimate
 from nbgpudiag.whatif.trials import TrialRunner
+from nbgpudiag.whatif.whole_loop import evaluation_share
 
 UNLIKE = 1.5  # a baseline this much faster or slower than the run is beyond noise and warm caches
 UNLIKE_BATCH = 2.0  # padded batches vary in size, and the last of an epoch is short
@@ -52,8 +56,13 @@ def _batch_difference(recorded: Record, copied: Record) -> str | None:
     return None
 
 
-def about_evaluation(runner: TrialRunner) -> list[str]:
-    """Say so if much of the loop is evaluation, which the reruns do not time."""
+def about_evaluation(runner: TrialRunner, in_training: Estimate, result: Estimate) -> list[str]:
+    """Say how the result treats evaluation, which the reruns do not time, if there is much of it."""
+    if result != in_training:
+        return [
+            f"Training steps alone run {number(in_training.speedup)}× as fast. The figure also counts evaluation, "
+            f"{percent(evaluation_share(runner.record))} of the loop, as unchanged."
+        ]
     if not runner.training or runner.whole_passes:
         return []
     evaluating_s = stage_totals(runner.record, "evaluation").seconds
@@ -61,6 +70,16 @@ def about_evaluation(runner: TrialRunner) -> list[str]:
     if evaluating_s <= MUCH_EVALUATION * looping_s:
         return []
     return [f"Evaluation, {percent(evaluating_s / looping_s)} of the loop, is not in this figure."]
+
+
+def about_later_steps(runner: TrialRunner) -> list[str]:
+    """Say so if the cell's first steps, which the reruns time, are unlike its later ones."""
+    if runner.first_model_steps:
+        models = sum(model.count for model in runner.record.models)
+        return [f"This is the figure for the first of your {models} models. The others may gain more or less."]
+    if has_finding(runner.report, FindingKind.SLOWDOWN):
+        return ["This is the figure for your first steps. Later ones are slower, and may gain more or less."]
+    return []
 
 
 def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> list[str]:

@@ -26,7 +26,7 @@ from nbgpudiag.whatif.editing.edited_source import EditedSource, values_of
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.fitting.memory_trials import MemoryTrials, prepare_report
 from nbgpudiag.whatif.fitting.remedy import try_remedy
-from nbgpudiag.whatif.interval import Estimate, estimate
+from nbgpudiag.whatif.interval import NOTICEABLE, Estimate, estimate
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
 from nbgpudiag.whatif.offers import refusal
@@ -34,6 +34,7 @@ from nbgpudiag.whatif.same_results import compare_results
 from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
+from nbgpudiag.whatif.whole_loop import loop_speedup
 
 MOST_ROUNDS = 100  # only a backstop: the time limit or a clear answer ends the rounds long before
 PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
@@ -121,13 +122,15 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     runner.sandbox.prepare()
     trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
     rounds = _run_rounds(runner, blank, trial_s, spare_s)
-    result = _estimate(rounds)
+    in_training = _estimate(rounds)
+    result = _for_the_loop(runner, blank.changes, in_training)
     baselines = [one.before for one in rounds]
     changed = [one.after for one in rounds]
     before = _arm(runner, baselines)
     after = _arm(runner, changed)
     agreement = compare_results(runner, {}, baselines, blank.changes, changed)
     notes = _notes(runner, blank, result, rounds[0].before.record, before, after)
+    notes = [*caveats.about_evaluation(runner, in_training, result), *notes]
     if agreement.note:
         notes.insert(0, agreement.note)
     measured = replace(
@@ -169,7 +172,7 @@ def _notes(
     if not runner.counts_samples and changes.may_resize_batches(blank.changes):
         notes.append("The samples in a step could not be counted, so this compares steps per second.")
     notes += caveats.about_copy(record, unchanged)
-    notes += caveats.about_evaluation(runner)
+    notes += caveats.about_later_steps(runner)
     notes += caveats.about_speed(runner, before, blank.predicted)
     notes += caveats.about_job(record, before, after)
     if caution := changes.caution(record, blank.changes):
@@ -241,6 +244,17 @@ def _check_took_effect(runner: TrialRunner, asked: Changes, first: Round) -> Non
 def _estimate(rounds: list[Round]) -> Estimate:
     ratios = [after.throughput / before.throughput for before, after in rounds]
     return estimate(ratios, [math.hypot(before.error, after.error) for before, after in rounds])
+
+
+def _for_the_loop(runner: TrialRunner, asked: Changes, in_training: Estimate) -> Estimate:
+    """Count the run's evaluation as unchanged, where the reruns left it out and it alters the figure."""
+    share = 0.0 if runner.whole_passes else changes.unchanged_share(runner.record, asked)
+    speedup = loop_speedup(in_training.speedup, share)
+    if abs(speedup / in_training.speedup - 1) < NOTICEABLE:
+        return in_training
+    low = loop_speedup(in_training.low, share)
+    high = loop_speedup(in_training.high, share)
+    return replace(in_training, speedup=speedup, low=low, high=high)
 
 
 def _arm(runner: TrialRunner, trials: list[Trial]) -> Arm:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
-from nbgpudiag.record.results import Offer, Report
+from nbgpudiag.record.results import Finding, Offer, Report
 from nbgpudiag.record.units import duration
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, prediction, step_growth
@@ -66,10 +69,15 @@ def offers(report: Report, start: Start | None) -> list[Offer]:
 
 def _candidate(change: Change, button: Button, report: Report) -> _Candidate:
     expected = None if button.useless else prediction(report.record, {change.key: button.value})
-    answered = [rank for rank, finding in enumerate(report.findings) if finding.id in button.answers]
+    answered = [rank for rank, finding in enumerate(_answerable(report)) if finding.id in button.answers]
     # A disabled button stays up front, where it says why the usual fix does not apply.
     is_primary = answered and (button.useless or is_worthwhile(expected))
     return _Candidate(change, button, expected, answered[0] if is_primary else None)
+
+
+def _answerable(report: Report) -> Iterator[Finding]:
+    """Return the findings that rank above any slowdown. In one, the first steps' gain says little about the later."""
+    return takewhile(lambda finding: finding.id != FindingKind.SLOWDOWN, report.findings)
 
 
 def _place(candidate: _Candidate) -> tuple[float, float, int]:

@@ -25,6 +25,7 @@ from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
+from nbgpudiag.whatif.whole_loop import LEAST_MODEL_STEPS, first_model_steps
 
 WINDOW_S = 0.5  # of steady steps in each rerun; many short reruns in turn cancel drift better than a few long ones
 WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
@@ -68,6 +69,7 @@ class TrialRunner:
         self.whole_passes = self._has_short_epochs()
         self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
+        self.first_model_steps = first_model_steps(record)
         self.counts_samples = True
         self._source = source
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
@@ -132,6 +134,9 @@ class TrialRunner:
 
     def _task(self, changes: Changes, source: EditedSource | None, most_s: float) -> TimedRerun:
         pace = self._pace(most_s)
+        if self.first_model_steps:
+            steps = self.first_model_steps / step_growth(self.record, changes)
+            pace = replace(pace, most_steps=max(LEAST_MODEL_STEPS, steps))
         return TimedRerun(self._small_record, without_values(changes), pace, self._rows_read, source=source)
 
     def _timed(self, task: TimedRerun) -> Trial:

@@ -34,6 +34,7 @@ from nbgpudiag.whatif.changes.text_edit import TextEdit
 from nbgpudiag.whatif.changes.variables import Variables
 from nbgpudiag.whatif.prediction import Prediction, predict_step
 from nbgpudiag.whatif.step_model import StepModel
+from nbgpudiag.whatif.whole_loop import evaluation_share, loop_speedup
 
 __all__ = [
     "ALL",
@@ -173,7 +174,17 @@ def prediction(record: Record, changes: Changes) -> Prediction | None:
             step = changed
         return step
 
-    return predict_step(record, make_changes)
+    expected = predict_step(record, make_changes)
+    if expected is None:
+        return None
+    share = unchanged_share(record, changes)
+    return Prediction(loop_speedup(expected.worst, share), loop_speedup(expected.best, share))
+
+
+def unchanged_share(record: Record, changes: Changes) -> float:
+    """Return the share of the loop that is evaluation, if the changes leave that as it is, and else 0."""
+    leaves_evaluation = all(change.training_only for change, _ in selected(changes))
+    return evaluation_share(record) if leaves_evaluation else 0.0
 
 
 def step_growth(record: Record, changes: Changes) -> float:

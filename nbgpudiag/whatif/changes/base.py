@@ -77,6 +77,7 @@ class Change(ABC):
     tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
     edits_source: ClassVar[bool] = False  # it is made by running its `code`, and not by `apply`
     may_resize_batches: ClassVar[bool] = False  # so steps per second are no fair measure of it
+    training_only: ClassVar[bool] = False  # its code to keep leaves evaluation as it is
     alters_batches: ClassVar[bool] = False  # a step sees other samples, so its loss is not compared with the baseline's
     alters_random_numbers: ClassVar[bool] = False  # from the same seed, dropout draws other masks
     advice_on_memory: ClassVar[str | None] = None  # for a rerun that ran out of GPU memory
@@ -198,6 +199,7 @@ class LoaderArgument(Change):
     """A change to the argument of the training DataLoader that has the same name as its key."""
 
     needs_loader = True
+    training_only = True
 
     def current(self, record: Record) -> Any:
         """Return the value in the profiled run, or None if it had none."""

@@ -220,6 +220,7 @@ class CachedBatch(Switch):
     """The first batch again and again, which bounds what any fix to the input can gain."""
 
     key = "cached_batch"
+    training_only = True
     noun = "no loading"
     alters_batches = True
     needs_loader = True

@@ -41,6 +41,7 @@ _SETS_TF32 = r"[\w.]*(set_float32_matmul_precision\(|matmul\.(allow_tf32|fp32_pr
 
 class MixedPrecision(Switch):
     key = "amp"
+    training_only = True
     noun = "mixed precision"
     alters_random_numbers = True  # dropout's kernel draws for more elements at a time
     needs_gpu = True
