@@ -105,6 +105,13 @@ class Run:
         return dataframes.kernels(self.record)
 
     @property
+    def layers(self) -> pd.DataFrame:
+        """A row for each module, with its time, arithmetic and memory in a step. Empty until `profile_layers()`."""
+        from nbgpudiag.record import dataframes
+
+        return dataframes.layers(self.record)
+
+    @property
     def ranks(self) -> pd.DataFrame:
         """A row for each rank of a `torch.distributed` job, with its seconds a step by phase. Empty for one process."""
         from nbgpudiag.record import dataframes
@@ -169,6 +176,16 @@ class Run:
         self.record = replace(self.record, kernels=kernels)
         watcher.done()
         return self.kernels
+
+    def profile_layers(self) -> pd.DataFrame:
+        """Rerun a few steps, isolated like a what-if, measure each module in them, and return the filled `layers`."""
+        from nbgpudiag.whatif import layer_profiling
+
+        watcher = self._watcher()
+        profile = layer_profiling.profile_layers(self.record, self.start, watcher)
+        self.record = replace(self.record, layers=profile)
+        watcher.done()
+        return self.layers
 
     def save_trace(self, path: str | PathLike[str]) -> Path:
         """Write the last `trace()` for Perfetto, and return its path. A name ending in .gz is gzipped."""

@@ -26,6 +26,18 @@ _OWNER_MERGING = {
     "grows": "any",
     "leftover": "all",
 }
+_LAYER_TYPES = {
+    "kind": "object",
+    "calls": "int64",
+    "forward_s": "float64",
+    "backward_s": "float64",
+    "recompute_s": "float64",
+    "flops": "float64",
+    "parameter_bytes": "int64",
+    "activation_bytes": "float64",
+    "frozen": "bool",
+    "parent": "object",
+}
 _MODEL_TYPES = {
     "name": "object",
     "parameters": "Int64",
@@ -127,6 +139,22 @@ def kernels(record: Record) -> pd.DataFrame:
     table = table.astype({"count": int, "seconds": float, "median_s": float})
     table["share"] = table["seconds"] / table["seconds"].sum()
     table.attrs["note"] = note
+    return table
+
+
+def layers(record: Record) -> pd.DataFrame:
+    """Return one row for each `Layer`. `attrs` has the whole step's figures, or a `note` on why there are no rows."""
+    profile = record.layers
+    listed = profile.layers if profile else ()
+    rows = [{name: getattr(layer, name) for name in _LAYER_TYPES} for layer in listed]
+    names = pd.Index([layer.name for layer in listed], name="layer")
+    table = pd.DataFrame(rows, index=names, columns=list(_LAYER_TYPES)).astype(_LAYER_TYPES)
+    table["defined_at"] = [str(layer.defined_at) if layer.defined_at else None for layer in listed]
+    if profile is None:
+        table.attrs["note"] = "No layers have been measured: call run.profile_layers()."
+        return table
+    table.attrs = {name: value for name, value in vars(profile).items() if name != "layers"}
+    table.attrs.update(flops_per_s=profile.flops_per_s, share_of_matmul_rate=profile.share_of_matmul_rate, note=None)
     return table
 
 

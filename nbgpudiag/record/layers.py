@@ -51,8 +51,8 @@ class LayerProfile:
     no_rate_reason: str | None = None  # a sentence that says why that rate is None
     matrix_share: float | None = None  # the part of `step_s` in matrix products, convolutions and attention
     float32_matmul_share: float | None = None  # the part in those products that TF32 would speed up
-    half_matmul_speedup: float | None = None  # a large product in half precision, against the step's types
-    tf32_matmul_speedup: float | None = None  # one in TF32, against float32
+    half_matmul_speedup: float | None = None  # what half precision would gain in that matrix work, on this GPU
+    tf32_matmul_speedup: float | None = None  # what TF32 would gain in its part
     uncounted: tuple[str, ...] = ()  # operations that do matrix arithmetic, but have no formula
     notes: tuple[str, ...] = ()  # in plain sentences
 

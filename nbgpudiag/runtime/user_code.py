@@ -302,11 +302,16 @@ def _label(filename: str) -> str:
 
 def search(pattern: str, filenames: list[str]) -> Location | None:
     """The first line whose code matches a regular expression, in these files or else in the cells, latest first."""
+    return location(search_line(pattern, filenames))
+
+
+def search_line(pattern: str, filenames: list[str]) -> Line | None:
+    """As `search`, but with the name under which the file was compiled."""
     for filename in [*filenames, *reversed(_cell_labels)]:
         for number, text in enumerate(linecache.getlines(filename), 1):
             if ".run_cell_magic(" in text:  # IPython's translation of a magic, which quotes the whole cell
                 continue
             without_comment, _, _ = text.partition("#")
             if re.search(pattern, without_comment):
-                return location((filename, number))
+                return filename, number
     return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.model import Record
@@ -17,6 +19,8 @@ from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
 from nbgpudiag.traces.capture import Capture, profiler_is_on
 from nbgpudiag.whatif import failures, time_limit
 from nbgpudiag.whatif.start import Start
+
+T = TypeVar("T")
 
 MAX_STEPS = 200  # a trace grows with each step, and is written and read back whole
 WARM_UP_STEPS = 2  # cuDNN's choice of algorithms and the allocator's growth are over by then
@@ -83,7 +87,7 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
     deadline.status = "Tracing kernels"
     try:
         with Sandbox(record, start, deadline) as sandbox:
-            result = _run(task, sandbox)
+            result = run_with_retries(task, sandbox)
     except StoppedByUser:
         raise Refused("The trace was stopped.") from None
     except OutOfTime:
@@ -96,7 +100,8 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
     return result
 
 
-def _run(task: _TracedRerun, sandbox: Sandbox) -> tuple[Kernels, bytes] | Record:
+def run_with_retries(task: Callable[[Rerun], T | Record], sandbox: Sandbox) -> T | Record:
+    """Run a task that returns the rerun's record if it fails, and again where that may help."""
     result = sandbox.run(task, FileView())
     if isinstance(result, Record) and failures.is_out_of_gpu_memory(result.failure) and sandbox.make_room():
         result = sandbox.run(task, FileView())

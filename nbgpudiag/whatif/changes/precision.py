@@ -15,6 +15,7 @@ from nbgpudiag.diagnose.predict import batch_size_of, smaller_step_helps
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.runtime import tf32
 from nbgpudiag.whatif import autocast
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch
 from nbgpudiag.whatif.editing import forward_pass, loss_scaling
@@ -145,8 +146,8 @@ class TF32(Switch):
         return [] if _lacks_tf32(search.record) else [True]
 
     def apply(self, value: bool, setup: Setup) -> None:
-        _set_tf32(value)
-        setup.after_first_step.append(partial(_set_tf32, value))  # the cell may set the flags itself
+        tf32.switch(value)
+        setup.after_first_step.append(partial(tf32.switch, value))  # the cell may set the flags itself
 
     def code(self, value: bool, sources: Sources) -> Code:
         # PyTorch raises if its two interfaces disagree, so the code uses the one that the user does.
@@ -157,7 +158,7 @@ class TF32(Switch):
         return [sources.setting(line, _SETS_TF32)]
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
-        return lambda record: _uses_tf32() == value
+        return lambda record: tf32.is_on_for_products() == value
 
 
 class CudnnBenchmark(Switch):
@@ -233,22 +234,3 @@ def _half_type(amp: bool | str, record: Record) -> torch.dtype:
         return torch.bfloat16 if amp == "bfloat16" else torch.float16
     capability = _capability(record)
     return torch.bfloat16 if capability is not None and capability >= AMPERE else torch.float16
-
-
-def _uses_tf32() -> bool:
-    """Whether matrix products use TF32. Where there are two interfaces, only the newer can always be asked."""
-    backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):
-        return bool(backends.cuda.matmul.fp32_precision == "tf32")
-    return bool(backends.cuda.matmul.allow_tf32)
-
-
-def _set_tf32(enabled: bool) -> None:
-    """Set TF32 through both of PyTorch's interfaces, whose getters raise while the two disagree."""
-    torch.set_float32_matmul_precision("high" if enabled else "highest")
-    torch.backends.cudnn.allow_tf32 = enabled
-    backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):
-        # The older interface can leave an operator at "none", which inherits the user's general setting.
-        for operator in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            operator.fp32_precision = "tf32" if enabled else "ieee"

@@ -1,0 +1,1 @@
+"""Measuring a step by layer. All of it is too costly for the live run, and is used in a rerun only."""
