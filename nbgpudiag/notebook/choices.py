@@ -1,4 +1,4 @@
-"""Which buttons a run gets: What fits, Free memory, its what-ifs, Tune, Trace kernels and Measure longer."""
+"""Which buttons a run gets: What fits, Free memory, its what-ifs, Tune, By layer, Trace kernels and Measure longer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nbgpudiag.record.results import Offer
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.run import Run
-from nbgpudiag.whatif import time_limit, tracing
+from nbgpudiag.whatif import layer_profiling, time_limit, tracing
 from nbgpudiag.whatif.fitting import largest_batch
 from nbgpudiag.whatif.fitting.memory_trials import ENDS_DEBUG
 from nbgpudiag.whatif.offers import refusal, sandbox_cautions
@@ -22,7 +22,7 @@ from nbgpudiag.whatif.start import Start
 LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
 TRACED_STEPS = 5  # enough to average over; a trace grows with each step
 
-_EXPLAINED_BY_KERNELS = (FindingKind.GPU_BOUND, FindingKind.LAUNCH_BOUND)
+ROOMY_ROW = 3  # this many buttons share one row, with no text wrapped, in a panel of any usual width
 
 
 def build_choices(run: Run) -> list[Choice]:
@@ -62,11 +62,12 @@ def _free_memory_buttons(run: Run) -> list[Choice]:
 def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
     buttons = _what_if_buttons(run)
     if not any(button.action for button in buttons):
-        return buttons
+        return buttons + _layers_buttons(run, start, buttons)
 
     record = run.record
     caution = " ".join(sandbox_cautions(record, start))
     buttons.append(_tune_button(run, start, caution))
+    buttons += _layers_buttons(run, start, buttons)
     if record.on_gpu and not record.member:
         buttons.append(_trace_button(run, start, caution))
     return buttons + _measure_longer_buttons(run, start)
@@ -103,6 +104,21 @@ def _tune_button(run: Run, start: Start, caution: str) -> Choice:
     return Choice("Tune", [purpose, caution], action=partial(run.tune, limit_s))
 
 
+def _layers_buttons(run: Run, start: Start, others: list[Choice]) -> list[Choice]:
+    """The button is up front where the model itself is the limit. On the CPU, only if that adds no row of buttons."""
+    record = run.record
+    if record.model.device is None or refusal(record, start, {}):  # no model ran, or the other buttons say why not
+        return []
+    if reason := layer_profiling.refusal(record, start):
+        return [Choice("By layer", [reason], action=None, primary=False)]
+    verdict = run.findings[0].id
+    has_room = 0 < sum(other.primary for other in others) < ROOMY_ROW
+    primary = verdict == FindingKind.GPU_BOUND or (verdict == FindingKind.CPU_BOUND and has_room)
+    purpose = f"Shows what each layer costs, in up to {duration(layer_profiling.limit_s(record, start))}"
+    caution = " ".join(sandbox_cautions(record, start))
+    return [Choice("By layer", [purpose, caution], action=run.profile_layers, primary=primary)]
+
+
 def _trace_button(run: Run, start: Start, caution: str) -> Choice:
     limit_s = tracing.limit_s(run.record, start, TRACED_STEPS)
     purpose = f"Shows what the GPU is doing, in up to {duration(limit_s)}"
@@ -111,7 +127,7 @@ def _trace_button(run: Run, start: Start, caution: str) -> Choice:
         "Trace kernels",
         [purpose, caution],
         action=partial(run.trace, TRACED_STEPS),
-        primary=verdict.id in _EXPLAINED_BY_KERNELS,
+        primary=verdict.id == FindingKind.LAUNCH_BOUND,
     )
 
 
