@@ -104,6 +104,11 @@ def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
 
 
+def is_iterable(iterator: Any) -> bool:
+    """Whether the data set is a stream, whose samples have no index."""
+    return datasets.is_iterable(iterator._dataset)
+
+
 def index_sampler_of(iterator: Any) -> Any:
     """The sampler that gives one item for each batch."""
     return iterator._index_sampler
@@ -113,6 +118,18 @@ def batches_yielded(iterator: Any) -> int:
     """How many batches the iterator has given in its current pass."""
     count: int = iterator._num_yielded
     return count
+
+
+def batch_being_drawn(iterator: Any) -> int:
+    """The position in its pass of the batch whose rows the sampler has just given. Workers are some batches ahead."""
+    position: int = getattr(iterator, "_send_idx", iterator._num_yielded)
+    return position
+
+
+def batch_just_fetched(iterator: Any) -> int:
+    """The position in its pass of the batch that the iterator has just given."""
+    count: int = getattr(iterator, "_rcvd_idx", iterator._num_yielded)
+    return count - 1
 
 
 def worker_pids(iterator: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -67,3 +68,34 @@ class EventTimer:
         self._last_event = stamp.event
         self._last_happened_at = happened_at
         return happened_at
+
+
+class Stopwatch:
+    """Times one stretch of work, from its making until `stop`: with events on that GPU, or else by the host's clock."""
+
+    def __init__(self, gpu: int | None, now: Callable[[], float]) -> None:
+        self._gpu = gpu
+        self._now = now
+        self._start = self._mark()
+        self._end = self._start
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    @property
+    def done(self) -> bool:
+        """Whether `seconds` can be read without waiting."""
+        return self._gpu is None or bool(self._end.query())
+
+    @property
+    def seconds(self) -> float:
+        if self._gpu is None:
+            return float(self._end - self._start)
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _mark(self) -> Any:
+        if self._gpu is None:
+            return self._now()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        return event
