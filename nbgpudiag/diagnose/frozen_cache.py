@@ -1,4 +1,4 @@
-"""The size of a cache for the results of frozen layers, and where it would fit."""
+"""What a cache for the results of frozen layers would save, its size, and where it would fit."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 from nbgpudiag.record.frozen import FrozenWork
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
+from nbgpudiag.record.totals import stage_totals
 from nbgpudiag.record.units import size
 
+MIN_REPEATS = 16  # a random flip leaves so many samples unchanged once in 65,000 runs
 USABLE_SHARE = 0.5  # of the free memory, since joining the batches' results into one tensor holds them twice
 
 
@@ -24,6 +26,19 @@ class CacheSize(NamedTuple):
             None: "",
         }
         return size(self.bytes) + places[self.place]
+
+
+def inputs_come_again(record: Record, work: FrozenWork) -> bool:
+    """Return whether enough samples came again unchanged, in a run that went beyond one pass."""
+    loader = main_loader(record)
+    samples = epoch_samples(record)
+    return bool(loader and samples and loader.samples > samples and work.samples_repeated >= MIN_REPEATS)
+
+
+def frozen_step_s(record: Record, work: FrozenWork) -> float:
+    """Return the frozen layers' seconds in a training step. They were timed in early steps, which may be slower."""
+    training = stage_totals(record, "training")
+    return min(work.seconds, training.phases["forward"] / max(1, training.steps))
 
 
 def epoch_samples(record: Record) -> int | None:

@@ -28,5 +28,5 @@ class FrozenWork:
     location: Location | None = None  # the line that calls the slowest part
     samples_repeated: int = 0  # that were drawn again and compared; each was unchanged
     training_layers: tuple[str, ...] = ()  # the classes of dropout and batch normalization that are in training mode
-    by_sample: bool = True  # each result has one row for each sample, and the loader's sampler names the samples
+    by_sample: bool = True  # each result has one row for each sample
     has_hooks: bool = False  # a part has forward hooks, which may keep what it computes

@@ -10,6 +10,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbgpudiag.record.frozen import FrozenWork
 from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.layers import LayerProfile
@@ -404,6 +405,7 @@ class Record:
     models: tuple[TrainedModel, ...] = ()  # more than one in a sweep or k-fold
     host_memory: HostMemory | None = None  # None in a very short run, and where there is no /proc
     layers: LayerProfile | None = None  # once `profile_layers` has run
+    frozen: FrozenWork | None = None  # None unless layers that are not trained compute on unchanging batches
 
     @property
     def on_gpu(self) -> bool:

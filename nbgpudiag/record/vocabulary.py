@@ -59,6 +59,7 @@ class FindingKind(PlainStrEnum):
     THROTTLED = "throttled"
     HOST_CODE = "host-code"
     COMMUNICATION = "communication"
+    FROZEN_RECOMPUTED = "frozen-recomputed"
     # A healthy loop
     GPU_BOUND = "gpu-bound"
     CPU_BOUND = "cpu-bound"

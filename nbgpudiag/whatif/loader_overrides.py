@@ -61,6 +61,7 @@ class Loaders:
         self.edits: list[Callable[[Any], None]] = []  # called with each training loader
         self.on_start: list[Callable[[Any, Any], None]] = []  # called with it and each of its new iterators
         self.repeat_short_passes = False
+        self.repeat_after: int | None = None  # so many batches of indices are drawn, and then those again and again
 
         self.rows_read: RowsRead | None = None  # if set, rows that no rerun has read come first
         self.replay: list[Any] = []  # if not empty, only these batches of indices are drawn
@@ -289,9 +290,13 @@ class _ReorderedSampler:
         return self._remembered(batches)
 
     def _remembered(self, batches: Iterable[Any]) -> Iterator[Any]:
+        drawn = self._loaders.drawn
+        distinct = self._loaders.repeat_after
         for batch in batches:
-            if len(self._loaders.drawn) < MOST_DRAWN:
-                self._loaders.drawn.append(batch)
+            if distinct and len(drawn) >= distinct:
+                batch = drawn[len(drawn) % distinct]
+            if len(drawn) < MOST_DRAWN:
+                drawn.append(batch)
             yield batch
 
     def _unread_first(self, batches: Iterator[Any], rows_read: RowsRead) -> Iterator[Any]:

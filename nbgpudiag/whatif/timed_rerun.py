@@ -86,7 +86,8 @@ class TimedRerun:
                 def on_step(training: bool, samples: int) -> None:
                     if training:
                         first_losses.end_step(samples)
-                    timer(training, samples)
+                    if timer.steps or not setup.is_preparing():
+                        timer(training, samples)
 
                 record = rerun.run(on_step, setup.pinned)
                 losses = () if rerun.failure else first_losses.read()

@@ -2,6 +2,7 @@
 
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.collectors.compiling import CompileCollector
+from nbgpudiag.measure.collectors.frozen import FrozenCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.gpu_memory import MemoryCollector
 from nbgpudiag.measure.collectors.host_use import HostMemoryCollector
@@ -19,6 +20,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     LoopCollector,
     StackCollector,
     PythonLoopCollector,
+    FrozenCollector,
     CompileCollector,
     LoadingCollector,
     GpuCollector,

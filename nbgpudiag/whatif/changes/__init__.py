@@ -17,6 +17,7 @@ from nbgpudiag.record.totals import whole
 from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
+from nbgpudiag.whatif.changes.cache_frozen import CacheFrozen
 from nbgpudiag.whatif.changes.checkpointing import Checkpointing
 from nbgpudiag.whatif.changes.data_loading import (
     CachedBatch,
@@ -79,6 +80,7 @@ ALL: tuple[Change, ...] = (
     TF32(),
     CudnnBenchmark(),
     Checkpointing(),
+    CacheFrozen(),
     ExpandableSegments(),
     OnCpu(),
     Variables(),

@@ -36,6 +36,7 @@ class Setup:
     namespace: dict[str, Any]  # the cell's globals
     pinned: dict[str, Any] = field(default_factory=dict)  # variables to set again after each top-level statement
     after_first_step: list[Callable[[], None]] = field(default_factory=list)
+    is_preparing: Callable[[], bool] = lambda: False  # asked after each step; timing begins with the first that is not
 
 
 @dataclass(frozen=True)
