@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet50
 
 count = 6 * 32
-data = TensorDataset(torch.randint(256, (count, 3, 192, 192), dtype=torch.uint8), torch.arange(count) % 4, torch.arange(count))
+pixels = torch.randint(256, (count, 3, 192, 192), dtype=torch.uint8)
+data = TensorDataset(pixels, torch.arange(count) % 4, torch.arange(count))
 loader = DataLoader(data, batch_size=32, shuffle=True, pin_memory=True)
 model = resnet50().requires_grad_(False)
 model.fc = nn.Linear(2048, 4)
