@@ -76,6 +76,7 @@ HUGGING_FACE = Framework(
         "batch_size": keyword("per_device_train_batch_size"),
         "checkpointing": keyword("gradient_checkpointing"),
         "device": lambda device: {"use_cpu": repr(device == "cpu")},
+        "fused_optimizer": lambda name: {"optim": '"adamw_torch_fused"'} if name == "AdamW" else {},
         "num_workers": keyword("dataloader_num_workers"),
         "persistent_workers": keyword("dataloader_persistent_workers"),
         "pin_memory": keyword("dataloader_pin_memory"),

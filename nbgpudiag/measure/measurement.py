@@ -49,6 +49,7 @@ class Measurement:
             self.tracker, self.bursts, self.counter, self.loaders, self.lines, inspect, self._probe_failed
         )
         self.probes = Probes(self.dispatcher, self._probe_failed)
+        self.probes.on_update = self.inspector.inspect_update
         self.stop_fallback = StopFallback(self.counter)
 
     @property

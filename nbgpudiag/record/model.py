@@ -16,6 +16,7 @@ from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.layers import LayerProfile
 from nbgpudiag.record.location import Location as Location
 from nbgpudiag.record.memory import GpuMemory
+from nbgpudiag.record.model_parts import ModelPart, Optimizer
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "sync", "other", "communication")
 COMPUTE_PHASES = ("forward", "backward", "optimizer")
@@ -240,6 +241,8 @@ class Model:
     compiled: bool = False
     gpu_peak_bytes: int | None = None  # this run's peak, with the cache that the run itself made PyTorch reserve
     called_at: Location | None = None
+    parts: tuple[ModelPart, ...] = ()  # those that look alike count as one
+    optimizers: tuple[Optimizer, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ class Experiment:
     predicted_peak_bytes: int | None = None  # for a batch that was found: what smaller ones had predicted
     accumulation: str | None = None  # a sketch that keeps the effective batch, if the new one is smaller
     same_results: bool | None = None  # the first losses agree with the baseline's; None if they cannot be compared
+    compile_s: float | None = None  # with `compile`: what the first compile took, which `speedup` leaves out
+    break_even_steps: int | None = None  # after which that has paid; None unless it is faster
 
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"

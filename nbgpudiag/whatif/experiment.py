@@ -20,7 +20,7 @@ from nbgpudiag.sandbox import plan
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.exceptions import Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
-from nbgpudiag.whatif import caveats, changes, failures, time_limit
+from nbgpudiag.whatif import caveats, changes, compile_cost, failures, time_limit
 from nbgpudiag.whatif.changes import Changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource, values_of
 from nbgpudiag.whatif.failures import Failed
@@ -145,6 +145,7 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
         peak_bytes=_peak_bytes(runner, changed),
         same_results=agreement.same,
     )
+    measured = compile_cost.with_compile_cost(runner, measured, rounds[0].after.batch)
     if result.verdict != "faster":
         return measured
     return with_checked_code(runner, measured, trial_s)
@@ -216,7 +217,7 @@ def _run_round(runner: TrialRunner, blank: Experiment, number: int, trial_s: flo
         return runner.trial({}, trial_s)
 
     def changed() -> Trial:
-        runner.sandbox.deadline.announce(f"Round {number}: {blank.label}")
+        runner.sandbox.deadline.announce(f"Round {number}: {blank.label}{compile_cost.progress_note(blank, number)}")
         return runner.trial(blank.changes, trial_s)
 
     if number % 2 == 0:

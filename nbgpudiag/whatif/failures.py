@@ -57,7 +57,7 @@ def explained(failure: Failure, changes: Changes) -> Refused | Failed:
 
     if changes:
         subject = "The rerun with the change"
-        advice = [change.advice_on_error for change in chosen if change.advice_on_error]
+        advice = [text for change in chosen if (text := change.advice_on(text_of(failure)))]
     else:
         subject = "The unchanged rerun"
         advice = ["If it needs something that an earlier cell set up inside a library, do that in this cell."]

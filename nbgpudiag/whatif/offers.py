@@ -14,12 +14,13 @@ from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import time_limit
-from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, obstacle, prediction, step_growth
+from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, kernel_obstacle, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
+ROOM_UP_FRONT = 2  # what-ifs that fit in one row beside Tune and the other buttons
 
 
 class _Candidate(NamedTuple):
@@ -53,6 +54,8 @@ def refusal(record: Record, start: Start | None, changes: Changes) -> str | None
         return reason
     if reason := sandbox.obstacle(start):
         return reason
+    if start and plan.kernel_reason(record, start) and (reason := kernel_obstacle(changes)):
+        return reason
     if start and plan.cannot_fit_beside(record, start):
         return parking.obstacle()
     return None
@@ -64,14 +67,23 @@ def offers(report: Report, start: Start | None) -> list[Offer]:
     The primary ones answer a finding. They come in the findings' order, and then by their predicted gain.
     """
     candidates = [_candidate(change, button, report) for change in ALL if (button := change.offer(report))]
-    return [_offer(candidate, report.record, start) for candidate in sorted(candidates, key=_place)]
+    return [_offer(candidate, report.record, start) for candidate in sorted(_within_room(candidates), key=_place)]
+
+
+def _within_room(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Fold away those that need room up front and find none. The likeliest gains get it."""
+    kept = [candidate for candidate in candidates if not candidate.button.needs_room]
+    for candidate in sorted((one for one in candidates if one.button.needs_room), key=_place):
+        has_room = sum(one.finding is not None for one in kept) < ROOM_UP_FRONT
+        kept.append(candidate if has_room else candidate._replace(finding=None))
+    return kept
 
 
 def _candidate(change: Change, button: Button, report: Report) -> _Candidate:
     expected = None if button.useless else prediction(report.record, {change.key: button.value})
     answered = [rank for rank, finding in enumerate(_answerable(report)) if finding.id in button.answers]
     # A disabled button stays up front, where it says why the usual fix does not apply.
-    is_primary = answered and (button.useless or is_worthwhile(expected))
+    is_primary = answered and (button.useless or button.is_the_fix or is_worthwhile(expected))
     return _Candidate(change, button, expected, answered[0] if is_primary else None)
 
 

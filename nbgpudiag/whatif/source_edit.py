@@ -15,11 +15,13 @@ import torch
 
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.record.model_parts import ModelPart
 from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.runtime.user_code import users_modules
 from nbgpudiag.sandbox.scripts import scripts_of
 from nbgpudiag.sandbox.state.cell_start import CellStart
 from nbgpudiag.sandbox.state.reach import is_shell_name
+from nbgpudiag.whatif.editing import model_lines
 from nbgpudiag.whatif.editing.call_site import CallSite, calls_in
 from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, covers, last_line
 from nbgpudiag.whatif.editing.history import History, Lines
@@ -184,6 +186,20 @@ class Sources:
             if any(isinstance(node, ast.Name) and node.id == name for node in targets) and cell.begins_line(following):
                 return cell.inserting_before(following, lines)
         return self.setting(lines, re.escape(lines))
+
+    def named(self, parts: Sequence[ModelPart]) -> list[model_lines.Named]:
+        """Return the user's names for these parts of the model."""
+        return model_lines.name_parts(parts, self.facts.modules, self.facts.source)
+
+    def converting(self, parts: Sequence[ModelPart], call: str) -> Code:
+        """Call a method such as `to("cuda")` on the variables that hold these parts, as soon as they are made."""
+        cells = [self.documents[name] for name in self.cells]
+        code: list[Snippet | Rewrite] = []
+        for variable in dict.fromkeys(named.variable for named in self.named(parts)):
+            line = f"{variable} = {variable}.{call}"
+            written = self.with_torch(cells[-1], line) if cells and "torch." in call else line
+            code.append(model_lines.below_definition(cells, variable, written) or Snippet(line))
+        return code or [Snippet(f"model = model.{call}", reason=model_lines.NO_MODEL)]
 
     def with_torch(self, document: Document, line: str, indent: str = "") -> str:
         """Return a line that uses `torch`, below an import if the user has imported only names from it."""

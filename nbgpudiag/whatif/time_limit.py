@@ -8,7 +8,7 @@ from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.sandbox import plan
-from nbgpudiag.whatif.changes import Changes, reads_local_copy, step_growth
+from nbgpudiag.whatif.changes import Changes, reads_local_copy, selected, step_growth
 from nbgpudiag.whatif.start import Start
 
 CLICK_S = 25.0  # for any cell that needs no more: a process's start and a few rounds, while the user waits
@@ -52,7 +52,7 @@ def for_changes(record: Record, start: Start, changes: Changes) -> float:
     file_bytes = record.storage and record.storage.largest_file_bytes
     if file_bytes and reads_local_copy(changes):
         seconds += ROUNDED_TO_S * round(file_bytes / SLOW_DRIVE_BYTES_PER_S / ROUNDED_TO_S)
-    return seconds
+    return seconds + sum(change.extra_s(value, record) for change, value in selected(changes))
 
 
 def for_tune(record: Record, start: Start) -> float:

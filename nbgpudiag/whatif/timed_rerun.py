@@ -38,6 +38,7 @@ class RerunTiming:
     drawn: list[Any]  # the batches of indices, if they were asked for
     rows_read: RowsRead | None
     in_effect: bool  # false if it only watched, and a change was not made
+    lead_s: float  # until its first step ended, and in later steps that compiled
     losses: tuple[StepLosses, ...]  # of the first steps
 
 
@@ -57,6 +58,8 @@ class TimedRerun:
     reseeds: bool = False  # PyTorch draws other random numbers after the first step
 
     def __call__(self, rerun: Rerun) -> RerunTiming:
+        if rerun.in_kernel and (reason := changes.kernel_obstacle(self.changes)):
+            refuse(reason)
         loaders = Loaders(self.record, self.pace.whole_passes)
         loaders.replay = self.replay or []
         loaders.rows_read = self.rows_read
@@ -111,6 +114,7 @@ class TimedRerun:
             drawn=drawn,
             rows_read=loaders.rows_read,
             in_effect=in_effect,
+            lead_s=timer.first_s - timer.began_s,
             losses=losses,
         )
 

@@ -50,6 +50,7 @@ class Block:
     steps: int = 0
     samples: int = 0
     clean: bool = True
+    compiled: bool = False  # it ends with a step that is left out for a compile
     opens_pass: bool = False  # it ends with the first step of an epoch
     host_s: float = 0.0  # when it ended
     event: Any = None
@@ -65,7 +66,7 @@ class StepTimer:
 
     def __init__(self, pace: Pace, loaders: Loaders, card: int | None, on_block: Callable[[int], None]) -> None:
         self.began_s = perf_counter()
-        self.first_s = math.inf  # when the first step ended
+        self.first_s = math.inf  # when the first step ended, put off by the later steps that compiled
         self.warm_s = 0.0  # when warm-up ended
         self.steps = 0
         self.counts_samples = True  # false once a step's samples could not be counted
@@ -94,8 +95,8 @@ class StepTimer:
         block.opens_pass = wanted and self._began_pass
         self._began_pass = self._loaders.passes != self._passes
         self._passes = self._loaders.passes
-        is_skipped = self._skips_for_a_compile()
-        block.clean = wanted and not self._began_pass and not is_skipped
+        block.compiled = self._skips_for_a_compile()
+        block.clean = wanted and not self._began_pass and not block.compiled
         if wanted:
             self.steps += 1
             block.steps += 1
@@ -151,6 +152,8 @@ class StepTimer:
     def _has_enough(self, block: Block) -> bool:
         """Take in the block that has just ended, and decide whether to stop."""
         pace = self._pace
+        if block.compiled and self.first_s < math.inf:  # compiling uses up neither the warm-up nor the time to measure
+            self.first_s += block.host_s - self._blocks[-2].host_s
         self.first_s = min(self.first_s, block.host_s)
         elapsed_s = block.host_s - self.first_s
         late = elapsed_s > pace.most_s
@@ -212,7 +215,7 @@ class StepTimer:
         if len(warm) >= LEAST_STEPS or len(warm) >= max(FEWEST_STEPS, len(clean) / 3):
             return self._whole_waves(warm)
         # The first quarter stands in for warm-up.
-        return clean[len(clean) // 4 :] or after_first
+        return clean[len(clean) // 4 :] or [block for block in after_first if not block.compiled]
 
     def _whole_waves(self, blocks: list[Block]) -> list[Block]:
         """Drop the steps of an incomplete last wave, if that leaves most of the blocks."""

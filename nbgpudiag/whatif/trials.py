@@ -71,6 +71,7 @@ class TrialRunner:
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.first_model_steps = first_model_steps(record)
         self.counts_samples = True
+        self.leads: list[tuple[Changes, float]] = []  # each trial's changes, and its `RerunTiming.lead_s`
         self._source = source
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
         self._rows_read = self._unread_rows()
@@ -152,6 +153,7 @@ class TrialRunner:
             raise Failed(
                 f"The rerun made {timing.steps} training steps, too few to time. Give the cell more data or epochs."
             )
+        self.leads.append((task.changes, timing.lead_s))
         if not timing.counts_samples:
             self.counts_samples = False
 

@@ -136,6 +136,7 @@ class _Search:
             waits_for_files=self._runner.waits_for_files,
             whole_passes=self._runner.whole_passes,
             predict=partial(predict, self._record),
+            left_s=self._deadline.left_s - self._spare_s,
         )
 
     def _candidates(self) -> Iterator[dict[str, Any]]:

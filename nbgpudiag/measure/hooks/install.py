@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class Probes:
         self._dispatcher = dispatcher
         self._details = DetailProbes()
         self.factory = ProbeFactory(dispatcher, on_error)
+        self.on_update: Callable[[FrameType], None] = lambda frame: None  # given the frame of an optimizer's step
         self.always_detail = False  # which also rules the fast path out
 
     def install(self) -> None:
@@ -79,6 +82,7 @@ class Probes:
         original = getattr(record_function, method)
         on_step = self.factory.guard(on_step)
         on_zero_grad = self.factory.guard(on_zero_grad)
+        on_update = self.factory.guard(self.on_update)
         dispatcher = self._dispatcher
 
         @skipped
@@ -87,6 +91,8 @@ class Probes:
                 name = str(region.name)
                 if name.startswith("Optimizer.step"):
                     on_step()
+                    if not error:  # the region is being entered
+                        on_update(sys._getframe(1))
                 elif name.startswith("Optimizer."):
                     on_zero_grad()
             return original(region, *error)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.data import batches
-from nbgpudiag.measure.model import debug_flags, half_precision
+from nbgpudiag.measure.model import debug_flags, half_precision, parts
 from nbgpudiag.measure.model.growth import GrowthDetector
 from nbgpudiag.measure.model.memory_meter import MemoryInUse, MemoryMeter
 from nbgpudiag.record.model import Model, Observation
-from nbgpudiag.runtime import guard, module_tree, passive, user_code
+from nbgpudiag.runtime import guard, module_tree, optimizers, passive, user_code
 
 # Counting a module's parameters walks its whole tree. The limit bounds that cost in a loop that keeps making modules,
 # and leaves room for the few models and losses of any other.
@@ -23,6 +23,7 @@ MAX_MODULES = 64
 # Only the first backward passes are searched for half precision. A loop may have several losses, but its precision
 # does not change later.
 MAX_GRAPHS = 4
+MAX_UPDATES = 6  # of optimizers are looked at: enough for a loop that updates several in turn
 LOOKS = 2  # at each module, since lazy parameters get their shape only during its first call
 
 
@@ -37,6 +38,7 @@ class ModelInspector:
         self._called_with_gradients = False  # at the model's `called_at`
         self._autocast_seen_in_evaluation = False  # and nowhere else
         self._graphs_left = MAX_GRAPHS
+        self._updates_left = MAX_UPDATES
         self._memory = MemoryMeter()
         self._growth = GrowthDetector()
 
@@ -52,6 +54,17 @@ class ModelInspector:
         if tensor is not None:
             self._update_device(tensor)
         self._observe_debug_flags(frame)
+
+    def inspect_update(self, frame: FrameType) -> None:
+        """Learn from the optimizer whose step `frame` is about to make."""
+        if self._updates_left <= 0:
+            return
+        self._updates_left -= 1
+        optimizer = user_code.local_variables(frame).get("self")
+        if passive.is_a(optimizer, torch.optim.Optimizer):
+            described = optimizers.describe(optimizer)
+            if described not in self.model.optimizers:
+                self.model = replace(self.model, optimizers=(*self.model.optimizers, described))
 
     def memory(self, gpu_index: int | None, age_s: float) -> MemoryInUse:
         """Read the memory in use `age_s` into the run and, if it has grown, look for the variables that hold it.
@@ -100,6 +113,10 @@ class ModelInspector:
         """Take the module for the model if it is the largest so far."""
         whole_model = module_tree.find_whole_model(module, frame)
         parameters = module_tree.count_parameters(whole_model)
+        if parameters:
+            part = parts.describe(whole_model, parameters, by_forward=whole_model is not module)
+            if part not in self.model.parts:
+                self.model = replace(self.model, parts=(*self.model.parts, part))
         is_largest = parameters > (self.model.parameters or 0)
         if is_largest and half_precision.in_weights(whole_model):
             self.model = replace(self.model, autocast=True)

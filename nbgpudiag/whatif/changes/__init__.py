@@ -18,7 +18,9 @@ from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
 from nbgpudiag.whatif.changes.cache_frozen import CacheFrozen
+from nbgpudiag.whatif.changes.channels_last import ChannelsLast
 from nbgpudiag.whatif.changes.checkpointing import Checkpointing
+from nbgpudiag.whatif.changes.compiled import Compile
 from nbgpudiag.whatif.changes.data_loading import (
     CachedBatch,
     NumWorkers,
@@ -28,8 +30,9 @@ from nbgpudiag.whatif.changes.data_loading import (
     shared_memory_obstacle,
 )
 from nbgpudiag.whatif.changes.expandable_segments import ExpandableSegments
+from nbgpudiag.whatif.changes.fused_optimizer import FusedOptimizer
 from nbgpudiag.whatif.changes.local_data import LocalData
-from nbgpudiag.whatif.changes.on_cpu import OnCpu
+from nbgpudiag.whatif.changes.on_gpu import Device
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.text_edit import TextEdit
 from nbgpudiag.whatif.changes.variables import Variables
@@ -48,6 +51,7 @@ __all__ = [
     "caution",
     "check",
     "check_allowed",
+    "kernel_obstacle",
     "label",
     "may_resize_batches",
     "needs_epoch_end",
@@ -82,7 +86,10 @@ ALL: tuple[Change, ...] = (
     Checkpointing(),
     CacheFrozen(),
     ExpandableSegments(),
-    OnCpu(),
+    Device(),
+    ChannelsLast(),
+    FusedOptimizer(),
+    Compile(),
     Variables(),
     TextEdit(),
 )
@@ -94,7 +101,8 @@ _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[{]*[)\]}])")
 
 def selected(changes: Changes) -> list[tuple[Change, Any]]:
     """Return each of these changes with its value, in the order of `ALL`."""
-    return [(change, changes[change.key]) for change in ALL if change.key in changes]
+    values = [(change, changes[change.key]) for change in ALL if change.key in changes]
+    return [(change.for_value(value), value) for change, value in values]
 
 
 def check(changes: Changes) -> dict[str, Any]:
@@ -238,6 +246,8 @@ def without_values(changes: Changes) -> dict[str, Any]:
 
 def timed_card(record: Record, changes: Changes) -> int | None:
     """Return the index of the GPU that the model runs on with these changes, or None for the CPU."""
+    if any(change.runs_on_gpu for change, _ in selected(changes)):
+        return 0
     if not record.on_gpu or any(change.runs_on_cpu for change, _ in selected(changes)):
         return None
     _, _, index = (record.model.device or "").partition(":")
@@ -267,6 +277,12 @@ def obstacle(record: Record, changes: Changes, loader_obstacles: Mapping[str, ob
     return too_large or _loader_obstacle(changes, found, loader.num_workers)
 
 
+def kernel_obstacle(changes: Changes) -> str | None:
+    """Say why the changes cannot be tried in a cell that can be rerun only inside the kernel, if so."""
+    reasons = [change.kernel_obstacle for change, _ in selected(changes) if change.kernel_obstacle]
+    return f"This cell can be rerun only inside the kernel, and {reasons[0]}" if reasons else None
+
+
 def _run_obstacle(record: Record) -> str | None:
     if record.member or record.ranks:
         return (
@@ -280,7 +296,7 @@ def _run_obstacle(record: Record) -> str | None:
 
 def _device_obstacle(record: Record, changes: Changes) -> str | None:
     need_gpu = [change for change, value in selected(changes) if change.needs_gpu and value]
-    if need_gpu and not record.on_gpu:
+    if need_gpu and not record.on_gpu and timed_card(record, changes) is None:
         advice = "Move the model and each batch to the card first." if record.cards else "Try it on a machine with one."
         return f"`{need_gpu[0].key}` needs a model on a GPU, and this one ran on the CPU. {advice}"
     stay_on_gpu = [change for change in need_gpu if not change.runs_on_cpu]

@@ -16,12 +16,14 @@ from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.whatif.first_step import FirstCalls, OnModel
 from nbgpudiag.whatif.loader_overrides import Loaders, Replace
 from nbgpudiag.whatif.obstacles import Blocked
 from nbgpudiag.whatif.source_edit import Code, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 Changes = Mapping[str, Any]  # values by key, such as {"num_workers": 4}
+NO_MODULE = "The loop called no torch.nn.Module with weights, so there is no model to change. Try what_if(edit={...})."
 
 
 @dataclass
@@ -37,6 +39,13 @@ class Setup:
     pinned: dict[str, Any] = field(default_factory=dict)  # variables to set again after each top-level statement
     after_first_step: list[Callable[[], None]] = field(default_factory=list)
     is_preparing: Callable[[], bool] = lambda: False  # asked after each step; timing begins with the first that is not
+    first_calls: FirstCalls = field(default_factory=FirstCalls)
+
+    def on_first_call(self, listener: OnModel) -> None:
+        """Hand each model to `listener` just before it is first called, until the first step has ended."""
+        self.first_calls.listen(listener)
+        self.after_first_step.append(self.first_calls.stop)
+        self.stack.callback(self.first_calls.stop)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Button:
     position: int  # buttons that are otherwise equal are shown in rising order
     answers: tuple[FindingKind, ...] = ()  # with one of these findings it is shown up front, if it may gain
     useless: str | None = None  # why it is disabled even if nothing is in its way
+    needs_room: bool = False  # it is up front only while few others are
+    is_the_fix: bool = False  # of the findings that it answers, so it is up front whatever is predicted
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ class SearchState:
     waits_for_files: bool
     whole_passes: bool  # epochs are so short that they are timed whole
     predict: Callable[[Changes], float | None]  # the speed-up of a set of changes
+    left_s: float = 0.0  # for the search
 
 
 class Change(ABC):
@@ -71,6 +83,8 @@ class Change(ABC):
     needs_gpu: ClassVar[bool] = False  # unless its value is false
     needs_loader: ClassVar[bool] = False
     runs_on_cpu: ClassVar[bool] = False  # it takes the model off the GPU
+    runs_on_gpu: ClassVar[bool] = False  # it puts the model there
+    kernel_obstacle: ClassVar[str | None] = None  # why it cannot be tried inside the kernel, with the way out
     needs_epoch_end: ClassVar[bool] = False  # its effect shows only if an epoch's end is timed too
     modelled: ClassVar[bool] = True  # false if the step model leaves its effect out
     opt_in: ClassVar[bool] = False  # it alters the results, so Tune tries it only when allowed
@@ -94,6 +108,18 @@ class Change(ABC):
 
     def apply(self, value: Any, setup: Setup) -> None:  # noqa: B027
         """Make the change in a rerun, before the cell starts."""
+
+    def for_value(self, value: Any) -> Change:
+        """Return the change that serves this value, where one key stands for several."""
+        return self
+
+    def advice_on(self, error: str) -> str | None:
+        """Say what to do about a rerun that ended in this error, given as Python prints it."""
+        return self.advice_on_error
+
+    def extra_s(self, value: Any, record: Record) -> float:
+        """Return the seconds that it needs on top of a what-if's usual time limit."""
+        return 0.0
 
     def invalid(self, value: Any, choices: str) -> ValueError:
         return ValueError(f"{self.key} must be {choices}, not {value!r}.")
@@ -194,6 +220,15 @@ class Switch(Change):
 
     def caution(self, value: Any, record: Record) -> str | None:
         return self.caution_when_on if value else None
+
+
+class OnlyOn(Switch):
+    """A change that can only be turned on."""
+
+    def check(self, value: Any) -> Any:
+        if value is not True:
+            raise self.invalid(value, "True")
+        return value
 
 
 class LoaderArgument(Change):

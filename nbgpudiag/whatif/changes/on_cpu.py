@@ -35,7 +35,7 @@ class OnCpu(Change):
 
     def check(self, value: Any) -> str:
         if str(value) != "cpu":
-            raise self.invalid(value, "'cpu'")
+            raise self.invalid(value, "'cpu' or 'cuda'")
         return "cpu"
 
     def label(self, value: str, record: Record) -> str:
