@@ -18,6 +18,7 @@ from statistics import median
 from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
 from nbgpudiag.whatif.whole_loop import first_model_steps
+from tests import simulator
 from tests.workloads import check
 
 PROMISED_GAIN = 1.25  # from here, a prediction is a promise
@@ -57,7 +58,10 @@ def error_of(gain, true_gain):
 
 def press_first_button(run, seconds, save):
     """Runs in the workload's process."""
-    offer = next((offer for offer in run.offers() if offer.primary and not offer.refusal), None)
+    offers = [offer for offer in run.offers() if offer.primary and not offer.refusal]
+    if simulator.present():  # it cannot run Triton's kernels
+        offers = [offer for offer in offers if "compile" not in offer.changes]
+    offer = next(iter(offers), None)
     got = {}
     if offer:
         began = time.perf_counter()

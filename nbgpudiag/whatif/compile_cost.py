@@ -29,6 +29,5 @@ def with_compile_cost(runner: TrialRunner, measured: Experiment, batch: float) -
     steps = math.ceil(compile_s / saved_s) if measured.verdict == "faster" and saved_s > 0 else None
     note = f"Compiling took {duration(compile_s)}, which is not in this figure"
     note += "." if steps is None else f", and pays after {counted(steps, 'step')}."
-    return replace(
-        measured, compile_s=compile_s, break_even_steps=steps, reason=f"{note} {measured.reason or ''}".strip()
-    )
+    reason = f"{measured.reason or ''} {note}".strip()
+    return replace(measured, compile_s=compile_s, break_even_steps=steps, reason=reason)

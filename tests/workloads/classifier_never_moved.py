@@ -3,6 +3,7 @@
 dict(
     finding="gpu-unused",
     steps=200,
+    env={"CORES": "1"},
     what_if={"device": "cuda"},
     by_hand=(
         "for x, y in loader:\n",
