@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbgpudiag.cli import launcher
+from nbgpudiag.cli import launcher, terminal
 from nbgpudiag.cli.destination import RankFolder, prepare_destination
+from nbgpudiag.cli.reruns import Reruns
 from nbgpudiag.errors import describe_error
 from nbgpudiag.present.live_warnings import MemoryWarner
 from nbgpudiag.reading import merge_folder
@@ -31,14 +30,18 @@ _SAVE_EVERY_S = 30.0  # so that SIGKILL, as when memory runs out, also leaves so
 _WAIT_FOR_RANKS_S = 10.0
 _WAIT_AFTER_ERROR_S = 3.0  # shorter, since the others may be waiting for this rank in a collective
 _POLL_S = 0.1  # each poll reads a file for every rank that is still running
-_STDOUT_DESCRIPTOR = 1
-_STDERR_DESCRIPTOR = 2
 
 
 class BatchJob:
     """The measurement of this process. Raises OSError at once if the report could not be saved at `save`."""
 
-    def __init__(self, save: str | None) -> None:
+    def __init__(
+        self, save: str | None, steps: int | None = None, seconds: float | None = None, reruns: Reruns | None = None
+    ) -> None:
+        self._steps = steps
+        self._seconds = seconds
+        self._reruns = reruns
+        self._run: Run | None = None
         self._rank = launcher.launched_as()
         self._pid = os.getpid()
         self._started_at = time.time()
@@ -58,22 +61,30 @@ class BatchJob:
             from nbgpudiag.distributed.autosave import Autosave
             from nbgpudiag.distributed.distributed_recorder import DistributedRecorder
 
-            recorder = DistributedRecorder()
+            if self._reruns:
+                self._reruns.begin()
+            recorder = DistributedRecorder(steps=self._steps, seconds=self._seconds)
             self._autosave = Autosave(recorder, self._deliver, _SAVE_EVERY_S)
-            self._warner = MemoryWarner(recorder.snapshot, partial(_write_line, descriptor=_STDERR_DESCRIPTOR))
+            self._warner = MemoryWarner(recorder.snapshot, partial(terminal.write, descriptor=terminal.STDERR))
             self._warner.start()
             self._autosave.start()
         except Exception as error:
             self._reason_unmeasured = f"Measuring could not start ({describe_error(error)})."
 
-    def finish(self, error: BaseException | None) -> None:
-        """Deliver the last record. `error` is what ended the script, if anything did."""
+    def finish(self, error: BaseException | None) -> bool:
+        """Deliver the last record. Returns whether `error`, which ended the script, came from a limit of ours."""
         if self._warner:
             self._warner.stop()
         if self._autosave:
-            self._autosave.finish(error)
-        elif not self._in_forked_child():
+            return self._autosave.finish(error)
+        if not self._in_forked_child():
             self._deliver(self._unmeasured_record(error))
+        return False
+
+    def rerun(self) -> None:
+        """Carry out the what-ifs, if any were asked for. Call it after `finish`."""
+        if self._reruns and self._run and self._autosave and not self._in_forked_child():
+            self._reruns.carry_out(self._run, partial(self._save, self._run))
 
     def _in_forked_child(self) -> bool:
         return os.getpid() != self._pid
@@ -102,12 +113,9 @@ class BatchJob:
 
     def _deliver_last(self, run: Run) -> None:
         """Save and print the run. Failures are only printed, since they must not change the job's exit status."""
+        self._run = run
         destination = self._destination
-        try:
-            if destination.file:
-                run.save(storage.check_replaceable(destination.file))
-        except Exception as error:
-            _write_line(f"nbgpudiag: the report was not saved: {error}", _STDERR_DESCRIPTOR)
+        if not self._save(run):
             # The printing rank cannot read this run, so this process prints it alone.
             destination = replace(destination, folder=None, prints=True)
         if not destination.prints:
@@ -117,9 +125,19 @@ class BatchJob:
 
             if destination.folder:
                 run = self._collect_ranks(destination.folder, run.record)
-            _write_line(f"\n{text.render(run.report)}", _STDOUT_DESCRIPTOR)
+            terminal.write(f"\n{text.render(run.report)}", terminal.STDOUT)
         except Exception as error:
-            _write_line(f"nbgpudiag: the report could not be written ({describe_error(error)}).", _STDERR_DESCRIPTOR)
+            terminal.write(f"nbgpudiag: the report could not be written ({describe_error(error)}).", terminal.STDERR)
+
+    def _save(self, run: Run) -> bool:
+        """Save the run, if it has a file. Returns false if that failed."""
+        try:
+            if self._destination.file:
+                run.save(storage.check_replaceable(self._destination.file))
+        except Exception as error:
+            terminal.write(f"nbgpudiag: the report was not saved: {error}", terminal.STDERR)
+            return False
+        return True
 
     def _collect_ranks(self, folder: RankFolder, own_record: Record) -> Run:
         """Wait a little for the other ranks to end, and return the run of all of them."""
@@ -147,12 +165,3 @@ class BatchJob:
             return False
         ended_at = (record.started_at or self._started_at) + record.wall_s
         return record.outcome != "running" and ended_at > self._started_at
-
-
-def _write_line(text: str, descriptor: int) -> None:
-    """Write straight to a descriptor: the script may have replaced or closed `sys.stdout`, or be in a write to it."""
-    for stream in (sys.stdout, sys.__stdout__, sys.stderr):
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    with suppress(OSError), open(descriptor, "w", errors="replace", closefd=False) as output:
-        print(text, file=output)

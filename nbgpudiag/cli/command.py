@@ -6,8 +6,15 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from nbgpudiag.cli import launcher
 from nbgpudiag.cli.batch import BatchJob
+from nbgpudiag.cli.reruns import Reruns, check_changes
 from nbgpudiag.cli.script import run_script
+from nbgpudiag.cli.script_cell import ScriptCell
+from nbgpudiag.runtime.limit_options import parse_seconds, parse_steps
+
+_USAGE = """%(prog)s [--steps N] [--seconds S] [--what-if KEY=VALUE] [--tune] [--save PATH] script.py [ARG...]
+       %(prog)s --self-test"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _make_parser()
     options = parser.parse_args(arguments)
     if options.self_test:
-        if options.command or options.save:
+        if _has_script_options(options):
             parser.error("--self-test takes no script and no other option")
         from nbgpudiag.cli import selftest  # imports PyTorch, which a script must be the first to do
 
@@ -29,20 +36,48 @@ def main(arguments: Sequence[str] | None = None) -> int:
     script = Path(command[0]).absolute()
     try:
         source = script.read_bytes()
-        job = BatchJob(options.save)
+        reruns = _plan_reruns(options, script, command[1:])
+        job = BatchJob(options.save, options.steps, options.seconds, reruns)
     except OSError as error:
         parser.error(f"{error.strerror}: {error.filename}")
+    except ValueError as error:
+        parser.error(str(error))
     run_script(script, source, command, job)
     return 0
 
 
+def _has_script_options(options: argparse.Namespace) -> bool:
+    return any((options.command, options.save, options.steps, options.seconds, options.what_ifs, options.tune))
+
+
+def _plan_reruns(options: argparse.Namespace, script: Path, arguments: list[str]) -> Reruns | None:
+    """Raises ValueError if the reruns that the options ask for cannot be made."""
+    if not options.what_ifs and not options.tune:
+        return None
+    if launcher.launched_as():
+        raise ValueError("--what-if and --tune need a single process: run the script without torchrun or several tasks")
+    check_changes(options.what_ifs)
+    return Reruns(ScriptCell(script, arguments), options.what_ifs, tune=options.tune)
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m nbgpudiag",
-        usage="%(prog)s [--save PATH] script.py [ARG...]\n       %(prog)s --self-test",
+        prog="nbgpudiag",
+        usage=_USAGE,
         description="Run a training script unchanged, and report where its time goes.",
         allow_abbrev=False,
     )
+    parser.add_argument("--steps", metavar="N", type=parse_steps, help="end the script after N steps")
+    parser.add_argument("--seconds", metavar="S", type=parse_seconds, help="end the script after S seconds")
+    parser.add_argument(
+        "--what-if",
+        dest="what_ifs",
+        metavar="KEY=VALUE[,KEY=VALUE]",
+        action="append",
+        default=[],
+        help="afterwards, rerun a few steps with this change; may be repeated",
+    )
+    parser.add_argument("--tune", action="store_true", help="afterwards, search for the fastest settings")
     parser.add_argument("--save", metavar="PATH", help="for nbgpudiag.load; under torchrun or srun, a folder")
     parser.add_argument("--self-test", action="store_true", help="check the measurements on this machine")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its own arguments")

@@ -13,7 +13,7 @@ from nbgpudiag.cli.batch import BatchJob
 
 
 def run_script(script: Path, source: bytes, argv: list[str], job: BatchJob) -> None:
-    """Run the script, measured by `job` from its import of PyTorch to its end. Its exception propagates."""
+    """Run the script, measured by `job` from its import of PyTorch to its end. Its own exception propagates."""
     sys.argv[:] = argv
     if not getattr(sys.flags, "safe_path", False):  # `python -P`, from Python 3.11
         sys.path[0] = str(script.resolve().parent)
@@ -24,10 +24,13 @@ def run_script(script: Path, source: bytes, argv: list[str], job: BatchJob) -> N
         code = compile(source, script, "exec", dont_inherit=True)
         exec(code, vars(module))
     except BaseException as error:
-        job.finish(error)
-        _hide_our_frames()
-        raise
-    job.finish(None)
+        if not job.finish(error):
+            job.rerun()  # `sys.exit()` is a normal end too
+            _hide_our_frames()
+            raise
+    else:
+        job.finish(None)
+    job.rerun()
 
 
 def _replace_main_module(script: Path) -> ModuleType:

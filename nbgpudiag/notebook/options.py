@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import argparse
 import keyword
-import math
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +14,7 @@ from IPython.core.error import UsageError
 
 from nbgpudiag.notebook.magic_line import split
 from nbgpudiag.record.storage import check_replaceable
+from nbgpudiag.runtime.limit_options import parse_seconds, parse_steps
 
 MEMORY = "--memory"  # of the line magic
 AWAITED = "--awaited"  # added by our input transformer, together with the `await` before the magic's call
@@ -50,22 +48,6 @@ def _parse_variable(text: str) -> str:
     return text
 
 
-def _parse_steps(text: str) -> float:
-    return _parse_positive(text, int, "a whole number")
-
-
-def _parse_seconds(text: str) -> float:
-    return _parse_positive(text, float, "a number")
-
-
-def _parse_positive(text: str, convert: Callable[[str], float], description: str) -> float:
-    with suppress(ValueError):
-        value = convert(text)
-        if 0 < value < math.inf:
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not {description} above zero")
-
-
 def _parse_changes(text: str) -> dict[str, Any]:
     from nbgpudiag.whatif.changes import parse  # imports PyTorch, which `%load_ext` must not
 
@@ -95,8 +77,8 @@ def _build_parser() -> argparse.ArgumentParser:
         type=_parse_variable,
         help="store the Run in this variable",
     )
-    parser.add_argument("--steps", metavar="N", type=_parse_steps, help="end the cell after N steps")
-    parser.add_argument("--seconds", metavar="S", type=_parse_seconds, help="end the cell after S seconds")
+    parser.add_argument("--steps", metavar="N", type=parse_steps, help="end the cell after N steps")
+    parser.add_argument("--seconds", metavar="S", type=parse_seconds, help="end the cell after S seconds")
     parser.add_argument(
         "--what-if",
         dest="what_ifs",

@@ -63,7 +63,7 @@ def render(report: Report) -> str:
         _format_overview(record),
         _format_breakdown(record),
         [] if ran_out else memory,
-        _format_experiments(report),
+        _format_experiments(what_ifs.select_latest(report.experiments)),
         _format_other_findings(other_findings),
         _format_busiest_lines(record),
     ]
@@ -71,7 +71,15 @@ def render(report: Report) -> str:
         if section.in_text:
             blocks.append(_format_section(section))
     blocks.append(_format_notes(record))
+    return _join_blocks(blocks)
 
+
+def render_experiment(experiment: Experiment) -> str:
+    """One experiment as the report would show it."""
+    return _join_blocks([_format_experiments([experiment])])
+
+
+def _join_blocks(blocks: Iterable[list[str]]) -> str:
     paragraphs = []
     for block in blocks:
         if block:
@@ -114,9 +122,9 @@ def _format_breakdown(record: Record) -> list[str]:
     return _under_title(breakdown.title, _align(rows) + _wrap(breakdown.remainder))
 
 
-def _format_experiments(report: Report) -> list[str]:
+def _format_experiments(experiments: Iterable[Experiment]) -> list[str]:
     lines = []
-    for experiment in what_ifs.select_latest(report.experiments):
+    for experiment in experiments:
         changes = what_ifs.describe_changes(experiment)
         outcome = what_ifs.describe_outcome(experiment)
         throughput = what_ifs.compare_throughput(experiment)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.pinning import root_of
 
-_RUN_MAGIC = re.compile(r"run_line_magic\('run', (.*)\)")  # as IPython rewrites it
+_RUN_MAGIC = re.compile(r"""run_line_magic\('run', ('.*?'|".*?")\)""")  # as IPython rewrites it
 _OVERRIDE = "__nbgpudiag_override__"  # the function that a rewritten script calls
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -37,12 +38,20 @@ def scripts_of(cell_source: str) -> dict[str, str]:
     """Return the source of the Python files that a cell's `%run` lines name, by path."""
     found = {}
     for arguments in _RUN_MAGIC.findall(cell_source):
-        for word in re.findall(r"[^\s'\"]+", arguments):
+        for word in _words(arguments):
             path = Path(word.removesuffix(".py") + ".py")
             with suppress(OSError, ValueError, RuntimeError):
                 found[str(path.expanduser().resolve())] = path.expanduser().read_text(encoding="utf-8")
                 break
     return found
+
+
+def _words(literal: str) -> list[str]:
+    """Split a magic's line, given as a string literal, as `%run` does."""
+    try:
+        return shlex.split(ast.literal_eval(literal))
+    except (SyntaxError, ValueError):
+        return []
 
 
 def assignments(script: ast.Module, name: str) -> list[Assignment]:

@@ -25,6 +25,7 @@ from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.rerun import Rerun
+from nbgpudiag.sandbox.scripts import scripts_of
 from nbgpudiag.sandbox.state.cell_start import CellStart
 from nbgpudiag.sandbox.state.reach import is_shell_name, replaced_by
 from nbgpudiag.whatif.editing.document import Document
@@ -84,6 +85,7 @@ class EditedSource:
             text = _Text(old[name].text, new[name].text, frozenset(getattr(node, "name", "") for node in around))
             texts.update(dict.fromkeys(filenames[name], text))
         imported = {vars(module).get("__file__") for module in user_code.users_modules().values()}
+        imported -= scripts_of(start.cell.source).keys()  # on the command line, the script is `__main__`
         scripts = frozenset(edited) - imported - {*earlier, profiled}
         cell = tuple(_Compilable(filenames[profiled][-1], node) for node in new[profiled].tree.body)
         variables = read.union(*(statement.reads for statement in before))
