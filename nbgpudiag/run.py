@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.ranks import throughput
 from nbgpudiag.record.results import Experiment, Finding, Offer, Report
+from nbgpudiag.record.token_rates import token_rates
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -44,6 +45,16 @@ class Run:
     def throughput(self) -> float | None:
         """Training samples per second at steady state; evaluation samples if the cell only evaluates."""
         return throughput(self.record)
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """A sequence model's real tokens per second at steady state, or None if its padding is unknown."""
+        return token_rates(self.record).real
+
+    @property
+    def padded_tokens_per_s(self) -> float | None:
+        """The same with the padding, or None unless the model works on sequences."""
+        return token_rates(self.record).padded
 
     @property
     def gpu_utilization(self) -> float | None:

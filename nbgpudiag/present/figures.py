@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nbgpudiag.present.phases import VISIBLE_SHARE
 from nbgpudiag.present.summary import gpus_in_use, model_is_on_cpu
+from nbgpudiag.present.tokens import main_rate
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.ranks import throughput
 from nbgpudiag.record.totals import steady
@@ -26,7 +27,7 @@ class Figure:
 
 def build_figures(record: Record) -> list[Figure]:
     """The figures in the order shown. Without a GPU, the CPU's use takes the place of the GPU's two figures."""
-    rate = Figure(number(throughput(record)), "samples/s", "after the warm-up")
+    rate = Figure(number(throughput(record)), "samples/s", main_rate(record) or "after the warm-up")
     step_time = Figure(duration(steady(record).step_s), "a step", "one batch, on average")
     if record.outcome == "failed" and len(record.steps.training) == 1:  # the error may have cut it short
         rate = Figure(UNKNOWN, rate.name, "the cell failed too early")

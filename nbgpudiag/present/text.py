@@ -14,6 +14,7 @@ from nbgpudiag.present.sections import Section, build_sections, model_layers
 from nbgpudiag.present.sections.busiest_lines import find_busiest
 from nbgpudiag.present.strings import clip
 from nbgpudiag.present.table import Table
+from nbgpudiag.present.tokens import describe_rates
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Finding, Report
 from nbgpudiag.record.units import duration, percent
@@ -108,7 +109,7 @@ def _describe_run(record: Record) -> str:
 
 def _format_overview(record: Record) -> list[str]:
     figures = "   ".join(map(str, build_figures(record)))
-    return _wrap(_describe_run(record), summary.describe_early_end(record), figures)
+    return _wrap(_describe_run(record), summary.describe_early_end(record), figures, describe_rates(record))
 
 
 def _format_breakdown(record: Record) -> list[str]:
@@ -267,6 +268,8 @@ def _list_facts(report: Report) -> list[str]:
         f"{_describe_run(record)} {early_end}",
         ", ".join(map(str, build_figures(record))),
     ]
+    if rates := describe_rates(record):
+        facts.append(rates)
     if idle_gpus := summary.describe_idle_gpus(record):
         facts.append(idle_gpus)
     other_findings = report.findings[1:]

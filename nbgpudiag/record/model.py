@@ -17,6 +17,7 @@ from nbgpudiag.record.layers import LayerProfile
 from nbgpudiag.record.location import Location as Location
 from nbgpudiag.record.memory import GpuMemory
 from nbgpudiag.record.model_parts import ModelPart, Optimizer
+from nbgpudiag.record.sequences import Sequences
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "sync", "other", "communication")
 COMPUTE_PHASES = ("forward", "backward", "optimizer")
@@ -407,6 +408,8 @@ class Record:
     package_version: str | None = None  # of the nbgpudiag that made the record; the first release did not say
     models: tuple[TrainedModel, ...] = ()  # more than one in a sweep or k-fold
     host_memory: HostMemory | None = None  # None in a very short run, and where there is no /proc
+    sequences: Sequences | None = None  # None unless the model was seen to work on sequences
+    padded_at: Location | None = None  # the line that seems to make their padding
     layers: LayerProfile | None = None  # once `profile_layers` has run
     frozen: FrozenWork | None = None  # None unless layers that are not trained compute on unchanging batches
 

@@ -60,6 +60,7 @@ class FindingKind(PlainStrEnum):
     HOST_CODE = "host-code"
     COMMUNICATION = "communication"
     FROZEN_RECOMPUTED = "frozen-recomputed"
+    PADDING = "padding"
     # A healthy loop
     GPU_BOUND = "gpu-bound"
     CPU_BOUND = "cpu-bound"

@@ -55,7 +55,7 @@ def spare_variables(report: Report, start: Start, asked: Changes | None) -> dict
 
 def _candidate_lines(sources: Sources, asked: Changes | None) -> list[Lines]:
     patterns = [framework.settings_call for framework in frameworks.FRAMEWORKS if framework.settings_call]
-    if asked is None or changes.needs_loader(asked):
+    if asked is None or any(change.needs_loader or change.may_edit_loader for change, _ in changes.selected(asked)):
         patterns.append(r"\w*Loader")
     lines = [lines_of(call) for pattern in patterns for call in sources.calls(pattern)]
     for edit in code_to_keep(sources.facts, asked or {}).edits:

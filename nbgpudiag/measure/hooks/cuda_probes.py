@@ -77,6 +77,8 @@ class CudaProbes:
         if tensor.is_cuda and device_type == "cpu":
             return self._enter(SYNC, name)
         if not tensor.is_cuda and device_type == "cuda":
+            if self._dispatcher.sequence_watch.active:
+                self._dispatcher.sequence_watch.before_copy(tensor)
             by_position = any(argument is True for argument in args)
             non_blocking = by_position or kwargs.get("non_blocking") is True
             return self._enter(TRANSFER, name, tensor, non_blocking)

@@ -24,6 +24,7 @@ from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
 from nbgpudiag.measure.steps.resets import WeightResets
+from nbgpudiag.measure.steps.sequence_watch import SequenceWatch
 from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
 from nbgpudiag.measure.timing import phase_tracker as states
 from nbgpudiag.measure.timing.bursts import Bursts
@@ -83,6 +84,7 @@ class Dispatcher:
         self.modules = CalledModules(self.fast_path.forget_module)
         self.resets = WeightResets(self.modules, self._leave_fast_path_between_steps)
         self.unused_check = UnusedBatchCheck(tracker, on_error)
+        self.sequence_watch = SequenceWatch()
 
         self.armed = False  # the probes call this object only while it is
         self.thread = get_ident()  # the training thread
@@ -91,6 +93,7 @@ class Dispatcher:
         self._regular_steps = 0
         self._is_model: dict[type, bool] = {}
         self._direct_forward = False  # the model's forward() was called directly, so its children are outermost
+        self._looks_for_layout = False  # among the layers of the module call under way
         self._optimizer_depth = 0  # one optimizer may wrap another
         self._optimizer_calls = 0
         self._in_closure = False  # the optimizer runs the forward and backward passes itself
@@ -130,6 +133,8 @@ class Dispatcher:
         ended = batch is RAISED
         self.loaders.after_fetch(iterator, batches, batch, ended, self._now() - loading.began)
         self.boundaries.fetched(batches)
+        if self.sequence_watch.active and not ended:
+            self.sequence_watch.after_fetch(batch)
         if not loading.on_training_thread:
             return
         if ended:
@@ -188,8 +193,12 @@ class Dispatcher:
         if get_ident() != self.thread and not self._take_over():
             return False
         if self._inside:  # the gate was left open, to see how the model lays its sequences out
-            if is_time_first_layer(module) and self.boundaries.step:
-                gate.open = False
+            wants_layers = self.sequence_watch.wants_layers
+            if wants_layers:
+                self.sequence_watch.before_layer(module, args or kwargs)
+            if self._looks_for_layout and is_time_first_layer(module) and self.boundaries.step:
+                self._looks_for_layout = False
+                gate.open = wants_layers
                 self.boundaries.step.size.see_time_first_layer(args or kwargs)
             return False
 
@@ -204,8 +213,11 @@ class Dispatcher:
         look_inside = self._add_forward(module, args or kwargs, caller, grad)
         if self._counter.inspection_due and (grad or not self._counter.is_acting):
             self._inspect(module, caller)
+        if self.sequence_watch.active:
+            self.sequence_watch.before_forward(module, (args, kwargs))
         self._enter_call(states.FORWARD)
-        gate.open = look_inside
+        self._looks_for_layout = look_inside
+        gate.open = look_inside or self.sequence_watch.wants_layers
         return True
 
     def _add_forward(self, module: torch.nn.Module, inputs: Any, caller: FrameType, grad: bool) -> bool:
@@ -339,6 +351,7 @@ class Dispatcher:
     def _step_opens(self, ended: Step | None, at: float | None) -> None:
         if ended and self.unused_check.follower:
             self.unused_check.follower.after_step(ended.training)
+        self.sequence_watch.after_step(ended)
         if ended and self._is_regular(ended):
             self._regular_steps += 1
         else:

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
+from nbgpudiag.present.tokens import describe_rates
 from nbgpudiag.record.model import Loader, Record, Storage
 from nbgpudiag.record.results import Report
-from nbgpudiag.record.units import duration, number, percent, size
+from nbgpudiag.record.sequences import Sequences
+from nbgpudiag.record.units import counted, duration, number, percent, size
 from nbgpudiag.record.vocabulary import describe_activity
 
 # These limits trade detail against the section's height and the saved report's size.
@@ -30,6 +32,8 @@ def build_tables(report: Report, sources: Mapping[str, str]) -> list[Table]:
         loaders = sorted(record.loaders, key=lambda loader: loader.wait_s, reverse=True)
         for loader in loaders[:MAX_LOADERS]:
             tables.append(_loader_table(loader))
+    if record.sequences:
+        tables.append(_sequences_table(record, record.sequences))
     if record.storage:
         tables.append(_storage_table(record.storage))
     return tables
@@ -93,6 +97,14 @@ def _describe_batch_time(loader: Loader) -> str | None:
     wall_s = thread_time.seconds / thread_time.batches
     cpu_s = thread_time.cpu_s / thread_time.batches
     return f"{duration(wall_s)}, {duration(cpu_s)} of it computing"
+
+
+def _sequences_table(record: Record, sequences: Sequences) -> Table:
+    facts: NamedValues = {"Speed": describe_rates(record), "Positions a step": number(sequences.positions)}
+    if padding := sequences.padding:
+        facts["Padding"] = percent(1 - padding.tokens / sequences.positions)
+        facts["Length"] = f"{number(padding.mean_length)} on average, padded to {number(padding.width)}"
+    return Table.from_facts("Sequences", facts, f"From the first {counted(sequences.batches, 'step')}.")
 
 
 def _storage_table(storage: Storage) -> Table:

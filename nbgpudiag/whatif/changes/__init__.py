@@ -35,6 +35,7 @@ from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_gpu import Device
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.text_edit import TextEdit
+from nbgpudiag.whatif.changes.trim_padding import TrimPadding
 from nbgpudiag.whatif.changes.variables import Variables
 from nbgpudiag.whatif.prediction import Prediction, predict_step
 from nbgpudiag.whatif.step_model import StepModel
@@ -80,6 +81,7 @@ ALL: tuple[Change, ...] = (
     PersistentWorkers(),
     LocalData(),
     CachedBatch(),
+    TrimPadding(),
     MixedPrecision(),
     TF32(),
     CudnnBenchmark(),

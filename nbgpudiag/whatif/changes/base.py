@@ -82,6 +82,7 @@ class Change(ABC):
     key: ClassVar[str]
     needs_gpu: ClassVar[bool] = False  # unless its value is false
     needs_loader: ClassVar[bool] = False
+    may_edit_loader: ClassVar[bool] = False  # its code may change the DataLoader call, although it needs no loader
     runs_on_cpu: ClassVar[bool] = False  # it takes the model off the GPU
     runs_on_gpu: ClassVar[bool] = False  # it puts the model there
     kernel_obstacle: ClassVar[str | None] = None  # why it cannot be tried inside the kernel, with the way out
