@@ -44,7 +44,7 @@ class CallTrimmer:
         original: Any = torch.nn.Module._call_impl
 
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._inside:
+            if self._inside or isinstance(module, torch.nn.modules.loss._Loss):
                 return original(module, *args, **kwargs)
             padded = find_padded(see_batch((args, kwargs))) or find_padded(self._copied)
             self._copied = []

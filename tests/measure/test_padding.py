@@ -11,6 +11,7 @@ import nbgpudiag
 from nbgpudiag.diagnose.padding_waste import find_waste
 from nbgpudiag.measure.data.padded_batches import find_padded, see_batch
 from nbgpudiag.measure.steps import sequence_watch
+from nbgpudiag.present import text
 
 LENGTHS = torch.tensor([5, 12, 9, 3])
 WIDTH = 32
@@ -116,7 +117,7 @@ def test_tokens_are_counted_in_a_loaders_batches(grad, tmp_path):
     assert (sequences.batches, sequences.work_share, sequences.padding.in_loader) == (8, 1, True)
     assert run.tokens_per_s == pytest.approx(run.throughput * 29 / 4)
     assert run.padded_tokens_per_s == pytest.approx(run.throughput * WIDTH)
-    for report in (str(run), run.to_html(), run.to_markdown()):
+    for report in (text.render(run.report), run.to_html(), run.to_markdown()):
         assert "with the padding" in report
     run.save(tmp_path / "run.json")
     assert nbgpudiag.load(tmp_path / "run.json").record.sequences == sequences
@@ -124,7 +125,7 @@ def test_tokens_are_counted_in_a_loaders_batches(grad, tmp_path):
 
 def test_a_time_first_loop_without_a_loader():
     run = sequences_of(Tagger(batch_first=False), [(IDS.T,)] * 12)
-    assert find_waste(run.record).removable == pytest.approx(1 - 29 / 128, abs=0.02)
+    assert find_waste(run.record).removable == 1 - 12 / WIDTH
     assert not run.record.sequences.padding.in_loader
     assert set(run.steps["samples"]) == {4}
 
@@ -152,7 +153,7 @@ def test_other_models_have_no_tokens():
     run = sequences_of(nn.Linear(WIDTH, 2), loader(FEATURES[..., 0]))
     assert run.record.sequences is None
     assert run.tokens_per_s is None
-    assert "tokens" not in str(run)
+    assert "tokens" not in text.render(run.report)
 
 
 def test_a_failed_look_costs_only_the_tokens(monkeypatch):

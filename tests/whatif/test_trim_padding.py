@@ -98,6 +98,5 @@ def test_refusals(notebook):
     run = notebook.profile(f"for x, y in loader:{STEP}")
     assert run.what_if(trim_padding=True).reason == trim_padding.NOTHING_TO_TRIM
     assert run.what_if(trim_padding=False).reason == trim_padding.ONLY_ON
-    assert [offer.refusal for offer in run.offers() if "trim_padding" in offer.changes] == [
-        trim_padding.NOTHING_TO_TRIM
-    ]
+    (button,) = [offer for offer in run.offers() if "trim_padding" in offer.changes]
+    assert button.refusal == trim_padding.NOTHING_TO_TRIM

@@ -1,7 +1,12 @@
 # A Hugging Face encoder, called under no_grad but not marked as frozen, feeds a small tagger in every epoch.
 # %% expect
-dict(finding="frozen-recomputed", line="encoder(", steps=60, what_if=dict(cache_frozen=True),
-     by_hand=("= encoder(input_ids=ids, attention_mask=mask).last_hidden_state", "= kept_states(ids, mask, rows)"))
+dict(
+    finding="frozen-recomputed",
+    line="encoder(",
+    steps=60,
+    what_if=dict(cache_frozen=True),
+    by_hand=("= encoder(input_ids=ids, attention_mask=mask).last_hidden_state", "= kept_states(ids, mask, rows)"),
+)
 # %% setup
 import torch
 from torch import nn
@@ -18,12 +23,16 @@ tagger = nn.Sequential(nn.Linear(width, 4096), nn.GELU(), nn.Linear(4096, 9)).to
 optimizer = torch.optim.AdamW(tagger.parameters())
 
 table, seen = torch.empty(count, length, width, device=DEVICE), set()
+
+
 def kept_states(ids, mask, rows):
     on_gpu = rows.to(DEVICE, non_blocking=True)
     if not seen.issuperset(rows.tolist()):
         table[on_gpu] = encoder(ids, mask).last_hidden_state
         seen.update(rows.tolist())
     return table[on_gpu]
+
+
 # %% train
 for epoch in range(10):
     for *batch, rows in loader:

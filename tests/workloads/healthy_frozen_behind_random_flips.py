@@ -8,13 +8,17 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+
 class Pictures(Dataset):
     pixels = torch.rand(6 * 32, 3, 64, 64)
+
     def __len__(self):
         return len(self.pixels)
+
     def __getitem__(self, row):
         picture = self.pixels[row]
         return (picture.flip(-1) if random.random() < 0.5 else picture), row % 5
+
 
 loader = DataLoader(Pictures(), batch_size=32, shuffle=True, pin_memory=True)
 layers = [nn.Conv2d(3 if depth == 0 else 256, 256, 3, padding=1) for depth in range(3)]

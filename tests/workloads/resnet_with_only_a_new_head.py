@@ -1,7 +1,13 @@
 # Transfer learning: a ResNet whose layers are all frozen but `fc` sees the same scans in every epoch.
 # %% expect
-dict(finding="frozen-recomputed", line="model(", steps=60, says="fits on the GPU", what_if=dict(cache_frozen=True),
-     by_hand=("= model(scans.to(DEVICE, non_blocking=True) / 255)", "= model.fc(kept_features(scans, rows))"))
+dict(
+    finding="frozen-recomputed",
+    line="model(",
+    steps=60,
+    says="fits on the GPU",
+    what_if=dict(cache_frozen=True),
+    by_hand=("= model(scans.to(DEVICE, non_blocking=True) / 255)", "= model.fc(kept_features(scans, rows))"),
+)
 # %% setup
 import torch
 from torch import nn
@@ -18,12 +24,16 @@ model.to(DEVICE).eval()
 optimizer = torch.optim.SGD(model.fc.parameters(), lr=0.01, momentum=0.9)
 
 table, seen = torch.empty(count, 2048, device=DEVICE), set()
+
+
 def kept_features(scans, rows):
     on_gpu = rows.to(DEVICE, non_blocking=True)
     if not seen.issuperset(rows.tolist()):
         table[on_gpu] = nn.Sequential(*list(model.children())[:-1])(scans.to(DEVICE) / 255).flatten(1)
         seen.update(rows.tolist())
     return table[on_gpu]
+
+
 # %% train
 for epoch in range(10):
     for scans, labels, rows in loader:
