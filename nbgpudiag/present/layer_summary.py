@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nbgpudiag.present.layer_tree import Row
@@ -12,6 +13,8 @@ WRAPPER_SHARE = 0.9  # a layer with this much of its time in one child says less
 MENTIONED_SHARE = 0.1  # of the step; halving a smaller part would gain too little to measure
 MISMATCH_SHARE = 0.1  # the parts usually add up to the step within this
 MAX_UNCOUNTED = 5  # names in a sentence
+MAX_CLASSES = 3  # in a sentence
+MENTIONED_CLASS_SHARE = 0.02  # of the step; a smaller share is within the noise of timing
 
 
 def describe_costliest(models: Sequence[Row], outside: Sequence[Row], whole_s: float) -> str:
@@ -63,6 +66,25 @@ def _quote_group(label: str) -> str:
     return " ".join(words)
 
 
+def describe_classes(profile: LayerProfile, whole_s: float) -> str:
+    """The costliest classes, whose layers are spread over the picture; empty unless there are two to compare.
+
+    A layer's time counts for its class without the time of the layers that it holds.
+    """
+    kinds: dict[str | None, str] = {layer.name: layer.kind for layer in profile.layers}
+    seconds: dict[str, float] = defaultdict(float)
+    for layer in profile.layers:
+        seconds[layer.kind] += layer.seconds
+        if layer.parent in kinds:
+            seconds[kinds[layer.parent]] -= layer.seconds
+    costliest = sorted(seconds, key=lambda kind: seconds[kind], reverse=True)[:MAX_CLASSES]
+    mentioned = [kind for kind in costliest if seconds[kind] > MENTIONED_CLASS_SHARE * whole_s]
+    if len(mentioned) < 2:
+        return ""
+    shares = ", ".join(f"{kind} {percent(seconds[kind] / whole_s)}" for kind in mentioned)
+    return f"By kind of layer: {shares}."
+
+
 def describe_use(profile: LayerProfile) -> str:
     """How much of the device's arithmetic speed the step uses, or why that is unknown."""
     device = "CPU" if profile.device == "cpu" else "GPU"
@@ -82,6 +104,8 @@ def describe_use(profile: LayerProfile) -> str:
             f"{arithmetic(profile.flops_per_s)}/s, against the {arithmetic(profile.matmul_flops_per_s)}/s that a "
             f"large matrix product{precision} reached on it."
         )
+        if profile.matrix_share is not None:
+            sentence += f" Such arithmetic takes {percent(profile.matrix_share)} of the step's time."
     if profile.uncounted:
         names = ", ".join(f"`{name}`" for name in profile.uncounted[:MAX_UNCOUNTED])
         if len(profile.uncounted) > MAX_UNCOUNTED:
@@ -94,9 +118,11 @@ def describe_method(profile: LayerProfile, whole_s: float) -> str:
     """What the figures mean, and what limits them."""
     sentences = [
         f"A typical step, from {counted(profile.steps, 'step')} of a rerun. Each row includes all that is inside it.",
-        "Arithmetic counts the operations (FLOP) in matrix products, convolutions and attention.",
-        "Activations are the results kept for the backward pass.",
+        "Arithmetic counts the additions and multiplications (FLOP) in matrix products, convolutions and attention.",
+        "Activations are results kept for the backward pass, counted at the first layer that keeps them.",
     ]
+    if any(layer.recompute_s for layer in profile.layers):
+        sentences.append("Recomputed is the forward pass that checkpointing repeats; its arithmetic is not counted.")
     if abs(whole_s - profile.step_s) > MISMATCH_SHARE * profile.step_s:
         sentences.append(
             f"The parts add up to {duration(whole_s)}, but a step that is not timed by layer takes "

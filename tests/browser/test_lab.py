@@ -177,6 +177,43 @@ def test_stopping_failing_and_rerunning(browser, lab):
         expect(tab.twin).to_be_visible()
 
 
+def test_the_layers_open_level_by_level(browser, lab):
+    model = """
+from torch import nn
+blocks = nn.Sequential(*[nn.Sequential(nn.Linear(2048, 2048), nn.ReLU()) for _ in range(4)])
+model = nn.Sequential(nn.Sequential(nn.Linear(4, 2048), nn.Tanh()).requires_grad_(False), blocks).to(device)
+optimizer = torch.optim.SGD(blocks.parameters(), lr=0.01)
+rows = torch.rand(2048, 4, device=device)"""
+    with Tab(browser, lab) as tab:
+        tab.open([SETUP + model, "%%gpudiag -o run\nfor _ in range(30):\n    step(rows)"])
+        tab.run(0)
+        tab.run(1)
+        tab.offer("By layer").click()
+        picture = tab.panel.locator(".nbg-layers")
+        expect(picture.locator("details[open] > summary").last).to_contain_text("1.0 to 1.3 4 × Sequential")
+        expect(tab.panel).to_contain_text(re.compile(r"uses \d+ % of this GPU's arithmetic speed"))
+        expect(tab.button("By layer")).to_be_enabled()
+        times = picture.locator(".nbg-layer > .nbg-share + span:visible").all()
+        assert len({round(cell.bounding_box()["x"]) for cell in times}) == 1  # a column, at any depth
+
+        inner = picture.get_by_text("Tanh", exact=True)
+        expect(inner).to_be_hidden()
+        picture.locator("summary", has=tab.page.get_by_text("frozen", exact=True)).focus()
+        tab.page.keyboard.press("Enter")
+        expect(inner).to_be_visible()
+        tab.ask("run.record = __import__('dataclasses').replace(run.record, notes=('Redrawn.',)); run.watcher.done()")
+        expect(tab.panel).to_contain_text("Redrawn.")
+        expect(inner).to_be_visible()
+        tab.shoot("layers")
+        tab.page.set_viewport_size({"width": 700, "height": 1900})
+        fits = "picture => picture.scrollWidth <= picture.clientWidth && picture.clientWidth < 600"
+        tab.page.wait_for_function(fits, arg=picture.element_handle())
+
+        tab.ask("%unload_ext nbgpudiag")  # what is left is what the notebook saves
+        tab.twin.locator("summary", has=tab.page.get_by_text("frozen", exact=True)).click()
+        expect(tab.twin.get_by_text("Tanh", exact=True)).to_be_visible()
+
+
 @pytest.mark.simulator
 def test_odd_gpus(browser, lab):
     setup = f"import os\nos.environ['SIMGPU_COUNT'] = '4'\n{SETUP}"

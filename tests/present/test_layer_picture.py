@@ -125,6 +125,7 @@ def test_each_form_says_where_the_time_goes_and_how_much_of_the_card_is_used(sho
     shown = " ".join(show(report(profile(transformer()))).replace("`", "").split())
     assert "The largest part of a step is 12 × Block (layers.0 to layers.11), with 92 % of the time." in shown
     assert "Within that, mlp (Linear) takes 69 % of the step." in shown
+    assert "By kind of layer: Linear 71 %, Attention 23 %." in shown
     assert "uses 17 % of this GPU's arithmetic speed: 167 GFLOP/s, against the 1 TFLOP/s" in shown
     assert "108 ms" in shown and "the optimizer" in shown
 
@@ -141,6 +142,7 @@ def test_time_outside_the_layers_is_named_where_it_is_the_largest_part():
         ({"flops": None}, "n/a. The step's arithmetic could not be counted."),
         ({"flops": 0, "uncounted": ("lstm",)}, "n/a. No matrix product"),
         ({"matmul_flops_per_s": None, "no_rate_reason": "No room."}, "n/a. No room. The step does 167 GFLOP/s."),
+        ({"matrix_share": 0.4}, "Such arithmetic takes 40 % of the step's time."),
         ({"uncounted": ("lstm", "fft")}, "at least 17 %"),
         ({"uncounted": tuple("abcdefg")}, "`a`, `b`, `c`, `d`, `e` and 2 more could not be counted"),
     ],

@@ -76,14 +76,13 @@ def build_table(profile: LayerProfile) -> LayerTable:
         share = percent(picture.share(row.seconds))
         rows.append((_name_in_text(row), share, duration(row.seconds), *picture.format_figures(row)))
     passes = [name.capitalize() for name in picture.passes]
+    costliest = layer_summary.describe_costliest(picture.models, picture.outside, picture.whole_s)
+    classes = layer_summary.describe_classes(profile, picture.whole_s)
     return LayerTable(
         head=("Layer", "Share", "Time", *passes, "Arithmetic", "Weights", "Activations"),
         rows=rows,
         note=layer_summary.describe_method(profile, picture.whole_s),
-        lead=(
-            layer_summary.describe_costliest(picture.models, picture.outside, picture.whole_s),
-            layer_summary.describe_use(profile),
-        ),
+        lead=(f"{costliest} {classes}".rstrip(), layer_summary.describe_use(profile)),
         picture=picture,
     )
 
