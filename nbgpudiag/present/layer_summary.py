@@ -117,7 +117,8 @@ def describe_use(profile: LayerProfile) -> str:
 def describe_method(profile: LayerProfile, whole_s: float) -> str:
     """What the figures mean, and what limits them."""
     sentences = [
-        f"A typical step, from {counted(profile.steps, 'step')} of a rerun. Each row includes all that is inside it.",
+        f"A typical step, from {counted(profile.steps, 'step')} of a rerun.",
+        "A row includes all that is inside it, and repeated blocks are added together.",
         "Arithmetic counts the additions and multiplications (FLOP) in matrix products, convolutions and attention.",
         "Activations are results kept for the backward pass, counted at the first layer that keeps them.",
     ]

@@ -1,7 +1,8 @@
-"""Remake the pictures of the README and the tutorial, from JupyterLab on the simulated GPU.
+"""Remake the pictures of the README and the docs, from JupyterLab on the simulated GPU.
 
-PYTHONPATH=.:tests:tests/notebook tests/simgpu/simgpu .venv/bin/python tests/browser/screenshot.py [panel | tutorial]
+PYTHONPATH=.:tests:tests/notebook tests/simgpu/simgpu .venv/bin/python tests/browser/screenshot.py [NAME...]
 
+The names are panel, tutorial and layers.
 It needs Chromium, and FUSE for the README's panel. The pictures show real timings, so use an idle machine.
 """
 
@@ -22,6 +23,28 @@ CARD_TFLOPS = 0.5  # a slow card, so that every phase of AlexNet shows
 TUTORIAL_CARD_TFLOPS = 0.001  # far slower, as the tutorial's model is tiny enough to run on a CPU too
 OPEN_MS = 3  # the slow mount's delay for each file
 MARGIN_PX = 8
+TRANSFORMER = """%load_ext nbgpudiag
+import torch
+from torch import nn
+
+class Classifier(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.embed = nn.Embedding(8000, 512).requires_grad_(False)
+        self.encoder = nn.TransformerEncoder(block, num_layers=12)
+        self.head = nn.Linear(512, 2)
+
+    def forward(self, tokens):
+        return self.head(self.encoder(self.embed(tokens)).mean(1))
+
+model = Classifier(nn.TransformerEncoderLayer(512, 8, batch_first=True)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+batches = [(torch.randint(8000, (16, 128)).cuda(), torch.randint(2, (16,)).cuda())] * 40"""
+TRAINING = """%%gpudiag
+for tokens, labels in batches:
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(tokens), labels).backward()
+    optimizer.step()"""
 
 
 def draw_panel(tab):
@@ -61,6 +84,17 @@ def draw_tutorial(tab):
     kept_line = result.locator(".nbg-snippet pre").inner_text()
     profile(tab, re.sub(r"^loader = .*$", kept_line, train, flags=re.MULTILINE))
     save(tab, "tutorial/fixed.png", cell, phases)
+
+
+def draw_layers(tab):
+    """docs/layers.png: a transformer with a frozen embedding, after one click on By layer."""
+    tab.open([TRANSFORMER, TRAINING])
+    tab.run(0)
+    tab.run(1)
+    tab.offer("By layer").click()
+    picture = tab.panel.locator(".nbg-layers")
+    expect(picture).to_be_visible()
+    save(tab, "layers.png", tab.panel.locator(".nbg-sections > details[open] > p").first, picture)
 
 
 def set_card_speed(tab, tflops):
@@ -108,7 +142,7 @@ def save(tab, name, first, last):
 
 
 def main():
-    pictures = {"tutorial": draw_tutorial, "panel": draw_panel}
+    pictures = {"tutorial": draw_tutorial, "panel": draw_panel, "layers": draw_layers}
     chosen = [pictures[name] for name in sys.argv[1:] or pictures]
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads of PyTorch would spin on the workers' cores
     with (

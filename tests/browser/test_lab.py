@@ -184,8 +184,9 @@ blocks = nn.Sequential(*[nn.Sequential(nn.Linear(2048, 2048), nn.ReLU()) for _ i
 model = nn.Sequential(nn.Sequential(nn.Linear(4, 2048), nn.Tanh()).requires_grad_(False), blocks).to(device)
 optimizer = torch.optim.SGD(blocks.parameters(), lr=0.01)
 rows = torch.rand(2048, 4, device=device)"""
+    loop = "%%gpudiag -o run\nfor _ in range(30):\n    step(rows)\n    time.sleep(3600 * os.path.exists('stall'))"
     with Tab(browser, lab) as tab:
-        tab.open([SETUP + model, "%%gpudiag -o run\nfor _ in range(30):\n    step(rows)"])
+        tab.open([SETUP + model, loop])
         tab.run(0)
         tab.run(1)
         tab.offer("By layer").click()
@@ -208,6 +209,13 @@ rows = torch.rand(2048, 4, device=device)"""
         tab.page.set_viewport_size({"width": 700, "height": 1900})
         fits = "picture => picture.scrollWidth <= picture.clientWidth && picture.clientWidth < 600"
         tab.page.wait_for_function(fits, arg=picture.element_handle())
+
+        (lab.notebooks / "stall").touch()
+        tab.button("By layer").click()
+        expect(tab.panel.locator(".nbg-progress .nbg-bar")).to_be_visible()
+        tab.button("Stop").click()
+        expect(tab.panel.locator(".nbg-progress")).to_contain_text("Measuring the layers was stopped")
+        expect(inner).to_be_visible()
 
         tab.ask("%unload_ext nbgpudiag")  # what is left is what the notebook saves
         tab.twin.locator("summary", has=tab.page.get_by_text("frozen", exact=True)).click()

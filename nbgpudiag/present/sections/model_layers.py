@@ -79,7 +79,7 @@ def build_table(profile: LayerProfile) -> LayerTable:
     costliest = layer_summary.describe_costliest(picture.models, picture.outside, picture.whole_s)
     classes = layer_summary.describe_classes(profile, picture.whole_s)
     return LayerTable(
-        head=("Layer", "Share", "Time", *passes, "Arithmetic", "Weights", "Activations"),
+        head=(f"Layer (from {percent(TEXT_SHARE)})", "Share", "Time", *passes, "Arithmetic", "Weights", "Activations"),
         rows=rows,
         note=layer_summary.describe_method(profile, picture.whole_s),
         lead=(f"{costliest} {classes}".rstrip(), layer_summary.describe_use(profile)),
@@ -92,7 +92,7 @@ def _build_picture(profile: LayerProfile) -> LayerPicture:
     outside = [
         Row("the loss", "with its gradients", profile.loss_s),
         Row("the optimizer", "updating weights", profile.optimizer_s),
-        Row("the rest of the loop", "loading, copies, logging", profile.other_s),
+        Row("the rest of the loop", "such as loading", profile.other_s),
     ]
     whole_s = sum(row.seconds for row in [*models, *outside])
     return LayerPicture(models, outside, whole_s, recomputes=any(layer.recompute_s for layer in profile.layers))
