@@ -96,7 +96,7 @@ class _Index:
         numbers: dict[object, int] = {}
         for layer in reversed(profile.layers):
             inner = tuple((_local_name(child), self._structure[child.name]) for child in self._children[layer.name])
-            sizes = (layer.parameter_bytes, layer.flops, layer.calls)
+            sizes = (layer.parameter_bytes, layer.calls)  # not `flops`: a first block often needs fewer gradients
             traits = (layer.kind, layer.defined_at, layer.frozen, bool(layer.recompute_s), sizes, inner)
             self._structure[layer.name] = numbers.setdefault(traits, len(numbers))
             if layer.frozen or layer.name in self._holds_frozen:

@@ -85,6 +85,11 @@ def test_a_block_that_differs_keeps_its_own_row(odd):
     assert rows == [("0", "Block"), ("1 to 3", "3 × Block")]
 
 
+def test_a_first_block_that_needs_no_gradient_for_its_input_stays_in_its_group():
+    rows = inner_rows(module("Sequential", children=[block(mlp_ms=2.5, flops=10**8), block(), block()]))
+    assert rows == [("0 to 2", "3 × Block")]
+
+
 def test_layers_that_alternate_are_grouped_without_claiming_a_range():
     rows = inner_rows(module("Sequential", children=[module("Linear", 2.0), module("ReLU", 1.0)] * 500))
     assert rows == [("0, 2, … 998", "500 × Linear"), ("1, 3, … 999", "500 × ReLU")]
