@@ -30,6 +30,8 @@ class CacheSize(NamedTuple):
 
 def inputs_come_again(record: Record, work: FrozenWork) -> bool:
     """Return whether enough samples came again unchanged, in a run that went beyond one pass."""
+    if work.table_samples:
+        return stage_totals(record, "training").samples > work.table_samples
     loader = main_loader(record)
     samples = epoch_samples(record)
     return bool(loader and samples and loader.samples > samples and work.samples_repeated >= MIN_REPEATS)
@@ -56,7 +58,7 @@ def epoch_samples(record: Record) -> int | None:
 
 def cache_size(record: Record, work: FrozenWork) -> CacheSize | None:
     """Return the cache for a whole epoch, or None if its size is unknown."""
-    needed_bytes = (epoch_samples(record) or 0) * work.sample_bytes
+    needed_bytes = (work.table_samples or epoch_samples(record) or 0) * work.sample_bytes
     if not needed_bytes:
         return None
     if needed_bytes <= USABLE_SHARE * _free_on_gpu(record):

@@ -1,4 +1,4 @@
-"""The work of frozen layers on a loader's batches, as frozen dataclasses."""
+"""The work of frozen layers on a loop's batches, as frozen dataclasses."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class FrozenWork:
     sample_bytes: int  # of the results that the rest of the step reads
     location: Location | None = None  # the line that calls the slowest part
     samples_repeated: int = 0  # that were drawn again and compared; each was unchanged
+    table_samples: int | None = None  # with no loader: the rows of the unchanged tensor from which batches are taken
     training_layers: tuple[str, ...] = ()  # the classes of dropout and batch normalization that are in training mode
     by_sample: bool = True  # each result has one row for each sample
     has_hooks: bool = False  # a part has forward hooks, which may keep what it computes

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 import nbgpudiag
 from nbgpudiag.diagnose.frozen_cache import inputs_come_again
 from nbgpudiag.measure.frozen import tracer
+from nbgpudiag.measure.timing import bursts
 from tests import simulator
 
 SAMPLES = 48
@@ -123,6 +124,17 @@ def test_tokens_are_recognised_whatever_their_padding():
     assert probe(network=table, loader=loader)
 
 
+def test_a_hugging_face_model_is_found_below_its_head():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
+    model.bert.requires_grad_(False).eval()
+    loader = plain_loader(TensorDataset(torch.randint(20, (SAMPLES, 7))))
+    work = train(lambda ids: model(ids, num_items_in_batch=ids.sum()).logits, model.classifier, loader)
+    assert [part.name for part in work.parts] == ["BertModel"]
+    assert (work.sample_bytes, work.training_layers) == (8 * 4, ())
+
+
 def test_a_teacher_is_found_beside_a_student_with_dropout():
     teacher = frozen_network()
     student = nn.Sequential(nn.Dropout(), nn.Linear(8, 16))
@@ -133,6 +145,60 @@ def test_a_teacher_is_found_beside_a_student_with_dropout():
 def test_layers_in_training_mode_are_named(layer, name):
     assert probe(network=frozen_network(layer)).training_layers == (name,)
     assert probe(network=frozen_network(layer).eval()).training_layers == ()
+
+
+class Slices:
+    """Stands for a loop that takes its batches from tensors by itself. `next_table` gives each epoch's."""
+
+    def __init__(self, next_table, take):
+        self.next_table = next_table
+        self.take = take
+
+    def __iter__(self):
+        table = self.next_table()
+        order = torch.randperm(SAMPLES)
+        return ((self.take(table, order, start),) for start in range(0, SAMPLES, BATCH))
+
+
+def in_order(table, order, start):
+    return table[start : start + BATCH]
+
+
+@pytest.fixture
+def every_step_timed(monkeypatch):
+    """With no loader, the tracing begins and ends with a burst. Few of those fit into so short a run."""
+    monkeypatch.setattr(bursts, "FIRST_STEPS", 1000)
+
+
+@pytest.mark.parametrize("take", [in_order, lambda table, order, start: table[order[start : start + BATCH]]])
+def test_rows_taken_from_one_tensor_are_found(every_step_timed, take):
+    table = torch.randn(SAMPLES, 8)
+    assert probe(loader=Slices(lambda: table, take), epochs=4).table_samples == SAMPLES
+
+
+def test_rows_taken_from_tensors_that_change_are_innocent(every_step_timed):
+    shards = iter([torch.randn(SAMPLES, 8) for _ in range(4)])
+    table = torch.randn(SAMPLES, 8)
+    assert probe(loader=Slices(lambda: next(shards), in_order), epochs=4) is None
+    assert probe(loader=Slices(table.normal_, in_order), epochs=4) is None
+    assert probe(lambda x: x + table[torch.randint(SAMPLES, (BATCH,))], loader=Slices(lambda: table, in_order)) is None
+
+
+@pytest.mark.gpu
+def test_a_tensor_data_set_on_the_gpu_counts_as_unchanged_only_if_nothing_writes_to_it():
+    table = torch.randn(SAMPLES, 8, device="cuda")
+    network = frozen_network().cuda()
+    head = nn.Linear(16, 2).cuda()
+    loader = plain_loader(TensorDataset(table))
+    assert train(lambda x: head(network(x)), head, loader)
+    assert train(lambda x: head(network(x)), head, loader, after_epoch=table.normal_) is None
+
+
+@pytest.mark.gpu
+def test_equal_values_on_the_gpu_are_no_evidence():
+    network = frozen_network().cuda()
+    head = nn.Linear(16, 2).cuda()
+    assert train(lambda x: head(network(x)), head, plain_loader(Altered(lambda x: x.cuda()))) is None
 
 
 def test_a_single_pass_is_innocent():

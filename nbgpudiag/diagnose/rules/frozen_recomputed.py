@@ -34,8 +34,7 @@ def _finding(context: Context) -> Finding | None:
     share = context.share(frozen_s * training.steps)
     evidence = (
         f"Layers with {number(work.parameters)} frozen weights take {duration(frozen_s)} of each "
-        f"{duration(training.step_s)} step. Of {counted(work.samples_repeated, 'sample')} that came again, "
-        "all were unchanged, and nothing random is done to them on the way."
+        f"{duration(training.step_s)} step. {_repeats(work)}, and nothing random is done to them on the way."
     )
     cache = frozen_cache.cache_size(record, work)
     if cache:
@@ -49,6 +48,12 @@ def _finding(context: Context) -> Finding | None:
         share=share,
         location=work.location or record.model.called_at,
     )
+
+
+def _repeats(work: FrozenWork) -> str:
+    if work.table_samples:
+        return f"Each epoch takes its batches from the same {counted(work.table_samples, 'sample')}"
+    return f"Of {counted(work.samples_repeated, 'sample')} that came again, all were unchanged"
 
 
 def _advice(work: FrozenWork, *, fits: bool) -> str:

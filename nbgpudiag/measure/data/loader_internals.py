@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import dataloader
+from torch.utils.data import Subset, TensorDataset, dataloader, default_collate
 from torch.utils.data._utils import fetch
 
 from nbgpudiag import frameworks
@@ -107,6 +107,15 @@ def dataset_of(iterator: Any) -> Any:
 def is_iterable(iterator: Any) -> bool:
     """Whether the data set is a stream, whose samples have no index."""
     return datasets.is_iterable(iterator._dataset)
+
+
+def stored_gpu_tensors(iterator: Any) -> tuple[Any, ...]:
+    """The tensors of a plain TensorDataset on a GPU, if each batch is only some of their rows; or else nothing."""
+    dataset = datasets.core_dataset(iterator._dataset)
+    is_whole = type(iterator._dataset) in (TensorDataset, Subset)
+    if type(dataset) is not TensorDataset or not is_whole or iterator._collate_fn is not default_collate:
+        return ()
+    return dataset.tensors if any(passive.attribute(tensor, "is_cuda") for tensor in dataset.tensors) else ()
 
 
 def index_sampler_of(iterator: Any) -> Any:

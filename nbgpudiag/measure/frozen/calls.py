@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from nbgpudiag.measure.frozen import weights
-from nbgpudiag.measure.frozen.origins import Origin, Result
+from nbgpudiag.measure.frozen.origins import Batch, Origin, Result
+from nbgpudiag.measure.frozen.tables import Table
 from nbgpudiag.measure.timing.cuda_events import Stopwatch
 from nbgpudiag.record.frozen import FrozenPart, FrozenWork
 from nbgpudiag.runtime import module_tree, user_code
@@ -61,9 +62,10 @@ class Conclusion(NamedTuple):
     """The frozen work of a step, and what it rests on."""
 
     work: FrozenWork
-    source: int  # the data set
+    batch: Batch  # the last one that was traced
     leaves: frozenset[int]  # the positions in its batches of the tensors that the work depends on
     versions: weights.WeightVersions
+    tables: Sequence[Table] = ()  # from which a loop with no loader takes those tensors
 
 
 def conclude(steps: list[Step], changed: set[ModuleName], trained: weights.TrainedWeights) -> Conclusion | None:
@@ -100,7 +102,7 @@ def conclude(steps: list[Step], changed: set[ModuleName], trained: weights.Train
         has_hooks=any(map(weights.has_forward_hooks, modules)),
     )
     leaves = frozenset().union(*(call.inputs.leaves for call in calls))
-    return Conclusion(work, batch.source, leaves, weights.WeightVersions(modules))
+    return Conclusion(work, batch, leaves, weights.WeightVersions(modules))
 
 
 def _steady_modules(steps: list[Step], changed: set[ModuleName]) -> set[ModuleName]:
@@ -133,7 +135,9 @@ def _is_steady(steps: list[Step]) -> bool:
     module = calls[0].module()
     if module is None:
         return False
+    training_layers = weights.training_layers(module)
+    if training_layers and not module_tree.count_parameters(module):  # such as the dropout before a head
+        return False
     if not any(call.draws for call in calls):
         return True
-    is_only_dropout = "Dropout" in weights.training_layers(module) and not weights.has_transforms(module)
-    return is_only_dropout and bool(module_tree.count_parameters(module))
+    return "Dropout" in training_layers and not weights.has_transforms(module)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbgpudiag.measure.data import batches
-from nbgpudiag.measure.frozen import weights
+from nbgpudiag.measure.frozen import tables, weights
 from nbgpudiag.runtime import passive
 
 _RANDOM = re.compile(r"rand|bernoulli|dropout|multinomial|poisson|gumbel|rrelu|dirichlet|gamma|^(normal|uniform)_?$")
@@ -30,7 +30,7 @@ LEAST_SIZE = 5  # a smaller number that equals one of the batch's sizes is more 
 
 
 class Batch(NamedTuple):
-    """One fetch. `source` stands for its data set."""
+    """One fetch, or one choice of rows. `source` stands for its data set."""
 
     number: int
     source: int
@@ -49,17 +49,22 @@ class Result:
 class Origin(NamedTuple):
     recipe: int
     batch: Batch | None = None  # None for a constant
-    leaves: frozenset[int] = frozenset()  # the positions of the batch's tensors that it depends on
+    leaves: frozenset[int] = frozenset()  # that it depends on: positions in the batch, or keys of `Origins.tables`
     results: frozenset[Result] = frozenset()  # the nearest on its way from the batch
 
 
 class Origins:
     """The origins of the tensors that are alive. Call its methods with torch function handling off."""
 
-    def __init__(self, trained: weights.TrainedWeights) -> None:
+    def __init__(self, trained: weights.TrainedWeights, on_batch: Callable[[], None], *, has_loader: bool) -> None:
+        """Without a loader, rows that are taken from a constant tensor count as a batch."""
+        self.tables: dict[int, tables.Table] = {}
         self.written: set[int] = set()  # the ids of parameters that may have been changed without a new version
         self.decisions = 0  # draws of a few random numbers
         self._trained = trained
+        self._on_batch = on_batch
+        self._has_loader = has_loader
+        self._selections: dict[Hashable, Batch] = {}  # of the step under way
         self._known: Any = WeakIdKeyDictionary()  # each tensor's origin, and its version at the time
         self._serial = itertools.count()
         self._sizes: set[int] = set()  # of the batches' tensors, which differ with padding and in a last batch
@@ -67,10 +72,13 @@ class Origins:
     def clear(self) -> None:
         self._known.clear()
 
-    def add_batch(self, values: object, batch: Batch) -> None:
+    def end_step(self) -> None:
+        self._selections.clear()
+
+    def add_batch(self, values: object, source: int) -> None:
+        batch = self._new_batch(values, source)
         for position, tensor in enumerate(batches.tensors(values)):
-            self._set(tensor, Origin(hash(("batch", batch.source, position)), batch, frozenset({position})))
-            self._sizes.update(size for size in batches.shape_of(tensor) or () if size >= LEAST_SIZE)
+            self._add_leaf(tensor, batch, position)
 
     def of_call(self, name: object, inputs: object) -> Origin:
         """The origin of what a deterministic function makes of `inputs`."""
@@ -90,7 +98,7 @@ class Origins:
         for position, tensor in enumerate(batches.tensors(outputs)):
             self._set(tensor, origin._replace(recipe=hash((origin.recipe, position))))
 
-    def add_operation(self, func: Any, inputs: object, origin: Origin, outputs: object) -> None:
+    def add_operation(self, func: Any, inputs: Any, origin: Origin, outputs: object) -> None:
         """Take in an operation that has run. `origin` is what `of_call` gave for its inputs beforehand."""
         name = name_of(func)
         tensors = list(batches.tensors(outputs))
@@ -98,6 +106,8 @@ class Origins:
         if not tensors:
             if name not in _METADATA:
                 self.note_reading(inputs, None)
+        elif not self._has_loader and (selection := self._selection(name, inputs[0], outputs)) is not None:
+            self._add_rows(inputs[0][0], selection, tensors[0])
         elif _RANDOM.search(name):
             self.decisions += torch.Tensor.numel(tensors[0]) <= MOST_DECIDING_NUMBERS
             self.note_reading(inputs, None)
@@ -110,6 +120,25 @@ class Origins:
         for tensor in batches.tensors(inputs):
             if known := self._known.get(tensor):
                 _add_reader(known[0], tensor, reader)
+
+    def _new_batch(self, values: object, source: int) -> Batch:
+        self._on_batch()
+        return Batch(next(self._serial), source, max(1, batches.sample_count(values)))
+
+    def _add_leaf(self, tensor: torch.Tensor, batch: Batch, leaf: int) -> None:
+        self._set(tensor, Origin(hash(("batch", batch.source, leaf)), batch, frozenset({leaf})))
+        self._sizes.update(size for size in batches.shape_of(tensor) or () if size >= LEAST_SIZE)
+
+    def _selection(self, name: str, args: tuple[Any, ...], result: object) -> Hashable | None:
+        selection = tables.selection(name, args, result)
+        return None if selection is None or self._of(args[0]).batch else selection
+
+    def _add_rows(self, table: torch.Tensor, selection: Hashable, rows: torch.Tensor) -> None:
+        if selection not in self._selections:
+            self._selections[selection] = self._new_batch(rows, source=0)
+        leaf = self._of(table).recipe
+        self.tables[leaf] = tables.Table.of(table)
+        self._add_leaf(rows, self._selections[selection], leaf)
 
     def _of(self, tensor: torch.Tensor) -> Origin:
         if tensor in self._trained:

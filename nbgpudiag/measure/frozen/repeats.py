@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nbgpudiag.measure.data import batches, loader_internals
+from nbgpudiag.measure.frozen import weights
 from nbgpudiag.runtime import passive
 
 KEPT_SAMPLES = 512  # with shuffling, enough of them come again within a sixteenth of the next epoch
@@ -46,13 +47,15 @@ class Repeats:
         self._kept: dict[Hashable, list[Fingerprint | None]] = {}
         self._varying: set[int] = set()  # positions of the tensors that differed, or could not be read
 
-    def add(self, rows: Sequence[Hashable], batch: object) -> None:
+    def add(self, rows: Sequence[Hashable], batch: object, stored: Sequence[torch.Tensor]) -> None:
+        """`stored` has the tensors from which the batch's were taken unchanged, if that is known."""
         has_room = len(self._kept) < KEPT_SAMPLES
         wanted = [(index, row) for index, row in enumerate(rows) if has_room or row in self._kept]
         tensors = list(batches.tensors(batch)) if wanted else []
         for index, row in wanted[:SAMPLES_A_BATCH]:
             with batches.without_subclass_code():
-                now = [_fingerprint(tensor, index, len(rows)) for tensor in tensors]
+                now: list[Fingerprint | None] = [hash((id(table), weights.version(table))) for table in stored]
+                now = now or [_fingerprint(tensor, index, len(rows)) for tensor in tensors]
             before = self._kept.setdefault(row, now)
             if before is not now:
                 self.count += 1

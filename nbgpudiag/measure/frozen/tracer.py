@@ -21,8 +21,9 @@ from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.frozen import calls, weights
 from nbgpudiag.measure.frozen.calls import Conclusion, FrozenCall, ModuleName, ModuleNames
 from nbgpudiag.measure.frozen.generators import Generators
-from nbgpudiag.measure.frozen.origins import Batch, Origin, Origins, Result, name_of
+from nbgpudiag.measure.frozen.origins import Origin, Origins, Result, name_of
 from nbgpudiag.measure.model import dynamo
+from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.measure.timing.cuda_events import Stopwatch
 from nbgpudiag.runtime import cuda, function_modes, module_tree, passive, user_code
 from nbgpudiag.runtime.guard import guarded, skipped
@@ -33,6 +34,7 @@ MAX_BACKWARDS = 24  # allows for a loader that is read some batches ahead, and f
 MAX_EVENTS = 10_000  # operations and calls; bounds the cost to about a quarter of a second
 
 Kind = Literal["frozen", "trained", "mixed", "plain"]  # `plain` has no weights, and is not one of PyTorch's layers
+_FOR_THE_LOSS = "num_items_in_batch"  # Hugging Face's models hand this count to every layer, and none reads it
 _overrides: Any = torch.overrides
 
 
@@ -45,6 +47,8 @@ class FrozenTracer(TorchFunctionMode):
         generators: Generators,
         now: Callable[[], float],
         on_error: Callable[[Exception], None],
+        *,
+        has_loader: bool,
     ) -> None:
         super().__init__()
         self.is_over = False
@@ -54,14 +58,13 @@ class FrozenTracer(TorchFunctionMode):
         self._now = now
         self._thread = get_ident()
         self._patches = Patches()
-        self._origins = Origins(trained)
+        self._origins = Origins(trained, self._note_draws, has_loader=has_loader)
         self._names = ModuleNames()
         self._kinds: dict[ModuleName, Kind] = {}
         self._versions: dict[ModuleName, weights.WeightVersions] = {}
         self._changed: set[ModuleName] = set()
         self._steps: list[calls.Step] = []
         self._calls: calls.Step = []  # since the last backward pass
-        self._batches = 0
         self._backwards = 0
         self._events = 0
         self._draws_at_fetch: object = None
@@ -106,11 +109,8 @@ class FrozenTracer(TorchFunctionMode):
             _overrides._push_mode(self)
 
     def add_batch(self, values: object, source: int) -> None:
-        self._batches += 1
         with batches.without_subclass_code():
-            samples = max(1, batches.sample_count(values))
-            self._origins.add_batch(values, Batch(self._batches, source, samples))
-        self._draws_at_fetch = self._draws()
+            self._origins.add_batch(values, source)
 
     @property
     def can_conclude(self) -> bool:
@@ -120,7 +120,9 @@ class FrozenTracer(TorchFunctionMode):
     def conclude(self) -> Conclusion | None:
         if len(self._steps) < STEPS:
             return None
-        return calls.conclude(self._steps, self._changed, self._trained)
+        found = calls.conclude(self._steps, self._changed, self._trained)
+        tables = self._origins.tables
+        return found and found._replace(tables=[table for leaf, table in tables.items() if leaf in found.leaves])
 
     # Operations
 
@@ -151,6 +153,7 @@ class FrozenTracer(TorchFunctionMode):
         if latest:
             self._steps.append([call for call in self._calls if call.inputs.batch in (latest, None)])
         self._calls = []
+        self._origins.end_step()
         self._backwards += 1
         if len(self._steps) >= STEPS or self._backwards >= MAX_BACKWARDS:
             self._changed = {call.name for call in self._steps[-1] if self._has_changed(call)} if self._steps else set()
@@ -170,7 +173,7 @@ class FrozenTracer(TorchFunctionMode):
             __tracebackhide__ = True
             if torch.compiler.is_dynamo_compiling():
                 return original(module, *args, **kwargs)
-            call = self._before_call(module, (args, kwargs), sys._getframe(1))
+            call = self._before_call(module, args, kwargs, sys._getframe(1))
             if not call:
                 return original(module, *args, **kwargs)
             result = None
@@ -182,13 +185,14 @@ class FrozenTracer(TorchFunctionMode):
 
         return _call_impl
 
-    def _begin_call(self, module: torch.nn.Module, inputs: object, caller: FrameType) -> FrozenCall | bool:
+    def _begin_call(self, module: torch.nn.Module, args: Args, kwargs: Kwargs, caller: FrameType) -> FrozenCall | bool:
         """Returns a frozen module's call, or else whether the mode was paused."""
         if get_ident() != self._thread:
             return False
         name = self._names.of(module)
         if self._is_paused or not self.pause():
             return False
+        inputs = (args, {key: value for key, value in kwargs.items() if key != _FOR_THE_LOSS})
         origin = self._origins.of_call(name, inputs)
         if name not in self._kinds:
             self._kinds[name] = self._kind(module)
@@ -241,6 +245,9 @@ class FrozenTracer(TorchFunctionMode):
             return "trained" if True in are_trained else "frozen"
         is_stock = all(type(layer).__module__.startswith("torch.nn.") for layer in module_tree.submodules(module))
         return "frozen" if is_stock else "plain"
+
+    def _note_draws(self) -> None:
+        self._draws_at_fetch = self._draws()
 
     def _draws(self) -> object:
         return self._generators.python_state(), self._origins.decisions

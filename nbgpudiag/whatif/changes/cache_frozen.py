@@ -23,8 +23,8 @@ MOST_BATCHES_AHEAD = 40  # that a loop fetches before it computes on them, as th
 HOST_CACHE_BYTES_PER_S = 3e9  # gathering rows in host memory, and copying them from there to the GPU
 
 NO_FROZEN_WORK = (
-    "No frozen layers were seen to get the same inputs again. That needs a DataLoader, no random augmentation, no "
-    "torch.compile, and a run that reaches its second epoch."
+    "No frozen layers were seen to get the same inputs again. That needs a run that reaches its second epoch, with "
+    "no random augmentation and no torch.compile."
 )
 ONLY_BY_HAND = "Keep their results by hand, and try that with edit={...}."
 NEVER_HIT = f"The rerun did not call the frozen layers on its batches as the run did. {ONLY_BY_HAND}"
@@ -54,7 +54,7 @@ class CacheFrozen(Switch):
         loader = main_loader(record)
         if not value:
             return None
-        if work is None or loader is None or not work.samples_repeated:
+        if work is None or loader is None or not (work.samples_repeated or work.table_samples):
             return NO_FROZEN_WORK
         if work.training_layers:
             return (
@@ -65,7 +65,8 @@ class CacheFrozen(Switch):
             return f"The frozen layers have forward hooks, which would no longer run. {ONLY_BY_HAND}"
         if not work.by_sample:
             return f"The frozen layers' results do not have one row for each sample. {ONLY_BY_HAND}"
-        if loader.iterable or loader.batch_size is None or sum(one.training for one in record.loaders) > 1:
+        has_indices = not (work.table_samples or loader.iterable or loader.batch_size is None)
+        if not has_indices or sum(one.training for one in record.loaders) > 1:
             return f"The samples cannot be told apart by the indices of one DataLoader. {ONLY_BY_HAND}"
         cache = cache_size(record, work)
         if cache and cache.place == "nowhere":
