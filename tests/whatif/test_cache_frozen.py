@@ -115,5 +115,5 @@ def test_a_cache_that_fits_nowhere_is_refused(notebook):
 
 
 def test_its_value_is_checked(notebook):
-    with pytest.raises(ValueError, match="cache_frozen must be True or False"):
+    with pytest.raises(ValueError, match="cache_frozen must be True"):
         profile(notebook, epochs=1).what_if(cache_frozen="yes")

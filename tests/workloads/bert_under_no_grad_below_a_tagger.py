@@ -5,7 +5,8 @@ dict(
     line="encoder(",
     steps=60,
     what_if=dict(cache_frozen=True),
-    by_hand=("= encoder(input_ids=ids, attention_mask=mask).last_hidden_state", "= kept_states(ids, mask, rows)"),
+    by_hand=("= encoder(input_ids=ids, attention_mask=mask).last_hidden_state",
+              "= kept[rows.to(DEVICE, non_blocking=True)]"),
 )
 # %% setup
 import torch
@@ -22,17 +23,9 @@ encoder = BertModel(config).to(DEVICE).eval()
 tagger = nn.Sequential(nn.Linear(width, 4096), nn.GELU(), nn.Linear(4096, 9)).to(DEVICE)
 optimizer = torch.optim.AdamW(tagger.parameters())
 
-table, seen = torch.empty(count, length, width, device=DEVICE), set()
-
-
-def kept_states(ids, mask, rows):
-    on_gpu = rows.to(DEVICE, non_blocking=True)
-    if not seen.issuperset(rows.tolist()):
-        table[on_gpu] = encoder(ids, mask).last_hidden_state
-        seen.update(rows.tolist())
-    return table[on_gpu]
-
-
+# For the change by hand: what a first epoch would leave, since the what-if measures the later ones.
+with torch.no_grad():
+    kept = torch.cat([encoder(part.to(DEVICE)).last_hidden_state for part in tokens.split(32)])
 # %% train
 for epoch in range(10):
     for *batch, rows in loader:

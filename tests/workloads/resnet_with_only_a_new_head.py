@@ -6,7 +6,8 @@ dict(
     steps=60,
     says="fits on the GPU",
     what_if=dict(cache_frozen=True),
-    by_hand=("= model(scans.to(DEVICE, non_blocking=True) / 255)", "= model.fc(kept_features(scans, rows))"),
+    by_hand=("= model(scans.to(DEVICE, non_blocking=True) / 255)",
+              "= model.fc(kept[rows.to(DEVICE, non_blocking=True)])"),
 )
 # %% setup
 import torch
@@ -23,17 +24,9 @@ model.fc = nn.Linear(2048, 4)
 model.to(DEVICE).eval()
 optimizer = torch.optim.SGD(model.fc.parameters(), lr=0.01, momentum=0.9)
 
-table, seen = torch.empty(count, 2048, device=DEVICE), set()
-
-
-def kept_features(scans, rows):
-    on_gpu = rows.to(DEVICE, non_blocking=True)
-    if not seen.issuperset(rows.tolist()):
-        table[on_gpu] = nn.Sequential(*list(model.children())[:-1])(scans.to(DEVICE) / 255).flatten(1)
-        seen.update(rows.tolist())
-    return table[on_gpu]
-
-
+# For the change by hand: what a first epoch would leave, since the what-if measures the later ones.
+body = nn.Sequential(*list(model.children())[:-1], nn.Flatten())
+kept = torch.cat([body(part.to(DEVICE) / 255) for part in pixels.split(32)])
 # %% train
 for epoch in range(10):
     for scans, labels, rows in loader:

@@ -32,7 +32,7 @@ class TrainedWeights:
         """Add the parameters that `losses` depend on. Returns False if the graph was too large to tell."""
         with batches.without_subclass_code():
             waiting = [passive.attribute(loss, "grad_fn") for loss in batches.tensors(losses)]
-        seen = {}  # each node is held, so that its id stays its own
+        seen: dict[int, object] = {}  # each node is held, so that its id stays its own
         while waiting and len(seen) < MAX_NODES:
             node = waiting.pop()
             if node is None or id(node) in seen:

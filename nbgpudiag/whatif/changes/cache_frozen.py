@@ -13,7 +13,7 @@ from nbgpudiag.record.totals import steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif import first_losses
-from nbgpudiag.whatif.changes.base import Button, Changes, Setup, Switch, has_finding
+from nbgpudiag.whatif.changes.base import Button, Changes, OnlyOn, Setup, has_finding
 from nbgpudiag.whatif.frozen_results import FrozenResults
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
@@ -38,22 +38,23 @@ for x, y in cached:  # in each epoch, with only the layers that train
     loss = criterion(trained_part(x.to(device)), y.to(device))"""
 
 
-class CacheFrozen(Switch):
+class CacheFrozen(OnlyOn):
     key = "cache_frozen"
     noun = "cached frozen layers"
     needs_loader = True
+    training_only = True
     caution_when_on = "This is the gain in each epoch after the first, which still runs the frozen layers."
 
     def offer(self, report: Report) -> Button | None:
         if not has_finding(report, FindingKind.FROZEN_RECOMPUTED):
             return None
-        return Button("Cache frozen layers", True, position=35, answers=(FindingKind.FROZEN_RECOMPUTED,))
+        return Button(
+            "Cache frozen layers", True, position=35, answers=(FindingKind.FROZEN_RECOMPUTED,), is_the_fix=True
+        )
 
     def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
         work = record.frozen
         loader = main_loader(record)
-        if not value:
-            return None
         if work is None or loader is None or not (work.samples_repeated or work.table_samples):
             return NO_FROZEN_WORK
         if work.training_layers:
@@ -77,8 +78,6 @@ class CacheFrozen(Switch):
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel | None:
         work = record.frozen
-        if not value:
-            return step
         loop = steady(record)
         computing_s = loop.seconds_in(*COMPUTE_PHASES) / loop.steps
         if work is None or not computing_s:
@@ -94,7 +93,7 @@ class CacheFrozen(Switch):
     def apply(self, value: bool, setup: Setup) -> None:
         """A whole first epoch would take too long. So a few batches fill the cache, and the timed steps repeat them."""
         work = setup.record.frozen
-        if not value or work is None:
+        if work is None:
             return
         results = FrozenResults(work, on_host=_keeps_on_host(setup.record))
         results.install(setup.replace)
@@ -106,7 +105,7 @@ class CacheFrozen(Switch):
 
     def code(self, value: bool, sources: Sources) -> Code:
         loader = main_loader(sources.record)
-        if not value or loader is None:
+        if loader is None:
             return []
         keep = ".cpu()" if _keeps_on_host(sources.record) else ""
         return [Snippet(_SKETCH.format(keep=keep, batch_size=loader.batch_size), reason=NOT_AN_EDIT)]
