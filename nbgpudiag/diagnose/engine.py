@@ -31,7 +31,12 @@ _RANKING_WEIGHTS = {
 # Slow host work may need the very values that were waited for. So it leads over the wait that fails to hide it.
 _SYNC_WEIGHT_BESIDE_HOST_CODE = 0.8
 # Under these the GPU may look busy, so a small share must not let the loop pass as healthy.
-_ALWAYS_MAJOR = (FindingKind.SHARED_GPU, FindingKind.THROTTLED, FindingKind.RECOMPILING)
+_ALWAYS_MAJOR = (
+    FindingKind.SHARED_GPU,
+    FindingKind.THROTTLED,
+    FindingKind.RECOMPILING,
+    FindingKind.NEEDLESS_CHECKPOINTING,
+)
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
 # These would say that nothing is wrong, that nothing is known, or that memory is going to run out.
 _MOOT_AFTER_FAILURE = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}

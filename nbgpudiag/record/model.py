@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbgpudiag.record.frozen import FrozenWork
+from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
 from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.layers import LayerProfile
@@ -324,6 +325,28 @@ class Compiling:
 
 
 @dataclass(frozen=True)
+class DenseEmbeddings:
+    """Large tables that are updated whole, although a step uses few of their rows. From the first few steps."""
+
+    tables: tuple[EmbeddingTable, ...]  # the largest first
+    trained_elements: int  # of all the weights that get a gradient, the tables included
+    gradient_s: float  # a step's backward pass takes this long to make the tables' gradients
+    optimizer: TableOptimizer | None = None  # None if no optimizer was seen to update them
+    defined_at: tuple[Location, ...] = ()  # the lines that make them, as far as those were found
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    """What activation checkpointing costs and saves."""
+
+    step_s: float  # of a training step's backward pass, repeating parts of the forward pass
+    saved_bytes: int  # the further memory that keeping the activations would take, for the largest batch
+    checkpoints: int  # that are recomputed in one pass
+    called_at: tuple[Location, ...] = ()  # the user's lines below which checkpoints were made
+    enabled_at: Location | None = None  # the line that turns them on, if a library makes them
+
+
+@dataclass(frozen=True)
 class RankId:
     """One process's place in a `torch.distributed` job."""
 
@@ -410,6 +433,8 @@ class Record:
     host_memory: HostMemory | None = None  # None in a very short run, and where there is no /proc
     sequences: Sequences | None = None  # None unless the model was seen to work on sequences
     padded_at: Location | None = None  # the line that seems to make their padding
+    dense_embeddings: DenseEmbeddings | None = None  # None unless such tables were seen
+    recomputation: Recomputation | None = None  # None unless a checkpoint was seen to be recomputed
     layers: LayerProfile | None = None  # once `profile_layers` has run
     frozen: FrozenWork | None = None  # None unless layers that are not trained compute on unchanging batches
 

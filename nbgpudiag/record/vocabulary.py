@@ -61,6 +61,8 @@ class FindingKind(PlainStrEnum):
     COMMUNICATION = "communication"
     FROZEN_RECOMPUTED = "frozen-recomputed"
     PADDING = "padding"
+    DENSE_EMBEDDING = "dense-embedding"
+    NEEDLESS_CHECKPOINTING = "needless-checkpointing"
     # A healthy loop
     GPU_BOUND = "gpu-bound"
     CPU_BOUND = "cpu-bound"

@@ -3,6 +3,7 @@
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.collectors.compiling import CompileCollector
 from nbgpudiag.measure.collectors.frozen import FrozenCollector
+from nbgpudiag.measure.collectors.embedding_tables import EmbeddingCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.gpu_memory import MemoryCollector
 from nbgpudiag.measure.collectors.host_use import HostMemoryCollector
@@ -12,6 +13,7 @@ from nbgpudiag.measure.collectors.loop import LoopCollector
 from nbgpudiag.measure.collectors.model_info import ModelCollector
 from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
 from nbgpudiag.measure.collectors.sequences import SequenceCollector
+from nbgpudiag.measure.collectors.recomputing import RecomputationCollector
 from nbgpudiag.measure.collectors.stacks import StackCollector
 
 # Each method is called on the collectors in this order, so one may rely on those above it.
@@ -28,4 +30,6 @@ COLLECTORS: tuple[type[Collector], ...] = (
     GpuCollector,
     MemoryCollector,
     HostMemoryCollector,
+    EmbeddingCollector,
+    RecomputationCollector,
 )

@@ -34,6 +34,7 @@ from nbgpudiag.whatif.changes.fused_optimizer import FusedOptimizer
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_gpu import Device
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
+from nbgpudiag.whatif.changes.sparse_embeddings import SparseEmbeddings
 from nbgpudiag.whatif.changes.text_edit import TextEdit
 from nbgpudiag.whatif.changes.trim_padding import TrimPadding
 from nbgpudiag.whatif.changes.variables import Variables
@@ -87,6 +88,7 @@ ALL: tuple[Change, ...] = (
     CudnnBenchmark(),
     Checkpointing(),
     CacheFrozen(),
+    SparseEmbeddings(),
     ExpandableSegments(),
     Device(),
     ChannelsLast(),

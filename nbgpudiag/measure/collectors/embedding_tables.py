@@ -1,0 +1,189 @@
+"""Large embedding tables: how few of their rows a step uses, and what their gradients cost. In the first steps only."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from nbgpudiag.errors import describe_error
+from nbgpudiag.measure.collectors.collector import Collector, add_overhead
+from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.measurement import Measurement
+from nbgpudiag.measure.model import graph, tables
+from nbgpudiag.measure.timing.stopwatch import Stopwatch
+from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
+from nbgpudiag.record.model import DenseEmbeddings, Record
+from nbgpudiag.runtime import checkpoints, module_tree, passive
+from nbgpudiag.runtime.guard import guarded
+
+MIN_ELEMENTS = 2_000_000  # in all tables together; a CPU updates fewer in about the time of a small model's step
+MAX_USED_SHARE = 0.1  # of a table's rows; a sparse update costs several times as much for each row
+STEPS = 4  # are looked at: the warm-up and the first steady ones, which are inspected in any case
+MAX_PASSES = 16  # backward passes in those steps; an optimizer with a closure may make many
+MAX_STEPS_WAITED = 256  # for the first update, since gradients may be accumulated
+
+
+class EmbeddingCollector(Collector):
+    """Fills `Record.dense_embeddings`. Tables are known by the id of their weights."""
+
+    loss = "Embedding tables were not examined"
+
+    def __init__(self, measurement: Measurement) -> None:
+        super().__init__(measurement)
+        self._tables: dict[int, tables.Table] = {}
+        self._used_whole: set[int] = set()
+        self._lookups: dict[int, Counter[int]] = {}  # by step, and then by table
+        self._stopwatches: dict[int, Stopwatch] = {}  # by step
+        self._trained: dict[int, int] = {}  # the elements of all weights with a gradient
+        self._optimizers: dict[int, TableOptimizer] = {}
+        self._passes = 0
+        self._node_hooks: list[RemovableHandle] = []
+        self._optimizer_hook: RemovableHandle | None = None
+        self._is_looking = True
+        self._found: DenseEmbeddings | None = None
+        self._cost_s = 0.0
+        self._guarded_inspect = guarded(self._inspect, self._on_error)
+
+    def prepare(self) -> None:
+        self.measurement.between_steps.append(guarded(self._between_steps, self._on_error))
+
+    def inspect(self, subject: Any, frame: FrameType) -> None:
+        if self._is_looking:
+            self._guarded_inspect(subject, frame)
+
+    def stop(self) -> None:
+        self._is_looking = False
+        self._remove_node_hooks()
+        if self._optimizer_hook:
+            self._optimizer_hook.remove()
+
+    def finish(self) -> None:
+        self._summarize()
+
+    def after_fork(self) -> None:
+        self.stop()
+
+    def contribute(self, record: Record) -> Record:
+        return add_overhead(replace(record, dense_embeddings=self._found), self._cost_s)
+
+    def _inspect(self, subject: Any, frame: FrameType) -> None:
+        began = self.measurement.clock.thread_cpu()
+        if not passive.is_a(subject, torch.nn.Module):
+            self._before_backward(subject)
+        elif torch.is_grad_enabled() and self._passes < STEPS:
+            for key, table in tables.find_tables(module_tree.find_whole_model(subject, frame)):
+                self._tables.setdefault(key, table)
+        self._cost_s += self.measurement.clock.thread_cpu() - began
+
+    def _before_backward(self, losses: Any) -> None:
+        self._remove_node_hooks()
+        self._passes += 1
+        step = self.measurement.counter.steps
+        if self._passes > MAX_PASSES or (len(self._lookups) == STEPS and step not in self._lookups):
+            self._is_looking = False
+            return
+        candidates = [table for key, table in self._tables.items() if key not in self._used_whole]
+        if sum(table.rows * table.width for table in candidates) < MIN_ELEMENTS:
+            return
+        users = graph.find_edges(batches.tensors(losses))
+        # A reentrant checkpoint hides its part of the graph, in which a table may be used whole.
+        if users is None or any(type(node).__name__ == checkpoints.REENTRANT_NODE for node in users):
+            self._used_whole.update(self._tables)
+            return
+        self._lookups.setdefault(step, Counter())
+        for node, its_users in users.items():
+            if type(node).__name__ == "AccumulateGrad":
+                self._see_weights(node, its_users, step)
+        if self._stopwatches and self._optimizer_hook is None:
+            self._optimizer_hook = register_optimizer_step_post_hook(guarded(self._after_update, self._on_error))
+
+    def _see_weights(self, node: Any, users: list[Any], step: int) -> None:
+        key = id(node.variable)
+        self._trained[key] = module_tree.count_elements([node.variable])
+        table = self._tables.get(key)
+        if table is None or key in self._used_whole:
+            return
+        lookups = tables.count_lookups(users, table)
+        if lookups is None or self._lookups[step][key] + lookups > MAX_USED_SHARE * table.rows:
+            self._used_whole.add(key)
+            return
+        self._lookups[step][key] += lookups
+        stopwatch = self._stopwatches.setdefault(step, Stopwatch(table.gpu, self.measurement.clock.now))
+        if stopwatch.gpu == table.gpu:
+            self._time_gradient(stopwatch, users, node)
+
+    def _time_gradient(self, stopwatch: Stopwatch, lookups: list[Any], accumulation: Any) -> None:
+        """Autograd adds a gradient to the weights' own right after the last lookup has given its part."""
+        mark = None
+
+        def begin(*_: Any) -> None:
+            nonlocal mark
+            mark = stopwatch.mark()
+
+        def count(*_: Any) -> None:
+            nonlocal mark
+            if mark is not None:
+                mark = stopwatch.add(mark)
+
+        def end(*_: Any) -> None:
+            nonlocal mark
+            count()
+            mark = None
+
+        for lookup in lookups:
+            self._node_hooks.append(lookup.register_prehook(guarded(begin, self._on_error)))
+            self._node_hooks.append(lookup.register_hook(guarded(count, self._on_error)))
+        self._node_hooks.append(accumulation.register_hook(guarded(end, self._on_error)))
+
+    def _remove_node_hooks(self) -> None:
+        while self._node_hooks:
+            self._node_hooks.pop().remove()
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for key in self._tables.keys() - self._optimizers.keys() - self._used_whole:
+            if described := tables.describe_optimizer(optimizer, key):
+                self._optimizers[key] = described
+
+    def _between_steps(self) -> None:
+        """The optimizer's hook comes off here, since it cannot remove itself while the hooks are being called."""
+        self._remove_node_hooks()
+        if not self._stopwatches:
+            return
+        self._is_looking = self._is_looking and len(self._lookups) < STEPS
+        has_waited = self.measurement.counter.steps > min(self._lookups) + MAX_STEPS_WAITED
+        if not self._is_looking and (self._optimizers or has_waited):
+            self.stop()
+            self._summarize()
+
+    def _summarize(self) -> None:
+        """Fill in the result, if the GPU has finished the steps that were timed. The first was a warm-up."""
+        times = [stopwatch.read() for stopwatch in list(self._stopwatches.values())[1:]]
+        if not times or None in times:
+            return
+        self._stopwatches.clear()
+        lookups = {key: max(counts[key] for counts in self._lookups.values()) for key in self._tables}
+        keys = [key for key in self._tables if lookups[key] and key not in self._used_whole]
+        keys.sort(key=self._trained.__getitem__, reverse=True)
+        if sum(self._trained[key] for key in keys) < MIN_ELEMENTS:
+            return
+        found = [(self._tables[key], lookups[key]) for key in keys]
+        places = dict.fromkeys(tables.locate(table) for table, _ in found)
+        self._found = DenseEmbeddings(
+            tables=tuple(EmbeddingTable(table.name, table.rows, table.width, count) for table, count in found),
+            trained_elements=sum(self._trained.values()),
+            gradient_s=statistics.median(seconds or 0.0 for seconds in times),
+            optimizer=self._optimizers.get(keys[0]),
+            defined_at=tuple(place for place in places if place),
+        )
+
+    def _on_error(self, error: Exception) -> None:
+        self._is_looking = False
+        self._used_whole.update(self._tables)
+        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
