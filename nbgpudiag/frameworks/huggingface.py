@@ -17,6 +17,11 @@ def _precision(half_type: bool | str) -> Arguments:
     return {"fp16": repr(half_type == "float16")}
 
 
+def _checkpointing(is_on: bool) -> Arguments:
+    """The argument cannot turn off what the model has turned on, so that is done where the user asked for it."""
+    return {"gradient_checkpointing": "True"} if is_on else {}
+
+
 def _steps_of(action: str) -> IntervalReader:
     """Read `logging_steps` or `save_steps`, which count only under the strategy "steps"."""
     read_steps = interval_at(f"state.{action}_steps", f"{action}_steps")  # the state has a ratio as a number of steps
@@ -74,7 +79,7 @@ HUGGING_FACE = Framework(
     settings={
         "amp": _precision,
         "batch_size": keyword("per_device_train_batch_size"),
-        "checkpointing": keyword("gradient_checkpointing"),
+        "checkpointing": _checkpointing,
         "device": lambda device: {"use_cpu": repr(device == "cpu")},
         "fused_optimizer": lambda name: {"optim": '"adamw_torch_fused"'} if name == "AdamW" else {},
         "num_workers": keyword("dataloader_num_workers"),

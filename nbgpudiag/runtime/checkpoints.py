@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 
 _module: Any = torch.utils.checkpoint
 _native: Any = torch._C
-_GENERATORS = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")  # newer, older
+_GENERATORS = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")  # new, old
 
 # A checkpoint is made. Both are given its function first, and its inputs among the other arguments.
 NON_REENTRANT = (_module, next(name for name in _GENERATORS if hasattr(_module, name)))

@@ -69,3 +69,29 @@ def test_turned_off_it_passes_on_the_error_of_its_function(notebook, quick):
 def test_a_model_without_blocks_is_refused(notebook, quick):
     run = notebook.loop(setup="model = nn.Linear(4, 1)")
     assert "no ModuleList or Sequential" in run.what_if(checkpointing=True).reason
+
+
+@pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        ("y = keep(model, x, use_reentrant=False)", "y = model(x)"),
+        (
+            "y = keep(lambda x, by: model(x) * by, x, by=2, use_reentrant=False)",
+            "y = (lambda x, by: model(x) * by)(x, by=2)",
+        ),
+        (
+            "y = checkpoint_sequential(list(model), 2, x, use_reentrant=False)",
+            "y = checkpoint_sequential(list(model), 1, x, use_reentrant=False)",
+        ),
+    ],
+)
+def test_the_code_to_turn_it_off_is_checked_and_spares_a_namesake(notebook, decisive, line, kept):
+    notebook.run("""
+        from torch.utils.checkpoint import checkpoint as keep, checkpoint_sequential
+        def checkpoint(model): pass
+        """)
+    run = notebook.profile(f"for x, _ in loader:\n    {line}\n    y.sum().backward()\n    checkpoint(model)")
+    result = run.what_if(checkpointing=False)
+    assert result.checked, result.sketch
+    assert result.code.strip() == kept
+    assert result.same_results

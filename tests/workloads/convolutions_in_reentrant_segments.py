@@ -16,7 +16,9 @@ class Denoiser(nn.Module):
     def __init__(self):
         super().__init__()
         self.first = nn.Conv2d(3, 256, 3, padding=1)
-        self.body = nn.Sequential(*[layer for _ in range(12) for layer in (nn.Conv2d(256, 256, 3, padding=1), nn.ReLU())])
+        self.body = nn.Sequential(
+            *[layer for _ in range(12) for layer in (nn.Conv2d(256, 256, 3, padding=1), nn.ReLU())]
+        )
         self.last = nn.Conv2d(256, 3, 3, padding=1)
 
     def forward(self, noisy):

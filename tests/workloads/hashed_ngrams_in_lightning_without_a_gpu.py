@@ -4,8 +4,8 @@ dict(
     finding="dense-embedding",
     line="nn.EmbeddingBag(",
     says="Adagrad",
-    steps=60,
-    env={"CUDA_VISIBLE_DEVICES": ""},
+    steps=40,
+    env={"SIMGPU_COUNT": "0", "CORES": "1"},
     by_hand=('mode="mean")', 'mode="mean", sparse=True)'),
     what_if=dict(sparse_embeddings=True),
 )
@@ -29,7 +29,7 @@ class Topics(lightning.LightningModule):
         return torch.optim.Adagrad(self.parameters(), lr=0.05)
 
 
-texts = torch.utils.data.TensorDataset(torch.randint(200_000, (60 * 32, 50)), torch.randint(20, (60 * 32,)))
+texts = torch.utils.data.TensorDataset(torch.randint(200_000, (40 * 32, 50)), torch.randint(20, (40 * 32,)))
 loader = torch.utils.data.DataLoader(texts, batch_size=32)
 model = Topics()
 # %% train

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-blocks = nn.ModuleList(nn.Sequential(nn.Linear(128, 2048), nn.GELU(), nn.Linear(2048, 128), nn.Tanh()) for _ in range(12))
+blocks = nn.ModuleList(
+    nn.Sequential(nn.Linear(128, 2048), nn.GELU(), nn.Linear(2048, 128), nn.Tanh()) for _ in range(12)
+)
 blocks.to(DEVICE)
 optimizer = torch.optim.SGD(blocks.parameters(), lr=0.01)
 points = torch.randn(12_000, 128).to(DEVICE)

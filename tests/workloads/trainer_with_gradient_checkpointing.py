@@ -1,4 +1,4 @@
-# The Trainer's arguments were copied from a recipe for a much larger model, with its gradient checkpointing.
+# The Trainer's arguments were copied from a recipe for a much larger model.
 # %% expect
 dict(
     finding="needless-checkpointing",

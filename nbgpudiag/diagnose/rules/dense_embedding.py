@@ -56,7 +56,7 @@ def _advise(optimizer: TableOptimizer | None) -> str:
     if optimizer is None:
         return "Pass `sparse=True` to the embedding. SGD, Adagrad and SparseAdam can then update it; Adam cannot."
     if optimizer.accepts_sparse:
-        return f"Pass `sparse=True` to the embedding. {optimizer.name} then updates only those rows, to the same result."
+        return f"Pass `sparse=True` to the embedding. {optimizer.name} then reaches the same result in less time."
     if optimizer.sparse_counterpart == "SparseAdam":
         decay = ", and there is no weight decay" if optimizer.weight_decay else ""
         return (

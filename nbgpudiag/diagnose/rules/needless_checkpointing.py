@@ -15,7 +15,11 @@ MIN_SHARE = 0.13
 # By a text in the user's line. The first that is there counts.
 _FIXES = {
     "gradient_checkpointing_enable": "model.gradient_checkpointing_disable()",
-    "gradient_checkpointing": "TrainingArguments(..., gradient_checkpointing=False)",
+    "activation_checkpointing_enable": "model.activation_checkpointing_disable()",
+    "apply_activation_checkpointing": "# Leave this call out, and make the model again.",
+    "checkpoint_wrapper": "block  # for checkpoint_wrapper(block)",
+    "gradient_checkpointing": "gradient_checkpointing=False",
+    "activation_checkpointing": "activation_checkpointing=False",
     "prepare_model_for_kbit_training": "prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)",
     "set_grad_checkpointing": "model.set_grad_checkpointing(False)",
     "checkpoint_sequential": "x = layers(x)  # for x = checkpoint_sequential(layers, segments, x)",

@@ -20,7 +20,7 @@ from nbgpudiag.measure.model import graph, tables
 from nbgpudiag.measure.timing.stopwatch import Stopwatch
 from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
 from nbgpudiag.record.model import DenseEmbeddings, Record
-from nbgpudiag.runtime import checkpoints, module_tree, passive
+from nbgpudiag.runtime import checkpoints, module_tree, passive, user_code
 from nbgpudiag.runtime.guard import guarded
 
 MIN_ELEMENTS = 2_000_000  # in all tables together; a CPU updates fewer in about the time of a small model's step
@@ -38,6 +38,7 @@ class EmbeddingCollector(Collector):
     def __init__(self, measurement: Measurement) -> None:
         super().__init__(measurement)
         self._tables: dict[int, tables.Table] = {}
+        self._searched: set[int] = set()  # the ids of modules
         self._used_whole: set[int] = set()
         self._lookups: dict[int, Counter[int]] = {}  # by step, and then by table
         self._stopwatches: dict[int, Stopwatch] = {}  # by step
@@ -78,9 +79,15 @@ class EmbeddingCollector(Collector):
         if not passive.is_a(subject, torch.nn.Module):
             self._before_backward(subject)
         elif torch.is_grad_enabled() and self._passes < STEPS:
-            for key, table in tables.find_tables(module_tree.find_whole_model(subject, frame)):
-                self._tables.setdefault(key, table)
+            self._search(user_code.local_variables(frame).get("self"))  # as in Lightning's `training_step`
+            self._search(subject)
         self._cost_s += self.measurement.clock.thread_cpu() - began
+
+    def _search(self, model: Any) -> None:
+        if passive.is_a(model, torch.nn.Module) and id(model) not in self._searched:
+            self._searched.add(id(model))
+            for key, table in tables.find_tables(model):
+                self._tables.setdefault(key, table)
 
     def _before_backward(self, losses: Any) -> None:
         self._remove_node_hooks()

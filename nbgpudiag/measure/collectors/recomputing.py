@@ -6,6 +6,7 @@ A pass is a forward pass that makes checkpoints, with the backward pass that rec
 from __future__ import annotations
 
 import math
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -30,8 +31,9 @@ FIRST_PASSES = 6  # are all measured: one of warm-up, and enough for a median
 LARGER = 1.1  # times the largest input so far: a later pass is measured too, since its batch needs more memory
 MAX_LINES = 16  # that make checkpoints; a model has one or two
 MEASURING_S = 100e-6  # one recomputation: two events, and two readings of the allocator
+_MAKES_ONE = r"\bcheckpoint(_sequential)?\("
 _TURNS_IT_ON = (
-    r"gradient_checkpointing_enable\(|gradient_checkpointing\s*=\s*True|checkpoint_wrapper\(|set_grad_checkpointing\("
+    r"(gradient|activation)_checkpointing(_enable\(|\s*=(?!\s*False))|checkpoint_wrapper\(|set_grad_checkpointing\("
     r"|apply_activation_checkpointing\(|prepare_model_for_kbit_training\(|memory_efficient\s*=\s*True"
 )
 
@@ -112,7 +114,7 @@ class RecomputationCollector(Collector):
     def _note_line(self, line: Location | None) -> None:
         if line is None or line in self._called_at:
             return
-        if not self._called_at and "checkpoint" not in line.source:
+        if not self._called_at and not re.search(_MAKES_ONE, line.source):
             self._enabled_at = user_code.search(_TURNS_IT_ON, [line.file])
         self._called_at[line] = None
 

@@ -18,7 +18,6 @@ from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
 from nbgpudiag.whatif.changes.first_call import before_first_call
-from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
 from nbgpudiag.whatif.step_model import StepModel
@@ -88,8 +87,9 @@ class SparseEmbeddings(Change):
         sketch = table_updates.sketch(embeddings.optimizer)
         if embeddings.optimizer and not embeddings.optimizer.accepts_sparse:
             return [Snippet(sketch, reason=SECOND_OPTIMIZER)]
-        calls = [call for line in embeddings.defined_at for call in sources.calls_at(line) if _makes_table(call, sources)]
-        return [call.edited({"sparse": "True"}) for call in calls] or [Snippet(sketch)]
+        calls = [call for line in embeddings.defined_at for call in sources.calls_at(line)]
+        constructors = [call for call in calls if sources.imported_name(call) in _CONSTRUCTORS]
+        return [call.edited({"sparse": "True"}) for call in constructors] or [Snippet(sketch)]
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
         are_sparse: list[bool] = []
@@ -102,7 +102,3 @@ def _tables_in(model: torch.nn.Module, record: Record) -> list[torch.nn.Embeddin
     shapes = {(table.rows, table.width) for table in record.dense_embeddings.tables} if record.dense_embeddings else ()
     tables = [one for one in submodules(model) if isinstance(one, torch.nn.Embedding | torch.nn.EmbeddingBag)]
     return [table for table in tables if tuple(table.weight.shape) in shapes]
-
-
-def _makes_table(call: CallSite, sources: Sources) -> bool:
-    return sources.imported_name(call) in _CONSTRUCTORS

@@ -18,6 +18,9 @@ _OWN_KEYWORDS = (
     "early_stop",
     "respect_saved_tensors_hooks",
 )
+_ARGUMENTS = ("activation_checkpointing", "gradient_checkpointing")  # of Transformers: its newer and its older name
+_METHODS = tuple(f"{name}_enable" for name in _ARGUMENTS)
+_SWITCHES = "|".join([*_METHODS, r"\w*TrainingArguments", r"\w*Config", "set_grad_checkpointing", "checkpoint_wrapper"])
 _CALLABLE_AS_WRITTEN = ast.Name | ast.Attribute | ast.Subscript | ast.Call
 
 
@@ -29,7 +32,7 @@ def without_checkpoints(sources: Sources) -> list[Rewrite]:
     direct = [call for line in lines for call in sources.calls_at(line)]
     if rewrites := _rewrite_all(direct, sources):
         return rewrites
-    switches = sources.calls("gradient_checkpointing_enable|set_grad_checkpointing|checkpoint_wrapper")
+    switches = sources.calls(_SWITCHES)
     current = [call for call in switches if sources.history.is_current(call.document.name, call.node.lineno)]
     return _rewrite_all(current, sources)
 
@@ -47,7 +50,7 @@ def _rewrite_all(calls: list[CallSite], sources: Sources) -> list[Rewrite]:
 
 def _rewrite(call: CallSite, name: str) -> Rewrite | None:
     document = call.document
-    if name == "gradient_checkpointing_enable":
+    if name in _METHODS:
         method = document.segment(call.node.func).removesuffix("enable")
         return document.replacing(call.node, f"{method}disable()")
     if name == "set_grad_checkpointing":
@@ -58,7 +61,8 @@ def _rewrite(call: CallSite, name: str) -> Rewrite | None:
         return document.replacing(call.node, document.segment(module))
     if name == "checkpoint" and (function := call.argument("function", 0)):
         return document.replacing(call.node, _direct_call(call, function))
-    return None
+    written = [argument for argument in _ARGUMENTS if call.argument(argument)]
+    return call.edited(dict.fromkeys(written, "False")) if written else None
 
 
 def _direct_call(call: CallSite, function: ast.expr) -> str:
