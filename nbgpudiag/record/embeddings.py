@@ -27,6 +27,7 @@ class TableOptimizer:
     weight_decay: bool = False
     momentum: bool = False
     fused: bool = False
+    group: int = 0  # the table's index in its `param_groups`
 
     @property
     def accepts_sparse(self) -> bool:

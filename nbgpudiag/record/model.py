@@ -10,8 +10,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nbgpudiag.record.frozen import FrozenWork
 from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
+from nbgpudiag.record.frozen import FrozenWork
 from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.layers import LayerProfile

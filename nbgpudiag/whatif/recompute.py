@@ -76,10 +76,11 @@ def _find_parts(module: Any, path: str) -> Iterator[_Part]:
         yield _Part("layers", module, path)
     else:
         for name, child in children.items():
-            yield from _find_parts(child, path + _accessor(module, name))
+            yield from _find_parts(child, path + accessor(module, name))
 
 
-def _accessor(parent: Any, name: str) -> str:
+def accessor(parent: Any, name: str) -> str:
+    """Return the code that leads from a module to its child, such as ".encoder" or "[0]"."""
     if name.isidentifier():
         return f".{name}"
     is_position = name.isdigit() and passive.is_a(parent, torch.nn.Sequential | torch.nn.ModuleList)

@@ -68,6 +68,13 @@ def test_bags_and_repeated_lookups_are_counted():
     assert len(found.defined_at) == 2
 
 
+def test_a_table_outside_any_class_is_found_by_its_size():
+    small = nn.Embedding(8, WIDTH)
+    large = nn.Embedding(130_001, WIDTH)
+    found = profiled(nn.ModuleList([small, large]), loss=lambda _, ids: (large(ids) + small(ids[0])).sum())
+    assert [line.source for line in found.defined_at] == ["large = nn.Embedding(130_001, WIDTH)"]
+
+
 def frozen():
     model = Words()
     model.words.requires_grad_(False)

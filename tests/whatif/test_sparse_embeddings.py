@@ -66,11 +66,24 @@ def test_with_sgd_the_results_agree_and_the_code_is_checked(notebook, decisive):
     assert not notebook["net"].words.sparse
 
 
+def test_with_adam_the_code_adds_an_optimizer_for_the_rows_in_use(notebook, decisive):
+    run = profiled(notebook, "torch.optim.Adam(net.parameters(), lr=0.1)")
+    result = run.what_if(sparse_embeddings=True)
+    assert result.checked, result.sketch
+    assert "tables = [net.words]" in result.code
+    assert "Changes the optimization" in result.reason
+    before = notebook["net"].words.weight.detach().clone()
+    for _ in range(2):  # the pasted cell may be run again
+        notebook.run(result.edits[0].apply(LOOP.format(clipping="")))
+    moved = (notebook["net"].words.weight != before).any(1).nonzero().flatten()
+    assert torch.equal(moved, notebook["batches"].dataset.unique())
+
+
 def test_with_adam_and_clipping_it_runs_and_its_code_is_a_sketch(notebook, decisive):
     run = profiled(notebook, "torch.optim.AdamW(net.parameters())", "nn.utils.clip_grad_norm_(net.parameters(), 1)")
     result = run.what_if(sparse_embeddings=True)
     assert result.speedup, result.reason
-    assert "optimizer of their own" in result.sketch
+    assert "clips gradients" in result.sketch
     assert "torch.optim.SparseAdam" in result.code
 
 

@@ -3,7 +3,7 @@
 dict(
     finding="needless-checkpointing",
     line="checkpoint_sequential(self.body",
-    by_hand=("checkpoint_sequential(self.body, 6, features, use_reentrant=True)", "self.body(features)"),
+    by_hand=("(self.body, 6,", "(self.body, 1,"),
     what_if=dict(checkpointing=False),
 )
 # %% setup

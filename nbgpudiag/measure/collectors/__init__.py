@@ -2,8 +2,8 @@
 
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.collectors.compiling import CompileCollector
-from nbgpudiag.measure.collectors.frozen import FrozenCollector
 from nbgpudiag.measure.collectors.embedding_tables import EmbeddingCollector
+from nbgpudiag.measure.collectors.frozen import FrozenCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.gpu_memory import MemoryCollector
 from nbgpudiag.measure.collectors.host_use import HostMemoryCollector

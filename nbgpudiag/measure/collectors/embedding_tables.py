@@ -44,6 +44,7 @@ class EmbeddingCollector(Collector):
         self._stopwatches: dict[int, Stopwatch] = {}  # by step
         self._trained: dict[int, int] = {}  # the elements of all weights with a gradient
         self._optimizers: dict[int, TableOptimizer] = {}
+        self._filenames: list[str] = []  # of the user's code that runs the loop
         self._passes = 0
         self._node_hooks: list[RemovableHandle] = []
         self._optimizer_hook: RemovableHandle | None = None
@@ -77,6 +78,7 @@ class EmbeddingCollector(Collector):
     def _inspect(self, subject: Any, frame: FrameType) -> None:
         began = self.measurement.clock.thread_cpu()
         if not passive.is_a(subject, torch.nn.Module):
+            self._filenames = [caller.f_code.co_filename for caller in user_code.user_frames(frame)]
             self._before_backward(subject)
         elif torch.is_grad_enabled() and self._passes < STEPS:
             self._search(user_code.local_variables(frame).get("self"))  # as in Lightning's `training_step`
@@ -181,7 +183,7 @@ class EmbeddingCollector(Collector):
         if sum(self._trained[key] for key in keys) < MIN_ELEMENTS:
             return
         found = [(self._tables[key], lookups[key]) for key in keys]
-        places = dict.fromkeys(tables.locate(table) for table, _ in found)
+        places = dict.fromkeys(tables.locate(table, self._filenames) for table, _ in found)
         self._found = DenseEmbeddings(
             tables=tuple(EmbeddingTable(table.name, table.rows, table.width, count) for table, count in found),
             trained_elements=sum(self._trained.values()),

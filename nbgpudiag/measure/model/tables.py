@@ -23,6 +23,21 @@ _LOOKUP_NODES = ("EmbeddingBackward0", "EmbeddingBagBackward0")
 _MAKES_A_TABLE = r"\bEmbedding(Bag)?(\.from_pretrained)?\("
 
 
+class _Origin(NamedTuple):
+    """Where a module comes from, as far as the modules above it tell."""
+
+    constructor: CodeType | None = None  # of the nearest one whose class is the user's
+    attribute: str = ""  # under which that one holds it, or holds a module above it
+    in_library: bool = False  # a library's module stands in between, so no line of the user's makes it
+
+    def of_child(self, module: nn.Module, name: str) -> _Origin:
+        """Return the origin of the child `name`, given that this is the origin of `module`."""
+        function = passive.class_attribute(type(module), "__init__")
+        if type(function) is FunctionType and user_code.is_users_file(function.__code__.co_filename):
+            return _Origin(function.__code__, name)
+        return self if type(module).__module__.startswith("torch.") else self._replace(in_library=True)
+
+
 class Table(NamedTuple):
     """What is known of one table. It holds neither the module nor its weights."""
 
@@ -30,16 +45,15 @@ class Table(NamedTuple):
     rows: int
     width: int
     gpu: int | None
-    constructor: CodeType | None  # of the nearest module above it whose class is the user's
-    attribute: str  # under which that module holds it, or holds its container
+    origin: _Origin
 
 
 def find_tables(model: nn.Module) -> Iterator[tuple[int, Table]]:
     """Yield the model's large tables that are trained with dense gradients, each after the id of its weights."""
     seen = set()
-    pending: list[tuple[nn.Module, str, CodeType | None, str]] = [(model, "", None, "")]
+    pending = [(model, "", _Origin())]
     while pending:
-        module, path, constructor, attribute = pending.pop()
+        module, path, origin = pending.pop()
         if id(module) in seen:
             continue
         seen.add(id(module))
@@ -48,12 +62,11 @@ def find_tables(model: nn.Module) -> Iterator[tuple[int, Table]]:
             with batches.without_subclass_code():
                 rows, width = passive.attribute(weight, "shape")
                 gpu = torch.Tensor.get_device(weight) if passive.attribute(weight, "is_cuda") else None
-            yield id(weight), Table(path or type(module).__name__, rows, width, gpu, constructor, attribute)
-        own = _users_constructor(module)
+            yield id(weight), Table(path or type(module).__name__, rows, width, gpu, origin)
         for name, child in (passive.attribute(module, "_modules") or {}).items():
             if child is not None:
                 child_path = f"{path}.{name}" if path else name
-                pending.append((child, child_path, own or constructor, name if own else attribute))
+                pending.append((child, child_path, origin.of_child(module, name)))
 
 
 def dense_weight(module: nn.Module) -> torch.Tensor | None:
@@ -68,12 +81,6 @@ def dense_weight(module: nn.Module) -> torch.Tensor | None:
         return None
     with batches.without_subclass_code():
         return weight if storages.requires_grad(weight) else None
-
-
-def _users_constructor(module: nn.Module) -> CodeType | None:
-    function = passive.class_attribute(type(module), "__init__")
-    is_users = type(function) is FunctionType and user_code.is_users_file(function.__code__.co_filename)
-    return function.__code__ if is_users else None
 
 
 def count_lookups(users: list[Any], table: Table) -> int | None:
@@ -94,11 +101,11 @@ def count_lookups(users: list[Any], table: Table) -> int | None:
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer, weight_id: int) -> TableOptimizer | None:
-    """Describe how an optimizer updates the weights with this id. None if it does not, or only wraps another."""
-    for group in passive.attributes(optimizer).get("param_groups", ()):
+    """Describe how an optimizer updates the weights with this id. None if it does not."""
+    for index, group in enumerate(passive.attributes(optimizer).get("param_groups", ())):
         if weight_id in map(id, group["params"]):
             is_on = {key: _is_nonzero(group.get(key)) for key in ("weight_decay", "momentum", "fused")}
-            return TableOptimizer(type(optimizer).__name__, **is_on)
+            return TableOptimizer(type(optimizer).__name__, group=index, **is_on)
     return None
 
 
@@ -107,19 +114,28 @@ def _is_nonzero(setting: object) -> bool:
     return bool(setting) if type(setting) in (bool, int, float) else setting is not None
 
 
-def locate(table: Table) -> Location | None:
-    """Find the user's line that makes a table."""
-    if table.constructor is None:
-        return user_code.search(_MAKES_A_TABLE, [])
-    filename = table.constructor.co_filename
-    numbers = sorted({number for _, _, number in table.constructor.co_lines() if number})
-    if not numbers:
+def locate(table: Table, filenames: list[str]) -> Location | None:
+    """Find the user's line that makes a table, or the library's model that has it. `filenames` run the loop."""
+    origin = table.origin
+    if origin.constructor:
+        return _locate_in(origin.constructor, origin)
+    if origin.in_library:
         return None
-    # The lines of a comprehension are not among those of the function around it.
-    lines = {n: linecache.getline(filename, n).partition("#")[0] for n in range(numbers[0], numbers[-1] + 1)}
-    making = [number for number, text in lines.items() if re.search(_MAKES_A_TABLE, text)]
-    naming = [number for number, text in lines.items() if re.search(rf"\.{re.escape(table.attribute)}\b", text)]
+    rows = "_?".join(str(table.rows))
+    patterns = (rf"{_MAKES_A_TABLE}(num_embeddings=)?{rows}\b", rf"{_MAKES_A_TABLE}(?!\d)")
+    return next(filter(None, (user_code.search(pattern, filenames) for pattern in patterns)), None)
+
+
+def _locate_in(constructor: CodeType, origin: _Origin) -> Location | None:
+    filename = constructor.co_filename
+    last = max(number or 0 for _, _, number in constructor.co_lines())
+    numbers = range(constructor.co_firstlineno, last + 1)  # `co_lines` lacks those of comprehensions
+    lines = {number: linecache.getline(filename, number).partition("#")[0] for number in numbers}
+    naming = [number for number in lines if re.search(rf"\.{re.escape(origin.attribute)}\b", lines[number])]
     if not naming:
         return None
-    following = [number for number in making if number >= naming[0]]
-    return user_code.location((filename, (following or making[-1:] or naming)[0]))
+    making = [number for number in lines if re.search(_MAKES_A_TABLE, lines[number]) and not origin.in_library]
+    # A call may stand on a line of its own within the statement, or fill a local variable before it.
+    ours = [number for number in making if number in naming or not re.match(r"\s*self\.", lines[number])]
+    nearest = min(ours, key=lambda number: abs(number - naming[0]), default=naming[0])
+    return user_code.location((filename, nearest))

@@ -18,6 +18,7 @@ from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
 from nbgpudiag.whatif.changes.first_call import before_first_call
+from nbgpudiag.whatif.editing.table_optimizer import with_second_optimizer
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
 from nbgpudiag.whatif.step_model import StepModel
@@ -27,6 +28,7 @@ NO_TABLES = (
     "tied to the output layer or inside compiled code does not count."
 )
 SECOND_OPTIMIZER = "The tables need an optimizer of their own, and where to step it depends on your loop."
+CLIPPING = "Your code clips gradients, and that call has to leave the tables out."
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
 _CONSTRUCTORS = ("Embedding", "EmbeddingBag", "from_pretrained")
 # Launching the dozen or so operations that sort and merge one table's rows and update them, on a current server.
@@ -85,8 +87,10 @@ class SparseEmbeddings(Change):
         if embeddings is None:
             return []
         sketch = table_updates.sketch(embeddings.optimizer)
+        if sources.calls("|".join(_CLIPPING)):
+            return [Snippet(f"{sketch}\n# Clip only the gradients of the other weights.", reason=CLIPPING)]
         if embeddings.optimizer and not embeddings.optimizer.accepts_sparse:
-            return [Snippet(sketch, reason=SECOND_OPTIMIZER)]
+            return [with_second_optimizer(embeddings, sources) or Snippet(sketch, reason=SECOND_OPTIMIZER)]
         calls = [call for line in embeddings.defined_at for call in sources.calls_at(line)]
         constructors = [call for call in calls if sources.imported_name(call) in _CONSTRUCTORS]
         return [call.edited({"sparse": "True"}) for call in constructors] or [Snippet(sketch)]
