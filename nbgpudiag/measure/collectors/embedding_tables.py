@@ -17,7 +17,7 @@ from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model import graph, tables
-from nbgpudiag.measure.timing.stopwatch import Stopwatch
+from nbgpudiag.measure.timing.timed_parts import TimedParts
 from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
 from nbgpudiag.record.model import DenseEmbeddings, Record
 from nbgpudiag.runtime import checkpoints, module_tree, passive, user_code
@@ -41,7 +41,7 @@ class EmbeddingCollector(Collector):
         self._searched: set[int] = set()  # the ids of modules
         self._used_whole: set[int] = set()
         self._lookups: dict[int, Counter[int]] = {}  # by step, and then by table
-        self._stopwatches: dict[int, Stopwatch] = {}  # by step
+        self._timers: dict[int, TimedParts] = {}  # by step
         self._trained: dict[int, int] = {}  # the elements of all weights with a gradient
         self._optimizers: dict[int, TableOptimizer] = {}
         self._filenames: list[str] = []  # of the user's code that runs the loop
@@ -110,7 +110,7 @@ class EmbeddingCollector(Collector):
         for node, its_users in users.items():
             if type(node).__name__ == "AccumulateGrad":
                 self._see_weights(node, its_users, step)
-        if self._stopwatches and self._optimizer_hook is None:
+        if self._timers and self._optimizer_hook is None:
             self._optimizer_hook = register_optimizer_step_post_hook(guarded(self._after_update, self._on_error))
 
     def _see_weights(self, node: Any, users: list[Any], step: int) -> None:
@@ -124,32 +124,27 @@ class EmbeddingCollector(Collector):
             self._used_whole.add(key)
             return
         self._lookups[step][key] += lookups
-        stopwatch = self._stopwatches.setdefault(step, Stopwatch(table.gpu, self.measurement.clock.now))
-        if stopwatch.gpu == table.gpu:
-            self._time_gradient(stopwatch, users, node)
+        timer = self._timers.setdefault(step, TimedParts(table.gpu, self.measurement.clock.now))
+        if timer.gpu == table.gpu:
+            self._time_gradient(timer, users, node)
 
-    def _time_gradient(self, stopwatch: Stopwatch, lookups: list[Any], accumulation: Any) -> None:
+    def _time_gradient(self, timer: TimedParts, lookups: list[Any], accumulation: Any) -> None:
         """Autograd adds a gradient to the weights' own right after the last lookup has given its part."""
-        mark = None
 
-        def begin(*_: Any) -> None:
-            nonlocal mark
-            mark = stopwatch.mark()
+        def before_lookup(*_: Any) -> None:
+            timer.start()
 
-        def count(*_: Any) -> None:
-            nonlocal mark
-            if mark is not None:
-                mark = stopwatch.add(mark)
+        def after_lookup(*_: Any) -> None:
+            timer.stop()
+            timer.start()
 
-        def end(*_: Any) -> None:
-            nonlocal mark
-            count()
-            mark = None
+        def after_accumulation(*_: Any) -> None:
+            timer.stop()
 
         for lookup in lookups:
-            self._node_hooks.append(lookup.register_prehook(guarded(begin, self._on_error)))
-            self._node_hooks.append(lookup.register_hook(guarded(count, self._on_error)))
-        self._node_hooks.append(accumulation.register_hook(guarded(end, self._on_error)))
+            self._node_hooks.append(lookup.register_prehook(guarded(before_lookup, self._on_error)))
+            self._node_hooks.append(lookup.register_hook(guarded(after_lookup, self._on_error)))
+        self._node_hooks.append(accumulation.register_hook(guarded(after_accumulation, self._on_error)))
 
     def _remove_node_hooks(self) -> None:
         while self._node_hooks:
@@ -163,7 +158,7 @@ class EmbeddingCollector(Collector):
     def _between_steps(self) -> None:
         """The optimizer's hook comes off here, since it cannot remove itself while the hooks are being called."""
         self._remove_node_hooks()
-        if not self._stopwatches:
+        if not self._timers:
             return
         self._is_looking = self._is_looking and len(self._lookups) < STEPS
         has_waited = self.measurement.counter.steps > min(self._lookups) + MAX_STEPS_WAITED
@@ -173,10 +168,10 @@ class EmbeddingCollector(Collector):
 
     def _summarize(self) -> None:
         """Fill in the result, if the GPU has finished the steps that were timed. The first was a warm-up."""
-        times = [stopwatch.read() for stopwatch in list(self._stopwatches.values())[1:]]
+        times = [timer.read() for timer in list(self._timers.values())[1:]]
         if not times or None in times:
             return
-        self._stopwatches.clear()
+        self._timers.clear()
         lookups = {key: max(counts[key] for counts in self._lookups.values()) for key in self._tables}
         keys = [key for key in self._tables if lookups[key] and key not in self._used_whole]
         keys.sort(key=self._trained.__getitem__, reverse=True)

@@ -146,7 +146,7 @@ class RecomputationCollector(Collector):
 
     def _read_finished(self) -> None:
         for measured in list(self._unread):
-            seconds = measured.stopwatch.read()
+            seconds = measured.timer.read()
             if seconds is not None:
                 self._unread.remove(measured)
                 self._rates.append(seconds / measured.input_elements)

@@ -10,7 +10,7 @@ import torch
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.memory import storages
 from nbgpudiag.measure.model import graph
-from nbgpudiag.measure.timing.stopwatch import Stopwatch
+from nbgpudiag.measure.timing.timed_parts import TimedParts
 from nbgpudiag.runtime import allocator, passive
 
 
@@ -19,11 +19,10 @@ class RecomputedPass:
 
     def __init__(self, input_elements: int, gpu: int | None, now: Callable[[], float]) -> None:
         self.input_elements = input_elements  # of the first checkpoint, by which passes are compared
-        self.stopwatch = Stopwatch(gpu, now)
+        self.timer = TimedParts(gpu, now)
         self.checkpoints = 0
         self.saved_bytes: int | None = 0
         self._depth = 0  # a recomputation may need that of an outer checkpoint
-        self._began: Any = None
         self._allocated_bytes: int | None = None
 
     def begin(self) -> None:
@@ -31,16 +30,16 @@ class RecomputedPass:
         self._depth += 1
         if self._depth == 1:
             self._allocated_bytes = self._read_allocator()
-            self._began = self.stopwatch.mark()
+            self.timer.start()
 
     def end(self, find_saved: Callable[[], Iterable[torch.Tensor]], weights: Collection[int]) -> None:
         """It has ended. The CPU's allocator keeps no count, so there what it saved is added up, but for `weights`."""
         self._depth -= 1
         if self._depth:
             return
-        self.stopwatch.add(self._began)
+        self.timer.stop()
         self.checkpoints += 1
-        if self.stopwatch.gpu is None:
+        if self.timer.gpu is None:
             blocks = storage_sizes(find_saved())
             added_bytes = sum(size for address, size in blocks.items() if address not in weights) if blocks else None
         else:
@@ -53,7 +52,7 @@ class RecomputedPass:
             self.saved_bytes += added_bytes
 
     def _read_allocator(self) -> int | None:
-        gpu = self.stopwatch.gpu
+        gpu = self.timer.gpu
         stats = None if gpu is None else allocator.read_stats(gpu)
         return stats.allocated_bytes if stats else None
 

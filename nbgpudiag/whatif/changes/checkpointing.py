@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,11 +18,10 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime import checkpoints
-from nbgpudiag.runtime.module_tree import count_parameters
+from nbgpudiag.runtime.module_tree import count_parameters, submodules
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif import recompute
 from nbgpudiag.whatif.changes.base import Button, Changes, Setup, Switch
-from nbgpudiag.whatif.changes.first_call import before_first_call
 from nbgpudiag.whatif.editing.checkpoint_calls import without_checkpoints
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
@@ -80,7 +80,7 @@ class Checkpointing(Switch):
     def apply(self, value: bool, setup: Setup) -> None:
         uses = _count_uses(setup, skips=not value)
         if value:
-            before_first_call(setup, recompute.turn_on)
+            _turn_on_in_first_call(setup)
 
         def check_is_used() -> None:
             if not uses and torch.is_grad_enabled():
@@ -108,6 +108,20 @@ def _likeness(module: torch.nn.Module, name: str, sources: Sources) -> tuple[boo
     parameters = count_parameters(module)
     is_named = re.search(rf"\b{name}\b", sources.facts.source) is not None
     return parameters == sources.record.model.parameters, is_named, parameters
+
+
+def _turn_on_in_first_call(setup: Setup) -> None:
+    """The cell may make its model itself, so each outermost module is altered when it is first called."""
+    seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+    original: Any = torch.nn.Module._call_impl
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module not in seen:
+            seen.update(submodules(module))
+            recompute.turn_on(module)
+        return original(module, *args, **kwargs)
+
+    setup.replace(torch.nn.Module, "_call_impl", call)
 
 
 def _around_nothing() -> Iterator[None]:

@@ -16,8 +16,8 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
+from nbgpudiag.sandbox.effects.scope import inside
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
-from nbgpudiag.whatif.changes.first_call import before_first_call
 from nbgpudiag.whatif.editing.table_optimizer import with_second_optimizer
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
@@ -71,14 +71,16 @@ class SparseEmbeddings(Change):
         return replace(step, kernels_s=kernels_s, launching_s=launching_s + SPARSE_LAUNCHING_S * len(embeddings.tables))
 
     def apply(self, value: bool, setup: Setup) -> None:
-        def make_sparse(model: torch.nn.Module) -> None:
+        def make_sparse(model: torch.nn.Module, _: bool) -> None:
             for table in _tables_in(model, setup.record):
                 if dense_weight(table) is not None:
                     table.sparse = True
                     table.weight.grad = None  # a sparse gradient that is added to a dense one becomes dense
 
-        before_first_call(setup, make_sparse)
-        setup.stack.callback(register_optimizer_step_pre_hook(SparseUpdates()).remove)
+        setup.on_first_call(make_sparse)
+        updates = SparseUpdates()
+        hook = register_optimizer_step_pre_hook(lambda *step: updates(*step) if inside() else None)
+        setup.stack.callback(hook.remove)
         for name in _CLIPPING:
             setup.replace(torch.nn.utils, name, without_sparse_gradients(getattr(torch.nn.utils, name)))
 
@@ -97,7 +99,7 @@ class SparseEmbeddings(Change):
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
         are_sparse: list[bool] = []
-        before_first_call(setup, lambda model: are_sparse.extend(one.sparse for one in _tables_in(model, setup.record)))
+        setup.on_first_call(lambda model, _: are_sparse.extend(one.sparse for one in _tables_in(model, setup.record)))
         return lambda record: any(are_sparse) and record.dense_embeddings is None
 
 
