@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure.model.tables import describe_optimizer
+from nbgpudiag.measure.gradients.tables import describe_optimizer
 
 
 class SparseUpdates:

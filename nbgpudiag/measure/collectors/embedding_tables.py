@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.gradients import graph, tables
 from nbgpudiag.measure.measurement import Measurement
-from nbgpudiag.measure.model import graph, tables
 from nbgpudiag.measure.timing.timed_parts import TimedParts
 from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
 from nbgpudiag.record.model import DenseEmbeddings, Record

@@ -20,8 +20,8 @@ import torch
 from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.gradients.recomputed_pass import RecomputedPass, saved_for, storage_sizes
 from nbgpudiag.measure.measurement import Measurement
-from nbgpudiag.measure.model.recomputed_pass import RecomputedPass, saved_for, storage_sizes
 from nbgpudiag.measure.steps.dispatch import RAISED
 from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.record.model import Location, Recomputation, Record

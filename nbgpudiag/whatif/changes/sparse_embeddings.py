@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbgpudiag.diagnose import table_updates
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.measure.model.tables import dense_weight
+from nbgpudiag.measure.gradients.tables import dense_weight
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind

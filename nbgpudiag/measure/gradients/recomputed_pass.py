@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.gradients import graph
 from nbgpudiag.measure.memory import storages
-from nbgpudiag.measure.model import graph
 from nbgpudiag.measure.timing.timed_parts import TimedParts
 from nbgpudiag.runtime import allocator, passive
 
