@@ -12,8 +12,8 @@ from nbgpudiag.measure.collectors.loading import LoadingCollector
 from nbgpudiag.measure.collectors.loop import LoopCollector
 from nbgpudiag.measure.collectors.model_info import ModelCollector
 from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
-from nbgpudiag.measure.collectors.sequences import SequenceCollector
 from nbgpudiag.measure.collectors.recomputing import RecomputationCollector
+from nbgpudiag.measure.collectors.sequences import SequenceCollector
 from nbgpudiag.measure.collectors.stacks import StackCollector
 
 # Each method is called on the collectors in this order, so one may rely on those above it.
