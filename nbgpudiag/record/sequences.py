@@ -8,6 +8,7 @@ from typing import Literal
 # What showed the padding: a mask, a run of one id, frames of one value, or the rows' lengths.
 PaddingSign = Literal["mask", "id", "frames", "lengths"]
 BatchKey = str  # a tensor's key in a dict, or its index in a list or tuple, as a Python literal
+WHOLE_BATCH: BatchKey = ""  # the batch is that tensor itself
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Padding:
     longest: int
     fixed_width: bool  # all batches had the same
     in_loader: bool  # a DataLoader's batches are already padded
-    groups: tuple[PaddedGroup, ...] = ()  # empty unless those batches are flat dicts, lists or tuples
+    groups: tuple[PaddedGroup, ...] = ()  # empty unless those batches are tensors, or flat containers
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,10 @@ STEP = """
         ((IDS.T, CLASSES), [IDS.T[:7], CLASSES]),
         (Pair(FRAMES, CLASSES), [FRAMES[:, :7], CLASSES]),
         ([FRAMES.transpose(1, 2)], [FRAMES.transpose(1, 2)[:, :, :7]]),
+        (IDS, IDS[:, :7]),
         ([IDS, IDS[:, 2:]], [IDS[:, :7], IDS[:, 2:7]]),
     ],
-    ids=["dict", "left", "time first", "frames", "channels first", "two lengths"],
+    ids=["dict", "left", "time first", "frames", "channels first", "one tensor", "two lengths"],
 )
 def test_the_change_and_its_code_trim_alike(batch, expected):
     trimmed = TrimmingCollate(lambda rows: rows)(batch)

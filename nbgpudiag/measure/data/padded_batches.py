@@ -11,7 +11,7 @@ import torch
 
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.data.padding_signs import Seen, Sign, is_readable, see
-from nbgpudiag.record.sequences import BatchKey, Marker, PaddedGroup, PaddingSign
+from nbgpudiag.record.sequences import WHOLE_BATCH, BatchKey, Marker, PaddedGroup, PaddingSign
 from nbgpudiag.runtime import passive
 
 MAX_TENSORS = 16  # of one batch, which bounds the cost of a look
@@ -48,6 +48,9 @@ class Padded(NamedTuple):
 
 def named_leaves(batch: Any, name: str = "", depth: int = 0) -> Iterator[tuple[BatchKey | None, str, Any]]:
     """Yield the values in a batch, each after the `key` and the `name` that `Seen` describes."""
+    if passive.is_a(batch, torch.Tensor):
+        yield WHOLE_BATCH, name, batch
+        return
     if UserDict in type(batch).__mro__:
         batch = passive.attribute(batch, "data")
     entries: list[tuple[Any, Any]]

@@ -35,8 +35,8 @@ NOT_ON_HOST = (
     "try that with edit={...}."
 )
 NOTHING_TO_TRIM = (
-    "Each batch ends with its longest sequence already. Only grouping by length would help, which changes the batches: "
-    "try a batch sampler with edit={...}."
+    "The batches are hardly wider than their longest sequence. Only grouping by length would help, which changes "
+    "the batches: try a batch sampler with edit={...}."
 )
 ONLY_ON = "Padding that your code has trimmed cannot be put back. Try that with edit={...}."
 COMPILED = "A compiled model would be compiled again for the new lengths. Try trimming without torch.compile."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nbgpudiag.record.sequences import Marker, PaddedGroup
+from nbgpudiag.record.sequences import WHOLE_BATCH, Marker, PaddedGroup
 
 COLLATE_NAME = "collate_and_trim"
 
@@ -25,6 +25,9 @@ def _trimming(group: PaddedGroup) -> list[str]:
         real = f"({real})"
     bound = f"start = {real}.nonzero().min()" if group.leading else f"end = {real}.nonzero().max() + 1"
     index = ":, " * group.axis + ("start:" if group.leading else ":end")
+    if len(group.keys) == 1:
+        tensor = _tensor(group.keys[0])
+        return [bound, f"{tensor} = {tensor}[{index}].contiguous()"]
     return [bound, f"for key in [{', '.join(group.keys)}]:", f"    batch[key] = batch[key][{index}].contiguous()"]
 
 
@@ -32,4 +35,8 @@ def _real_columns(marker: Marker, axis: int) -> str:
     """An expression for whether each column is real in any row."""
     fill = f'float("{marker.fill}")' if math.isinf(marker.fill) else repr(marker.fill).removesuffix(".0")
     other_axes = [other for other in reversed(range(marker.dimensions)) if other != axis]
-    return f"(batch[{marker.key}] != {fill})" + "".join(f".any({other})" for other in other_axes)
+    return f"({_tensor(marker.key)} != {fill})" + "".join(f".any({other})" for other in other_axes)
+
+
+def _tensor(key: str) -> str:
+    return "batch" if key == WHOLE_BATCH else f"batch[{key}]"
