@@ -9,8 +9,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import nbgpudiag
 from nbgpudiag.runtime.patches import Patches
+from nbgpudiag.whatif import frozen_results
 from nbgpudiag.whatif.changes.cache_frozen import CacheFrozen
 from nbgpudiag.whatif.frozen_results import FrozenResults
+from nbgpudiag.whatif.timing import StepTimer
 
 SETUP = """
 class Slow(nn.Linear):
@@ -78,14 +80,27 @@ def test_later_epochs_skip_the_frozen_layers_and_give_the_same_losses(workers):
 
 
 @pytest.mark.parametrize(("batch", "epochs"), [(24, 8), (3, 2)], ids=["short epochs", "long epochs"])
-def test_the_timed_steps_are_hits_and_the_losses_agree(notebook, decisive, batch, epochs):
+def test_the_timed_steps_are_hits_and_the_losses_agree(notebook, decisive, monkeypatch, batch, epochs):
     run = profile(notebook, batch, epochs)
+    events = []
+    has = frozen_results._Store.has
+    time_step = StepTimer.__call__
+
+    def look_up(store, rows):
+        events.append("hit" if has(store, rows) else "miss")
+        return events[-1] == "hit"
+
+    monkeypatch.setattr(frozen_results._Store, "has", look_up)
+    monkeypatch.setattr(StepTimer, "__call__", lambda *args: events.append("timed") or time_step(*args))
     weights = notebook["head"].weight.clone()
     experiment = run.what_if(cache_frozen=True)
     assert experiment.same_results is True, experiment.reason
     assert "The loss agrees" in experiment.reason
     assert "after the first" in experiment.reason
-    assert experiment.after.throughput > batch / 0.01  # which a step that ran the frozen layers cannot reach
+    timed = events[events.index("timed") :]  # the changed side runs first
+    assert events[0] == "miss"
+    assert "hit" in timed
+    assert "miss" not in timed
     assert experiment.sketch
     assert not experiment.checked
     assert f"batch_size={batch}" in experiment.code
