@@ -49,6 +49,8 @@ class Framework:
     shared_state_classes: tuple[str, ...] = ()
     # The modules that start programs only to look at the machine. A rerun lets them.
     machine_probing_modules: tuple[str, ...] = ()
+    # The method, by full name, whose result must be on the device in its settings. It returns a step's loss.
+    loss_on_own_device: str | None = None
     # Reads such a stand-in without running any code. It returns None for any other object.
     view_loader: Callable[[Any], LoaderView | None] | None = None
 

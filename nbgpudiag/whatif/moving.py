@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from nbgpudiag import frameworks
 from nbgpudiag.runtime import function_modes, module_tree
 from nbgpudiag.whatif.loader_overrides import Replace
 
@@ -41,6 +42,11 @@ class Mover(TorchFunctionMode):
             replace(torch.Tensor, name, self._with_one_device(getattr(torch.Tensor, name)))
         for name in _READERS:
             replace(torch.Tensor, name, _from_the_host(getattr(torch.Tensor, name)))
+        # A framework that was set up for the CPU may insist on getting the loss there.
+        for path in filter(None, (framework.loss_on_own_device for framework in frameworks.FRAMEWORKS)):
+            module, class_name, name = path.rsplit(".", 2)
+            if owner := getattr(sys.modules.get(module), class_name, None):
+                replace(owner, name, _to_the_host(getattr(owner, name)))
 
     def move(self, model: Any, by_forward: bool) -> None:
         """Move a model that is about to be called, and from now on its inputs."""
@@ -52,7 +58,7 @@ class Mover(TorchFunctionMode):
             self._wrap_forward(model)
         if not self._has_started:  # no sooner, or the workers that were forked until now would have the mode too
             self._has_started = True
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
 
     def _wrap_forward(self, model: Any) -> None:
         """No hook sees a call of `forward`. The first is running already, and is left to the mode."""
@@ -116,7 +122,7 @@ def _mapped(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # its batch sizes must stay on the CPU
-        return value.to(function(value.data).device)
+        return value.cuda() if function(value.data).is_cuda else value.cpu()
     if type(value) in (list, tuple):
         return type(value)(_mapped(item, function) for item in value)
     if type(value) is dict:
@@ -143,6 +149,10 @@ def _writes_to_the_host(func: Any, args: Any) -> bool:
     name = getattr(func, "__name__", "")
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return in_place and isinstance(args[0], torch.Tensor) and not args[0].is_cuda
+
+
+def _to_the_host(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda *args, **kwargs: function(*args, **kwargs).cpu()
 
 
 def _from_the_host(method: Callable[..., Any]) -> Callable[..., Any]:

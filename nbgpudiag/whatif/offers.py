@@ -20,7 +20,7 @@ from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
-ROOM_UP_FRONT = 2  # what-ifs that fit in one row beside Tune and the other buttons
+ROOM_UP_FRONT = 1  # what-ifs that fit in one row of any usual width, beside Tune and By layer or Trace kernels
 
 
 class _Candidate(NamedTuple):

@@ -79,11 +79,11 @@ def test_compiling_is_refused_without_a_compiler(monkeypatch):
 
 
 OFFERED = {
-    "single precision": (run_of(), ["Mixed precision", "Compile"], []),
-    "half precision": (run_of(autocast=True), ["Channels last", "Compile"], []),
+    "single precision": (run_of(), ["Mixed precision"], ["Compile"]),
+    "half precision": (run_of(autocast=True), ["Channels last"], ["Compile"]),
+    "and no convolutions": (run_of(autocast=True, parts=(ModelPart("Net", 9),)), ["Compile"], []),
     "no tensor cores": (run_of(autocast=True, capability=6.1), [], ["Compile"]),
-    "a costly optimizer": (run_of(0.1), ["Fused optimizer", "Mixed precision"], ["Compile"]),
-    "all three": (run_of(0.1, autocast=True), ["Fused optimizer", "Channels last"], ["Compile"]),
+    "a costly optimizer": (run_of(0.1, autocast=True), ["Fused optimizer"], ["Channels last", "Compile"]),
     "compiled": (run_of(compiled=True), ["Mixed precision"], []),
     "left on the CPU": (ON_THE_CPU, ["On the GPU"], []),
 }
@@ -263,6 +263,23 @@ def test_lightning_is_moved_and_fused(notebook, decisive):
     assert 'accelerator="cuda"' in result.code and "AdamW(self.parameters(), fused=True)" in result.code
 
 
+@pytest.mark.gpu
+def test_a_hugging_face_trainer_is_moved_and_fused(notebook, decisive):
+    pytest.importorskip("transformers")
+    notebook.run("""
+        import transformers
+        class Regression(nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": (super().forward(x) - labels).square().mean()}
+        rows = [{"x": x, "labels": y} for x, y in data]
+        arguments = transformers.TrainingArguments("out", report_to=[], optim="adamw_torch", use_cpu=True)
+        trainer = transformers.Trainer(Regression(4, 1), arguments, train_dataset=rows)
+    """)
+    result = notebook.profile("trainer.train()").what_if(device="cuda", fused_optimizer=True)
+    assert result.sketch is None and result.peak_bytes, result
+    assert 'optim="adamw_torch_fused", use_cpu=False' in result.code
+
+
 def test_compiling_is_refused_inside_the_kernel(notebook, quick):
     result = notebook.loop().what_if(compile=True)
     assert result.verdict == "refused" and "your own compile caches" in result.reason
@@ -276,6 +293,7 @@ def test_inductor_compiles_outside_the_timed_steps_and_the_users_cache(notebook,
             texts.add(text)
 
     texts = set()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or Inductor starts Triton, which the simulated GPU cannot serve
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     run = notebook.loop(
         "model = nn.Sequential(nn.Linear(4, 1), nn.Tanh())\noptimizer = torch.optim.SGD(model.parameters())"

@@ -60,7 +60,7 @@ class ModelInspector:
         if self._updates_left <= 0:
             return
         self._updates_left -= 1
-        optimizer = user_code.local_variables(frame).get("self")
+        optimizer: Any = user_code.local_variables(frame).get("self")
         if passive.is_a(optimizer, torch.optim.Optimizer):
             described = optimizers.describe(optimizer)
             if described not in self.model.optimizers:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.measure.model.parts import IMAGE_KERNEL_DIMENSIONS
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.model_parts import ModelPart
 from nbgpudiag.record.results import Report
@@ -63,8 +64,8 @@ class ChannelsLast(OnlyOn):
         """Only the weights are converted. A convolution's result has their layout, whatever its input's is."""
 
         def convert(model: torch.nn.Module, by_forward: bool) -> None:
-            if not any(weight.dim() > 4 for weight in module_tree.parameters(model)):
-                model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if not any(weight.dim() > IMAGE_KERNEL_DIMENSIONS for weight in module_tree.parameters(model)):
+                model.to(memory_format=torch.channels_last)
 
         setup.on_first_call(convert)
         setup.stack.callback(before_first_update(optimizers.align_state))
