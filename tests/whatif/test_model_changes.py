@@ -293,6 +293,8 @@ def test_inductor_compiles_outside_the_timed_steps_and_the_users_cache(notebook,
             texts.add(text)
 
     texts = set()
+    if torch.cuda.is_available():
+        torch.cuda.init()  # so that only the rerun's process loses the GPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or Inductor starts Triton, which the simulated GPU cannot serve
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     run = notebook.loop(

@@ -14,9 +14,10 @@ dict(
 import torch
 from torch import nn
 
-rows = torch.utils.data.TensorDataset(torch.randn(200 * 32, 128), torch.randint(10, (200 * 32,)))
+rows = torch.utils.data.TensorDataset(torch.randn(200 * 32, 3, 12, 12), torch.randint(10, (200 * 32,)))
 loader = torch.utils.data.DataLoader(rows, batch_size=32)
-model = nn.Sequential(nn.Linear(128, 1536), nn.ReLU(), nn.Linear(1536, 1536), nn.ReLU(), nn.Linear(1536, 10))
+blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(8)]
+model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *blocks, nn.Flatten(), nn.Linear(32 * 12 * 12, 10))
 criterion = nn.CrossEntropyLoss()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 correct = 0

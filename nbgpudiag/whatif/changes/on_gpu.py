@@ -24,6 +24,7 @@ from nbgpudiag.whatif.step_model import StepModel
 # A GPU's arithmetic against a few cores', from a small card on thin layers to a large one on wide layers.
 WORST_GAIN = 5
 BEST_GAIN = 100
+LEAST_LAUNCHING_S = 5e-4  # for a step of a few layers
 PAGEABLE_BYTES_PER_S = 5e9  # a round figure for a copy to the GPU
 
 NO_LOOP = "No loop of yours over the batches was found, at whose top they could be moved."
@@ -59,11 +60,13 @@ class OnGpu(Change):
         return None
 
     def predict(self, value: str, step: StepModel, record: Record) -> StepModel:
+        # On the CPU, Python's part of the model's time is only a guess.
+        launching_s = min(step.launching_s, LEAST_LAUNCHING_S) if step.best_case else step.launching_s / DISPATCH_SHARE
         return replace(
             step,
             on_gpu=True,
             kernels_s=step.kernels_s / (BEST_GAIN if step.best_case else WORST_GAIN),
-            launching_s=step.launching_s if step.best_case else step.launching_s / DISPATCH_SHARE,
+            launching_s=launching_s,
             copying_s=step.batch_bytes / PAGEABLE_BYTES_PER_S,
             blocking=True,
         )
