@@ -87,6 +87,7 @@ class StepTimer:
         self._window_steps = 0
         self._latest_compile = dynamo.latest_compile()
         self._steps_to_skip = 0
+        self._compiled_steps = 0  # those by which `first_s` was put off
 
     def __call__(self, training: bool, samples: int) -> None:
         block = self._open
@@ -154,11 +155,14 @@ class StepTimer:
         pace = self._pace
         if block.compiled and self.first_s < math.inf:  # compiling uses up neither the warm-up nor the time to measure
             self.first_s += block.host_s - self._blocks[-2].host_s
+            self._compiled_steps += block.steps
         self.first_s = min(self.first_s, block.host_s)
         elapsed_s = block.host_s - self.first_s
         late = elapsed_s > pace.most_s
         if self.steps >= pace.most_steps:
             return True
+        if block.compiled:
+            return False
         if pace.whole_passes and block.opens_pass and self.steps > 1:
             self._pass_starts.append(len(self._blocks))
             passes_s = block.host_s - self._blocks[self._pass_starts[0] - 1].host_s
@@ -177,7 +181,8 @@ class StepTimer:
 
     def _warm_up(self, elapsed_s: float) -> None:
         """End warm-up if it is due: drop the workers' backlog, and start measuring after one more step."""
-        step_s = elapsed_s / (self.steps - 1) if self.steps > 1 else self._pace.step_s
+        elapsed_steps = self.steps - 1 - self._compiled_steps
+        step_s = elapsed_s / elapsed_steps if elapsed_steps > 0 else self._pace.step_s
         if not self._backlog_dropped:
             slow = step_s > LONG_STEP_S
             warm = self.steps >= WARM_UP_STEPS - 1 and elapsed_s >= self._pace.warm_up_s

@@ -37,3 +37,22 @@ def test_a_compile_for_one_shorter_batch_is_not_timed_unless_the_loop_keeps_comp
     blocks = timer.steady()
     assert len(blocks) >= 30
     assert max(block.seconds for block in blocks) == pytest.approx(longest_s)
+
+
+def test_compiles_in_the_first_steps_use_up_neither_the_warm_up_nor_the_window(monkeypatch):
+    now_s = 0.0
+    latest = None
+    monkeypatch.setattr(timing, "perf_counter", lambda: now_s)
+    monkeypatch.setattr(timing.dynamo, "latest_compile", lambda: latest)
+    pace = timing.Pace(window_s=0.2, most_s=1, step_s=STEP_S, warm_up_s=0)
+    timer = timing.StepTimer(pace, Loaders(None), None, lambda steps: None)
+    with pytest.raises(timing.Halt):
+        for step in range(40):
+            if step < 2:
+                latest = object()
+                now_s += COMPILE_S
+            now_s += STEP_S
+            timer(True, 8)
+    blocks = timer.steady()
+    assert len(blocks) >= 20 and max(block.seconds for block in blocks) == pytest.approx(STEP_S)
+    assert timer.first_s == pytest.approx(2 * COMPILE_S, abs=0.05)
