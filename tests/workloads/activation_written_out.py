@@ -5,7 +5,7 @@ dict(
     steps=150,
     env={"SIMGPU_COUNT": "0", "CORES": "1"},
     what_if={"compile": True},
-    by_hand=("for x in loader:", "model.compile()\nfor x in loader:"),
+    by_hand=("lr=0.001)\n", "lr=0.001)\nmodel.compile()\n"),
 )
 # %% setup
 import torch
