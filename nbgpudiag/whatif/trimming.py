@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,14 +38,16 @@ class CallTrimmer:
     def __init__(self) -> None:
         self._copied: list[Seen] = []
         self._inside = False
+        self._tokenizer_trims = False  # so nothing is left to look for
 
     def install(self, replace: Replace) -> None:
+        self._tokenize_to_longest(replace)
         for name in ("to", "cuda"):
             replace(torch.Tensor, name, self._noting_copies(getattr(torch.Tensor, name)))
         original: Any = torch.nn.Module._call_impl
 
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._inside or isinstance(module, torch.nn.modules.loss._Loss):
+            if self._inside or self._tokenizer_trims or isinstance(module, torch.nn.modules.loss._Loss):
                 return original(module, *args, **kwargs)
             padded = find_padded(see_batch((args, kwargs))) or find_padded(self._copied)
             self._copied = []
@@ -59,10 +62,27 @@ class CallTrimmer:
 
         replace(torch.nn.Module, "_call_impl", call)
 
+    def _tokenize_to_longest(self, replace: Replace) -> None:
+        """Make Hugging Face's tokenizers pad a batch only to its longest text, which saves their time too."""
+        module = sys.modules.get("transformers.tokenization_utils_base")
+        if module is None:
+            return
+        original = module.PreTrainedTokenizerBase.__call__
+
+        def tokenize(tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            texts = args[0] if args else kwargs.get("text")
+            is_batch = isinstance(texts, list | tuple) and not kwargs.get("is_split_into_words")
+            if is_batch and kwargs.get("padding") == "max_length":
+                kwargs["padding"] = "longest"
+                self._tokenizer_trims = True
+            return original(tokenizer, *args, **kwargs)
+
+        replace(module.PreTrainedTokenizerBase, "__call__", tokenize)
+
     def _noting_copies(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def copy_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
-            if not self._inside and result.is_cuda and is_readable(tensor):
+            if not (self._inside or self._tokenizer_trims) and result.is_cuda and is_readable(tensor):
                 self._copied = [*self._copied[1 - MAX_TENSORS :], see(tensor)]
             return result
 

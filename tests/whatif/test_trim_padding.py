@@ -36,6 +36,13 @@ MASKS = True
 model = Tagger()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 """
+TOKENIZER = """
+import tokenizers, transformers
+core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(50)}, "w1"))
+core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0")
+batches = [[" ".join(f"w{n}" for n in row.tolist() if n) for row in rows] for rows in words.split(4)]
+"""
 STEP = """
     loss = nn.functional.cross_entropy(model(x).transpose(1, 2), y)
     optimizer.zero_grad()
@@ -91,6 +98,19 @@ def test_without_a_loader_the_labels_still_fit_and_the_code_is_a_sketch(notebook
     experiment = notebook.profile(f"for x, y in zip(words.split(4), tags.split(4)):{STEP}").what_if(trim_padding=True)
     assert experiment.same_results is True
     assert experiment.sketch == trim_padding.NO_COLLATE
+
+
+def test_a_tokenizer_in_the_loop_pads_to_the_longest(notebook, decisive):
+    pytest.importorskip("transformers")
+    notebook.run(SETUP + TOKENIZER)
+    tokenizing = """tokenizer(texts, padding="max_length", max_length=48, return_tensors="pt")["input_ids"]"""
+    loop = f"for texts in batches:\n    x = {tokenizing}\n    y = (x % 5).masked_fill(x == 0, -100){STEP}"
+    run = notebook.profile(loop)
+    assert "max_length" in run.record.padded_at.source
+    experiment = run.what_if(trim_padding=True)
+    assert experiment.same_results is True
+    assert experiment.checked, experiment.sketch
+    assert 'padding="longest"' in experiment.code
 
 
 def test_refusals(notebook):

@@ -86,7 +86,7 @@ def _as_array(tensor: torch.Tensor) -> Array:
 
 
 def _is_real(values: Array) -> bool:
-    return values.dtype.kind == "f"
+    return bool(values.dtype.kind == "f")
 
 
 def _signs(values: Array) -> tuple[Sign, ...]:

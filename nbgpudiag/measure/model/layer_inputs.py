@@ -82,7 +82,7 @@ class LayerInputs:
 
     def sequence_sizes(self) -> list[Size]:
         """The sizes of what may be sequences, going by the layers alone. Rows and width may be swapped."""
-        shapes = [shape for shape in self._ids if len(shape) == 2]
+        shapes: list[tuple[int, ...]] = [shape for shape in self._ids if len(shape) == 2]
         shapes += [call.shape for call in self._calls if call.kind == "sequence" and len(call.shape) == 3]
         return [Size(shape[0], shape[1]) for shape in shapes]
 
