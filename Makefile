@@ -17,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs first-buttons memory case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs comparisons first-buttons memory case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -74,6 +74,9 @@ accuracy: $(VENV)/has-test  ## hold phases and utilization against loops of know
 
 what-ifs: $(VENV)/has-test  ## hold what-ifs, predictions and Tune against changes made by hand
 	$(ON_GPU) $(BIN)/python -m benchmarks.whatif $(ARGS)
+
+comparisons: $(VENV)/has-test  ## count unchanged runs that are called faster or slower, and gains of 15 % that are seen
+	$(ON_GPU) $(BIN)/python -m benchmarks.comparisons $(ARGS)
 
 first-buttons: $(VENV)/has-test  ## press each workload's first button, paste its code, and hold both to their promises
 	$(ON_GPU) $(BIN)/python -m benchmarks.first_buttons $(ARGS)

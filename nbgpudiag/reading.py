@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from nbgpudiag.comparison import Comparison
 from nbgpudiag.record import files, ranks, storage
 from nbgpudiag.record.files import BadFile
 from nbgpudiag.record.model import Rank, RankId, Record
@@ -41,6 +42,9 @@ def load(path: str | os.PathLike[str]) -> Run:
         record = replace(record, outcome="interrupted", error="This was saved while the job ran; its end is missing.")
     run = Run(record)
     run.experiments += report.experiments
+    run.history = report.history
+    if report.since_last:
+        run.since_last = Comparison(report.since_last)
     if report.findings:
         run.findings = list(report.findings)
     return run

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from nbgpudiag.comparison import Comparison
+from nbgpudiag.record.comparison import PastRun
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.ranks import throughput
 from nbgpudiag.record.results import Experiment, Finding, Offer, Report
@@ -34,6 +36,8 @@ class Run:
         self.start = start  # the cell and its initial state; None where there is no cell to rerun
         self.watcher: Watcher | None = None  # is told of a rerun's progress, and can stop it
         self.experiments: list[Experiment] = []
+        self.since_last: Comparison | None = None  # with the cell's previous run, or the one that `--against` named
+        self.history: tuple[PastRun, ...] = ()  # the cell's latest runs, up to this one
         self._gzipped_trace: bytes | None = None
 
     @property
@@ -71,7 +75,8 @@ class Run:
     @property
     def report(self) -> Report:
         """The record, findings and experiments as one immutable value, which is what is shown and saved."""
-        return Report(self.record, tuple(self.findings), tuple(self.experiments))
+        change = self.since_last.change if self.since_last else None
+        return Report(self.record, tuple(self.findings), tuple(self.experiments), change, self.history)
 
     @property
     def phases(self) -> pd.DataFrame:

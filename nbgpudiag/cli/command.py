@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbgpudiag.cli import launcher
+from nbgpudiag.cli import compare, launcher
 from nbgpudiag.cli.batch import BatchJob
 from nbgpudiag.cli.reruns import Reruns, check_changes
 from nbgpudiag.cli.script import run_script
@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status. A bad one exits with status 2 before any user code runs."""
     parser = _make_parser()
     options = parser.parse_args(arguments)
+    if compare.is_asked_for(options):
+        return compare.main(parser, options)
     if options.self_test:
         if _has_script_options(options):
             parser.error("--self-test takes no script and no other option")
@@ -79,6 +81,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--tune", action="store_true", help="afterwards, search for the fastest settings")
     parser.add_argument("--save", metavar="PATH", help="for nbgpudiag.load; under torchrun or srun, a folder")
+    compare.add_options(parser)
     parser.add_argument("--self-test", action="store_true", help="check the measurements on this machine")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its own arguments")
     return parser

@@ -30,6 +30,7 @@ class Options:
     what_ifs: list[dict[str, Any]] = field(default_factory=list)
     tune: bool = False
     save: Path | None = None
+    against: str | None = None
     panel: bool = True
     sampler: str | None = None
     awaited: bool = False
@@ -93,6 +94,11 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="PATH",
         type=_parse_destination,
         help="save the run as JSON, for nbgpudiag.load",
+    )
+    parser.add_argument(
+        "--against",
+        metavar="NAME_OR_PATH",
+        help="compare with the run in this variable or file, not with the cell's last one",
     )
     parser.add_argument("--no-panel", dest="panel", action="store_false", help="print the text report")
     parser.add_argument(

@@ -8,13 +8,14 @@ from __future__ import annotations
 import os
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
 from nbgpudiag.errors import Error
-from nbgpudiag.notebook import reporting, used_variables
+from nbgpudiag.notebook import reporting, since_last, used_variables
 from nbgpudiag.notebook.cell import Cell
 from nbgpudiag.notebook.options import Options
 from nbgpudiag.notebook.reporting import noting_failure
@@ -56,6 +57,7 @@ class ProfiledCell:
         self._notes: list[str] = []
         self._stack = ExitStack()
         self._script_errors = ScriptErrors(shell)
+        self._baseline: since_last.Baseline | None = None
         self._panel: Panel | None = None
         self._start: Start | None = None
         self._recorder: Recorder | None = None
@@ -68,6 +70,8 @@ class ProfiledCell:
             raise UsageError("A run is already being measured: %%gpudiag and nbgpudiag.profile() cannot be nested.")
         if self._options.name:
             self._check_name_is_free(self._options.name)
+        if self._options.against is not None:
+            self._baseline = since_last.find_baseline(self._shell.user_ns, self._options.against)
         for filename, name in self._cell.names().items():
             name_cell(filename, name)
         try:
@@ -152,6 +156,8 @@ class ProfiledCell:
                 run = remember(Run(record, self._start))
                 if self._options.name:
                     self._store(run, self._options.name)
+                with noting_failure("The run was not compared with an earlier one", partial(reporting.add_note, run)):
+                    since_last.add_comparison(run, self._baseline)
                 reporting.finish(run, self._options, self._panel)
         finally:
             if self._panel and not self._panel.run:

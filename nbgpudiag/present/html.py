@@ -12,11 +12,12 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbgpudiag.present import charts, figures, memory_bar, phases, strings, summary, svg, text, what_ifs
+from nbgpudiag.present import charts, comparisons, figures, memory_bar, phases, strings, summary, svg, text, what_ifs
 from nbgpudiag.present.sections import Section, build_sections
 from nbgpudiag.present.sections.model_layers import LayerTable
 from nbgpudiag.present.table import Bar, Code, Table
 from nbgpudiag.record import units
+from nbgpudiag.record.comparison import RunChange
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 
@@ -37,6 +38,7 @@ def load_macros() -> Any:
     )
     environment.globals.update(
         charts=charts,
+        comparisons=comparisons,
         figures=figures,
         load_style=load_style,
         memory_bar=memory_bar,
@@ -73,7 +75,17 @@ def load_style(file_name: str) -> Markup:
 def page(report: Report) -> str:
     """The report as one self-contained page."""
     body = _render_static_view(report, build_sections(report))
-    return str(load_macros().page(report, body))
+    return str(load_macros().page(report.findings[0].title, body))
+
+
+def render_comparison(change: RunChange) -> str:
+    """A comparison by itself, as a notebook shows it."""
+    return str(load_style("report.css") + load_macros().comparison_view(change))
+
+
+def comparison_page(change: RunChange) -> str:
+    """A comparison as one self-contained page."""
+    return str(load_macros().page(comparisons.describe(change), Markup(render_comparison(change))))
 
 
 def _render_static_view(report: Report, sections: Sequence[Section], panel_id: str = "") -> Markup:

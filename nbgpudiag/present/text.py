@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from nbgpudiag.present import summary, what_ifs
+from nbgpudiag.present import comparisons, summary, what_ifs
 from nbgpudiag.present.figures import build_figures
 from nbgpudiag.present.memory_bar import build_bar, format_bar
 from nbgpudiag.present.phases import build_breakdown
@@ -15,6 +15,7 @@ from nbgpudiag.present.sections.busiest_lines import find_busiest
 from nbgpudiag.present.strings import clip
 from nbgpudiag.present.table import Table
 from nbgpudiag.present.tokens import describe_rates
+from nbgpudiag.record.comparison import PastRun, RunChange
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Finding, Report
 from nbgpudiag.record.units import duration, percent
@@ -63,6 +64,7 @@ def render(report: Report) -> str:
         memory if ran_out else [],
         _format_overview(record),
         _format_breakdown(record),
+        _format_comparison(report.since_last, report.history) if report.since_last else [],
         [] if ran_out else memory,
         _format_experiments(what_ifs.select_latest(report.experiments)),
         _format_other_findings(other_findings),
@@ -87,6 +89,11 @@ def _join_blocks(blocks: Iterable[list[str]]) -> str:
             lines = [line if isinstance(line, _Code) else clip(line).rstrip() for line in block]
             paragraphs.append("\n".join(lines))
     return _join_paragraphs(paragraphs)
+
+
+def render_comparison(change: RunChange) -> str:
+    """A comparison by itself as plain text, safe to print in a terminal."""
+    return _join_paragraphs(["\n".join(clip(line).rstrip() for line in _format_comparison(change, history=()))])
 
 
 def _join_paragraphs(paragraphs: Iterable[str]) -> str:
@@ -121,6 +128,13 @@ def _format_breakdown(record: Record) -> list[str]:
         bar = "█" * round(part.share * BAR_WIDTH)
         rows.append((part.phase, share, time, bar))
     return _under_title(breakdown.title, _align(rows) + _wrap(breakdown.remainder))
+
+
+def _format_comparison(change: RunChange, history: Sequence[PastRun]) -> list[str]:
+    lines = _wrap(*comparisons.explain(change))
+    for table in comparisons.list_tables(change, history):
+        lines += ["", *_align([table.head, *table.rows])]
+    return _under_title(comparisons.describe(change), lines)
 
 
 def _format_experiments(experiments: Iterable[Experiment]) -> list[str]:
@@ -241,6 +255,15 @@ def markdown(report: Report) -> str:
     return _join_paragraphs(block for block in blocks if block) + "\n"
 
 
+def comparison_markdown(change: RunChange) -> str:
+    """A comparison by itself, for a pull request or a ticket."""
+    blocks = [f"**{_escape(comparisons.describe(change))}**", *map(_escape, comparisons.explain(change))]
+    for table in comparisons.list_tables(change, history=()):
+        head, *rows = [f"| {' | '.join(_escape(str(cell)) for cell in row)} |" for row in (table.head, *table.rows)]
+        blocks.append("\n".join([head, "|---" * len(table.head) + "|", *rows]))
+    return _join_paragraphs(blocks) + "\n"
+
+
 def _tabulate_phases(record: Record) -> str:
     parts = build_breakdown(record).parts
     if not parts:
@@ -270,6 +293,8 @@ def _list_facts(report: Report) -> list[str]:
     ]
     if rates := describe_rates(record):
         facts.append(rates)
+    if report.since_last:
+        facts.append(comparisons.describe(report.since_last))
     if idle_gpus := summary.describe_idle_gpus(record):
         facts.append(idle_gpus)
     other_findings = report.findings[1:]

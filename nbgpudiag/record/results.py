@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from nbgpudiag.record.comparison import PastRun, RunChange
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
@@ -124,3 +125,5 @@ class Report:
     record: Record
     findings: tuple[Finding, ...]
     experiments: tuple[Experiment, ...] = ()
+    since_last: RunChange | None = None
+    history: tuple[PastRun, ...] = ()  # of the cell, oldest first, and this run last

@@ -1,0 +1,1 @@
+"""Comparing two runs that have ended: `judgement.judge` takes a `pace.Pace` of each."""

@@ -1,0 +1,88 @@
+"""How far two runs can differ with no real change. Margins are in logarithms of the speed-up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nbgpudiag.comparing.conditions import GPU_SHARED, GPU_THROTTLED
+from nbgpudiag.comparing.differences import is_edited
+from nbgpudiag.comparing.noise import Spread
+from nbgpudiag.comparing.pace import Pace
+from nbgpudiag.whatif.interval import student_t
+
+# A machine drifts between two runs in ways that neither run's steps show. `make comparisons` holds these to account.
+GPU_DRIFT = 0.02  # of the time in which the GPU's clock sets the pace
+UNSTEADY_GPU_DRIFT = 0.1  # the same for a card that is shared or throttled
+HOST_DRIFT = 0.06  # of the rest, which depends on the CPU's clock, its caches and the layout of memory
+CROWDED_DRIFT = 0.25  # times the share of the time in the queue for a core: neighbours also take caches and clock
+SHORT_S = 1.0  # a shorter run may fall wholly within one good or bad moment, so the drift grows, up to
+MOST_SHORT_FACTOR = 3.0
+PROFILER_SLOWDOWN = 1.0  # torch.profiler can double the host's part of a step
+UNTESTED_PART = 0.5  # of a change that an edit and a warm cache could each explain
+MOST_CROWDING = 0.9  # keeps the bounds finite
+
+
+class Doubt(NamedTuple):
+    """Something other than the code that may explain a part of the change."""
+
+    cause: str
+    gain: float  # the speed-up that it may have given; negative for a loss
+
+
+def sampling_margin(parts: list[tuple[Spread, float]]) -> float:
+    """Combine errors, each with the seconds of the run that it is an error of, by Welch's rule."""
+    variances = [(spread.seconds / whole_s) ** 2 for spread, whole_s in parts]
+    if not any(variances):
+        return 0.0
+    total = sum(variances)
+    degrees = 1 / sum((variance / total) ** 2 / spread.degrees for variance, (spread, _) in zip(variances, parts))
+    return math.sqrt(total) * student_t(max(1, round(degrees)))
+
+
+def drift_margin(before: Pace, after: Pace) -> float:
+    """Return the least margin between any two such runs, however even their steps."""
+    return math.hypot(_drift(before), _drift(after)) / math.sqrt(2)
+
+
+def _drift(pace: Pace) -> float:
+    is_unsteady = "yes" in (pace.conditions.get(GPU_SHARED), pace.conditions.get(GPU_THROTTLED))
+    on_gpu = UNSTEADY_GPU_DRIFT if is_unsteady else GPU_DRIFT
+    on_host = HOST_DRIFT + CROWDED_DRIFT * pace.queued_share
+    shortness = min(MOST_SHORT_FACTOR, max(1.0, math.sqrt(SHORT_S / pace.main.seconds)))
+    return shortness * (pace.gpu_share * on_gpu + (1 - pace.gpu_share) * on_host)
+
+
+def list_doubts(before: Pace, after: Pace, *, before_s: float, once_shares: tuple[float, float]) -> Iterator[Doubt]:
+    """`before_s` is all of the time that counts in the earlier run, and `once_shares` each run's one-off part."""
+    unhindered = [1 - min(MOST_CROWDING, pace.crowding) for pace in (before, after)]
+    yield Doubt("other processes' load", math.log(unhindered[1] / unhindered[0]))
+    yield Doubt("a warm file cache", _file_cache_gain(before, after, before_s))
+
+    # What happens once has no spread, and its first time in a process also pays for caches of all kinds.
+    part = 1.0 if is_edited(before, after) is False else UNTESTED_PART
+    yield Doubt("work that is done once", part * math.log((1 - once_shares[1]) / (1 - once_shares[0])))
+
+    if before.from_trace != after.from_trace:
+        traced = before if before.from_trace else after
+        slowdown = math.log1p(PROFILER_SLOWDOWN * (1 - traced.gpu_share))
+        yield Doubt("the profiler's own cost", slowdown if before.from_trace else -slowdown)
+
+
+def _file_cache_gain(before: Pace, after: Pace, before_s: float) -> float:
+    """Return the gain if all of the waiting for files that has gone was due to the system's cache."""
+    if not before.storage or (after.storage and after.storage.mount != before.storage.mount):
+        return 0.0
+    gone_share = 1 - _wait_for_each_sample_s(after) / _wait_for_each_sample_s(before) if before.file_wait_s else 0.0
+    saved_s = min(max(0.0, gone_share) * before.file_wait_s * before.main.steps, before.main.phases["data"])
+    if before.first_pass_s is not None:  # its later passes had the cache already
+        saved_s = min(saved_s, before.first_pass_s)
+    gain = -math.log(max(1 - saved_s / before_s, 1e-3))
+    # A network drive asks its server at each open, cached or not. So after an edit, the cache is not the whole cause.
+    return gain * UNTESTED_PART if before.storage.remote and is_edited(before, after) else gain
+
+
+def _wait_for_each_sample_s(pace: Pace) -> float:
+    """Of all workers together, since more workers do not make a file come sooner."""
+    return pace.file_wait_s * max(1, pace.workers) / (pace.batch_size or 1)

@@ -1,0 +1,150 @@
+"""The words, bars and tables for a comparison of two runs, and for a cell's history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbgpudiag.present.table import Table
+from nbgpudiag.present.what_ifs import ArmBar
+from nbgpudiag.record.comparison import BATCH_SIZE, EVALUATION, ONCE, PastRun, RunChange
+from nbgpudiag.record.units import duration, number
+
+TWO_DECIMALS_BELOW = 1.5  # as for a what-if
+LEAST_PART_OF_CHANGE = 0.4  # a phase is named as the cause only if it holds this much of the change
+LEAST_SHOWN_SHARE = 0.005  # of the slower run's time
+# Words that can be the subject of "fell".
+_SUBJECTS = {
+    "data": "loading",
+    "transfer": "copying",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+    "sync": "reading results back",
+    "other": "your other code",
+    "communication": "communication",
+    EVALUATION: "evaluation",
+    ONCE: "one-off work",
+}
+
+
+def describe(change: RunChange) -> str:
+    """One line, such as "2.1× faster than the last run; loading fell from 91 to 12 ms"."""
+    if change.speedup is None:
+        return f"Not compared with {change.baseline}"
+    if change.verdict == "no-difference":
+        return f"No measurable change from {change.baseline}"
+    if change.verdict == "undecided" and change.doubt:
+        return f"Undecided: {_ratio(change.speedup)} the speed of {change.baseline}, maybe from {change.doubt}"
+    if change.verdict == "undecided":
+        return f"Undecided: too noisy to tell from {change.baseline}"
+    speed = f"{_describe_speedup(change.speedup)} than {change.baseline}"
+    cause = _describe_main_cause(change)
+    return f"{speed}; {cause}" if cause else speed
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.2f}×" if value < TWO_DECIMALS_BELOW else f"{value:,.1f}×"
+
+
+def _describe_speedup(speedup: float) -> str:
+    return f"{_ratio(speedup)} faster" if speedup > 1 else f"{_ratio(1 / speedup)} slower"
+
+
+def _phase_times(change: RunChange) -> tuple[str, dict[str, tuple[float, float]]]:
+    """Return a unit, and each phase's seconds for it before and after. It is a step unless the batches differ."""
+    before = change.before
+    after = change.after
+    if not before or not after:
+        return change.unit, {}
+    unit = change.unit
+    scale = 1
+    if unit == "sample" and before.batch_size and not any(row.what == BATCH_SIZE for row in change.differences):
+        unit = "step"
+        scale = before.batch_size
+    return unit, {name: (scale * old, scale * after.phases.get(name, 0.0)) for name, old in before.phases.items()}
+
+
+def _describe_main_cause(change: RunChange) -> str | None:
+    unit, times = _phase_times(change)
+    saved_s = sum(old - new for old, new in times.values())
+    if not saved_s:
+        return None
+    name = max(times, key=lambda name: (times[name][0] - times[name][1]) / saved_s)
+    old_s, new_s = times[name]
+    if (old_s - new_s) / saved_s < LEAST_PART_OF_CHANGE:
+        return None
+    old = duration(old_s)
+    new = duration(new_s)
+    old_figure, old_unit = old.split()
+    if new.endswith(f" {old_unit}"):
+        old = old_figure
+    verb = "fell" if saved_s > 0 else "rose"
+    return f"{_SUBJECTS.get(name, name)} {verb} from {old} to {new} a {unit}"
+
+
+def explain(change: RunChange) -> list[str]:
+    """The sentences below the line: the interval, and what to know."""
+    before = change.before
+    after = change.after
+    if not before or not after or not before.unit_s or not after.unit_s or not change.low or not change.high:
+        return list(change.remarks)
+    rates = f"{number(1 / before.unit_s)} → {number(1 / after.unit_s)} {change.unit}s/s"
+    if any(side.phases.get(EVALUATION) for side in (before, after)):
+        rates += ", with the time of evaluation"
+    interval = f"{_ratio(change.low)[:-1]}–{_ratio(change.high)[:-1]}"
+    return [f"Speed-up {_ratio(before.unit_s / after.unit_s)} ({interval}): {rates}.", *change.remarks]
+
+
+def build_bars(change: RunChange) -> list[ArmBar]:
+    """The bars for before and after, as shares of the slower run's time; none if the comparison was refused."""
+    unit, times = _phase_times(change)
+    sides = [{name: pair[index] for name, pair in times.items()} for index in (0, 1)]
+    longest_s = max(sum(side.values()) for side in sides)
+    if not longest_s:
+        return []
+    bars = []
+    for label, side in zip(("before", "after"), sides):
+        shares = {name: seconds / longest_s for name, seconds in side.items()}
+        bars.append(ArmBar(label, shares, f"{duration(sum(side.values()))} a {unit}"))
+    return bars
+
+
+def list_phases(change: RunChange) -> list[tuple[str, str, str]]:
+    """The name of each phase that is large enough to show, with its time before and after."""
+    _, times = _phase_times(change)
+    longest_s = max(map(sum, zip(*times.values())), default=0.0)
+    shown = {name: pair for name, pair in times.items() if max(pair) > LEAST_SHOWN_SHARE * longest_s}
+    return [(name, duration(old_s), duration(new_s)) for name, (old_s, new_s) in shown.items()]
+
+
+def list_tables(change: RunChange, history: Sequence[PastRun]) -> list[Table]:
+    """The tables that have rows, for the forms that have no bars."""
+    unit, _ = _phase_times(change)
+    phases = Table(head=(f"Time a {unit}", "Before", "After"), rows=list_phases(change))
+    return [table for table in (phases, tabulate_differences(change), tabulate_history(history)) if table.rows]
+
+
+def tabulate_differences(change: RunChange) -> Table:
+    rows = [(row.what, row.before, row.after) for row in change.differences]
+    return Table(head=("What else differs", "Before", "After"), rows=rows)
+
+
+def tabulate_history(runs: Sequence[PastRun]) -> Table:
+    """The cell's runs, the newest first. It has no rows for a cell's first run."""
+    rows = []
+    for run in reversed(runs if len(runs) > 1 else ()):
+        label = f"{run.number}, edited" if run.edited else str(run.number)
+        time = duration(run.wall_s) if run.outcome == "finished" else f"{duration(run.wall_s)}, {run.outcome}"
+        rows.append((label, time, number(run.throughput), _describe_step(run), run.finding))
+    return Table("This cell's runs", ("Run", "Time", "Samples/s", "Change", "Verdict"), rows)
+
+
+def _describe_step(run: PastRun) -> str:
+    if run.speedup and run.verdict in ("faster", "slower"):
+        return _describe_speedup(run.speedup)
+    return {"no-difference": "none measurable", "undecided": "undecided"}.get(run.verdict or "", "")
+
+
+def title(change: RunChange) -> str:
+    """The heading of the comparison within a report."""
+    return "Since the last run" if change.baseline == "the last run" else f"Against {change.baseline}"
