@@ -14,6 +14,7 @@ from nbgpudiag.cli.script_cell import ScriptCell
 from nbgpudiag.runtime.limit_options import parse_seconds, parse_steps
 
 _USAGE = """%(prog)s [--steps N] [--seconds S] [--what-if KEY=VALUE] [--tune] [--save PATH] script.py [ARG...]
+       %(prog)s --compare BEFORE AFTER [--fail-if-slower PERCENT]
        %(prog)s --self-test"""
 
 

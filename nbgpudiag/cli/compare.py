@@ -10,7 +10,6 @@ from contextlib import suppress
 from nbgpudiag.compare_runs import compare
 from nbgpudiag.comparison import Comparison
 
-USAGE = "--compare BEFORE AFTER [--fail-if-slower PERCENT]"
 SLOWER = 1
 BAD_INPUT = 2  # as argparse's
 

@@ -10,7 +10,9 @@ from nbgpudiag.comparing.conditions import GPU_SHARED, GPU_THROTTLED
 from nbgpudiag.comparing.differences import is_edited
 from nbgpudiag.comparing.noise import Spread
 from nbgpudiag.comparing.pace import Pace
-from nbgpudiag.whatif.interval import student_t
+
+# Student's t for 95 %, by degrees of freedom. A what-if's is wider only because it is looked at after every round.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
 # A machine drifts between two runs in ways that neither run's steps show. `make comparisons` holds these to account.
 GPU_DRIFT = 0.02  # of the time in which the GPU's clock sets the pace
@@ -38,7 +40,7 @@ def sampling_margin(parts: list[tuple[Spread, float]]) -> float:
         return 0.0
     total = sum(variances)
     degrees = 1 / sum((variance / total) ** 2 / spread.degrees for variance, (spread, _) in zip(variances, parts))
-    return math.sqrt(total) * student_t(max(1, round(degrees)))
+    return math.sqrt(total) * _T[min(round(degrees), len(_T)) - 1]
 
 
 def drift_margin(before: Pace, after: Pace) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbgpudiag.comparing.conditions import describe_conditions
 from nbgpudiag.comparing.noise import Spread, measure_spreads
@@ -56,7 +56,7 @@ class Pace:
 
 def measure_pace(record: Record) -> Pace:
     """Reduce a record to its `Pace`."""
-    context = Context(record)
+    context = Context(_with_steady_queueing(record))
     stage = main_stage(record)
     main = steady(record)
     trains = stage == "training"
@@ -85,6 +85,16 @@ def measure_pace(record: Record) -> Pace:
         cell=record.cell,
         conditions=describe_conditions(record),
     )
+
+
+def _with_steady_queueing(record: Record) -> Record:
+    """Return the record as if the whole run had queued for a core as its steady loop did. Set-up is not compared."""
+    spans = [span for span in record.spans if span.stage in ("training", "evaluation") and span.queued_s is not None]
+    seconds = sum(span.seconds for span in spans)
+    if not seconds:
+        return record
+    share = min(1.0, sum(span.queued_s or 0.0 for span in spans) / seconds)
+    return replace(record, machine=replace(record.machine, queued_s=share * record.wall_s))
 
 
 def _count_all_samples(record: Record, *, trains: bool) -> int:

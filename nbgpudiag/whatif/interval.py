@@ -75,16 +75,16 @@ def _trimmed_margin(middle: list[float], trimmed: int) -> float:
     """Return the margin of the mean of `middle`, which has lost `trimmed` values at each end."""
     winsorized = [middle[0]] * trimmed + middle + [middle[-1]] * trimmed
     standard_error = stdev(winsorized) * math.sqrt(len(winsorized)) / len(middle)
-    return standard_error * student_t(degrees=len(middle) - 1)
+    return standard_error * _student_t(degrees=len(middle) - 1)
 
 
 def _margin_of_few_rounds(logs: list[float], errors: Sequence[float]) -> float:
     rounds = len(logs)
     between_rounds = stdev(logs) if rounds > 1 else 0.0
     standard_error = max(between_rounds, fmean(errors)) / math.sqrt(rounds)
-    return max(standard_error * student_t(WITHIN_RERUN_DEGREES), DRIFT / rounds)
+    return max(standard_error * _student_t(WITHIN_RERUN_DEGREES), DRIFT / rounds)
 
 
-def student_t(degrees: int) -> float:
+def _student_t(degrees: int) -> float:
     """Beyond the table, its last value is used, which errs on the wide side."""
     return _T[min(degrees, len(_T)) - 1]
