@@ -28,4 +28,4 @@ def _find_record(name: str, source: object) -> Record:
         return source.record
     if isinstance(source, str | os.PathLike):
         return load(source).record
-    raise TypeError(f"{name} must be a Run or the path of a saved run or trace, not a {type(source).__name__}.")
+    raise TypeError(f"{name} must be a Run or the path of a saved run or trace, not {type(source).__name__}.")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nbgpudiag.comparing.pace import Pace
-from nbgpudiag.record.comparison import BATCH_SIZE, Difference
+from nbgpudiag.record.comparison import BATCH_SIZE, SET_UP, Difference
 from nbgpudiag.record.units import counted, duration, percent
 
 BATCH_TOLERANCE = 0.1  # an epoch's last, smaller batch moves the mean
@@ -71,7 +71,7 @@ def _compare_times(before: Pace, after: Pace) -> Iterator[Difference]:
     step_s = max(before.main.step_s or 0.0, after.main.step_s or 0.0)
     times = {
         "File cache: a step's wait for files": (before.file_wait_s, after.file_wait_s, step_s),
-        "Set-up and warm-up, not counted": (before.before_loop_s, after.before_loop_s, loop_s),
+        SET_UP: (before.before_loop_s, after.before_loop_s, loop_s),
     }
     for what, (old_s, new_s, whole_s) in times.items():
         if max(old_s, new_s) > TIME_RATIO * min(old_s, new_s) and abs(new_s - old_s) > TIME_SHARE * whole_s:

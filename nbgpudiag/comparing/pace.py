@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nbgpudiag.comparing.conditions import describe_conditions
 from nbgpudiag.comparing.noise import Spread, measure_spreads
 from nbgpudiag.diagnose import crowding
@@ -74,7 +76,7 @@ def measure_pace(record: Record) -> Pace:
         evaluation_spreads=measure_spreads(record, "evaluation") if trains else (),
         evaluation_rounds=_count_evaluation_rounds(record),
         once_s=0.0 if record.from_trace else once_s,
-        before_loop_s=min((span.start_s for span in record.spans if span.stage == stage), default=0.0),
+        before_loop_s=_before_loop_s(record, stage),
         gpu_share=min(1.0, context.busy) if record.on_gpu else 0.0,
         crowding=crowding.lost_share(context),
         queued_share=context.queued_share,
@@ -98,14 +100,19 @@ def _with_steady_queueing(record: Record) -> Record:
 
 
 def _count_all_samples(record: Record, *, trains: bool) -> int:
-    steps = record.steps
-    return sum(max(1, samples) for samples, training in zip(steps.samples, steps.training) if training == trains)
+    samples = np.asarray(record.steps.samples)[np.asarray(record.steps.training, bool) == trains]
+    return int(samples.clip(min=1).sum())
 
 
 def _count_evaluation_rounds(record: Record) -> int:
     """Count the evaluations that have training steps before and after them."""
-    kinds = record.steps.training.tobytes().strip(b"\0")
-    return kinds.count(b"\1\0")
+    training_rows = np.flatnonzero(record.steps.training)
+    return int((np.diff(training_rows) > 1).sum())
+
+
+def _before_loop_s(record: Record, stage: Stage) -> float:
+    start_s = min((span.start_s for span in record.spans if span.stage == stage), default=0.0)
+    return sum(span.seconds for span in record.spans if span.start_s < start_s and span.stage != "evaluation")
 
 
 def _after_loop_s(record: Record) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nbgpudiag.present.table import Table
 from nbgpudiag.present.what_ifs import ArmBar
-from nbgpudiag.record.comparison import BATCH_SIZE, EVALUATION, ONCE, PastRun, RunChange
+from nbgpudiag.record.comparison import BATCH_SIZE, EVALUATION, ONCE, SET_UP, PastRun, RunChange
 from nbgpudiag.record.units import duration, number
 
 TWO_DECIMALS_BELOW = 1.5  # as for a what-if
@@ -32,6 +32,9 @@ def describe(change: RunChange) -> str:
     if change.speedup is None:
         return f"Not compared with {change.baseline}"
     if change.verdict == "no-difference":
+        for row in change.differences:
+            if row.what == SET_UP:  # the user has seen the cell take another time
+                return f"The loop is as fast as {change.baseline}; set-up went from {row.before} to {row.after}"
         return f"No measurable change from {change.baseline}"
     if change.verdict == "undecided" and change.doubt:
         return f"Undecided: {_ratio(change.speedup)} the speed of {change.baseline}, maybe from {change.doubt}"

@@ -11,7 +11,9 @@ Unit = Literal["sample", "step"]
 # The time that a comparison counts beside the phases of the main steps.
 EVALUATION = "evaluation"
 ONCE = "one-off"  # after the last step, and in compiling again
-BATCH_SIZE = "Batch size"  # the `what` of that difference
+# The differences that a report refers to.
+BATCH_SIZE = "Batch size"
+SET_UP = "Set-up and warm-up, not counted"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from made_up_steps import cell, make_run, noisy
@@ -19,7 +20,7 @@ def with_pauses(times, at, pause_s):
 
 def test_noise_that_is_alike_in_neighbouring_steps_is_no_change_and_hides_no_gain():
     runs = [make_run(noisy(seed)) for seed in range(41)]
-    unchanged = Counter(compare(one, other).verdict for one, other in zip(runs, runs[1:]))
+    unchanged = Counter(compare(one, other).verdict for one, other in pairwise(runs))
     gains = Counter(compare(runs[seed], make_run(noisy(100 + seed, step_s=0.01 / 1.15))).verdict for seed in range(20))
     assert unchanged["faster"] + unchanged["slower"] <= 2
     assert gains["faster"] >= 18
@@ -112,6 +113,7 @@ def test_set_up_is_listed_but_not_counted():
     result = compare(make_run(EVEN, set_up_s=20), make_run(EVEN))
     assert result.verdict == "no-difference"
     assert result.differences.index.tolist() == ["Set-up and warm-up, not counted"]
+    assert "set-up went from 20 s to 20 ms" in repr(result)
 
 
 def reading(wait_s, mount="/data", workers=0, epochs=1):
@@ -169,5 +171,5 @@ def test_runs_that_cannot_be_compared_say_why():
 
 
 def test_what_is_neither_a_run_nor_a_path_is_a_type_error():
-    with pytest.raises(TypeError, match="after must be a Run .* not a int"):
+    with pytest.raises(TypeError, match="after must be a Run or the path"):
         compare(make_run(EVEN), 3)

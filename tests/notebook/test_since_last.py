@@ -10,7 +10,7 @@ SINCE_LAST = "nbgpudiag.last_run().since_last"
 
 def test_a_second_run_is_compared_with_the_cells_last_or_with_the_one_named(kernel):
     kernel.run(f"%%gpudiag -o slow --save slow.json\n{SLOW}", cell_id="since-last")
-    assert kernel.value("slow.since_last") is None
+    assert kernel.value("slow.since_last is None")
     reply = kernel.run(f"%%gpudiag\n{FAST}", cell_id="since-last")
     assert kernel.value(f"{SINCE_LAST}.speedup") > 2
     assert "the last run" in reply.twin["text/plain"]

@@ -5,8 +5,10 @@ dict(
     line="encoder(",
     steps=60,
     what_if=dict(cache_frozen=True),
-    by_hand=("= encoder(input_ids=ids, attention_mask=mask).last_hidden_state",
-              "= kept[rows.to(DEVICE, non_blocking=True)]"),
+    by_hand=(
+        "= encoder(input_ids=ids, attention_mask=mask).last_hidden_state",
+        "= kept[rows.to(DEVICE, non_blocking=True)]",
+    ),
 )
 # %% setup
 import torch

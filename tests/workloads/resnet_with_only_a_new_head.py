@@ -6,8 +6,10 @@ dict(
     steps=60,
     says="fits on the GPU",
     what_if=dict(cache_frozen=True),
-    by_hand=("= model(scans.to(DEVICE, non_blocking=True) / 255)",
-              "= model.fc(kept[rows.to(DEVICE, non_blocking=True)])"),
+    by_hand=(
+        "= model(scans.to(DEVICE, non_blocking=True) / 255)",
+        "= model.fc(kept[rows.to(DEVICE, non_blocking=True)])",
+    ),
 )
 # %% setup
 import torch
