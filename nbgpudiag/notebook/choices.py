@@ -22,8 +22,6 @@ from nbgpudiag.whatif.start import Start
 LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
 TRACED_STEPS = 5  # enough to average over; a trace grows with each step
 
-ROOMY_ROW = 3  # this many buttons share one row, with no text wrapped, in a panel of any usual width
-
 
 def build_choices(run: Run) -> list[Choice]:
     """The run's buttons, in the order shown; none if it has no cell to rerun."""
@@ -62,12 +60,12 @@ def _free_memory_buttons(run: Run) -> list[Choice]:
 def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
     buttons = _what_if_buttons(run)
     if not any(button.action for button in buttons):
-        return buttons + _layers_buttons(run, start, buttons)
+        return buttons + _layers_buttons(run, start)
 
     record = run.record
     caution = " ".join(sandbox_cautions(record, start))
     buttons.append(_tune_button(run, start, caution))
-    buttons += _layers_buttons(run, start, buttons)
+    buttons += _layers_buttons(run, start)
     if record.on_gpu and not record.member:
         buttons.append(_trace_button(run, start, caution))
     return buttons + _measure_longer_buttons(run, start)
@@ -104,19 +102,16 @@ def _tune_button(run: Run, start: Start, caution: str) -> Choice:
     return Choice("Tune", [purpose, caution], action=partial(run.tune, limit_s))
 
 
-def _layers_buttons(run: Run, start: Start, others: list[Choice]) -> list[Choice]:
-    """The button is up front where the model itself is the limit. On the CPU, only if that adds no row of buttons."""
+def _layers_buttons(run: Run, start: Start) -> list[Choice]:
+    """The button takes one line beside More, or goes under More if it has a caution or a refusal to show."""
     record = run.record
     if record.model.device is None or refusal(record, start, {}):  # no model ran, or the other buttons say why not
         return []
     if reason := layer_profiling.refusal(record, start):
         return [Choice("By layer", [reason], action=None, primary=False)]
-    verdict = run.findings[0].id
-    has_room = 0 < sum(other.primary for other in others) < ROOMY_ROW
-    primary = verdict == FindingKind.GPU_BOUND or (verdict == FindingKind.CPU_BOUND and has_room)
-    purpose = f"Shows what each layer costs, in up to {duration(layer_profiling.limit_s(record, start))}"
+    purpose = f"What each layer costs, in up to {duration(layer_profiling.limit_s(record, start))}"
     caution = " ".join(sandbox_cautions(record, start))
-    return [Choice("By layer", [purpose, caution], action=run.profile_layers, primary=primary)]
+    return [Choice("By layer", [purpose, caution], action=run.profile_layers, primary=False, compact=not caution)]
 
 
 def _trace_button(run: Run, start: Start, caution: str) -> Choice:

@@ -26,6 +26,7 @@ class Choice:
     action: Callable[[], object] | None
     primary: bool = True  # shown up front, and not under "More what-ifs"
     recommended: bool = False
+    compact: bool = False  # one line beside "More what-ifs", where it adds no height; this overrides `primary`
 
 
 @cache
@@ -81,6 +82,7 @@ class PanelWidgets:
         self._verdict_row = self._add_box([self._verdict], "nbg-row")
         self._progress_row = self._add_box([self._progress], "nbg-row", "nbg-progress-row")
         self._primary_buttons = self._add_box([], "nbg-offers")
+        self._more_row = self._add_box([self._more_toggle], "nbg-row", "nbg-more-row")
         self._more_buttons = self._add_box([], "nbg-offers", "nbg-extra")
         top_to_bottom = [
             self._add_html(_build_styles(panel_id)),
@@ -91,7 +93,7 @@ class PanelWidgets:
             self._phases,
             self._invitation,
             self._primary_buttons,
-            self._more_toggle,
+            self._more_row,
             self._more_buttons,
             self._progress_row,
             self._results,
@@ -159,6 +161,7 @@ class PanelWidgets:
         reusable = {choice.name: button for button, choice in self._choice_by_button.items()}
         self._choice_by_button = {}
         primary = []
+        compact = []
         more = []
         for choice in choices:
             button = reusable.pop(choice.name, None)
@@ -167,11 +170,14 @@ class PanelWidgets:
                 button.on_click(partial(self._forward_click, on_click))
             _label_button(button, choice)
             self._choice_by_button[button] = choice
-            if choice.primary:
+            if choice.compact:
+                compact.append(button)
+            elif choice.primary:
                 primary.append(button)
             else:
                 more.append(button)
         self._primary_buttons.children = primary
+        self._more_row.children = [self._more_toggle, *compact]
         self._more_buttons.children = more
         self._more_toggle.value = _MORE_TOGGLE if more else ""
         self._invitation.value = str(html.load_macros().invitation(introduction)) if choices else ""
@@ -223,6 +229,7 @@ class PanelWidgets:
 def _label_button(button: Any, choice: Choice) -> None:
     lines = [line for line in (choice.name, *choice.lines) if line]
     css_classes = ["nbg-recommended"] if choice.recommended else []
+    separator = " · " if choice.compact else "\n"
     with button.hold_sync():
-        button.description = "\n".join(lines).replace("`", "")  # a button shows only plain text
+        button.description = separator.join(lines).replace("`", "")  # a button shows only plain text
         ipywidgets_link.set_css_classes(button, css_classes)

@@ -189,7 +189,10 @@ rows = torch.rand(2048, 4, device=device)"""
         tab.open([SETUP + model, loop])
         tab.run(0)
         tab.run(1)
-        tab.offer("By layer").click()
+        expect(tab.button("By layer")).to_be_enabled()
+        row = tab.panel.locator(".nbg-more-row")
+        assert row.bounding_box()["height"] <= row.locator(".widget-html").bounding_box()["height"]  # it adds none
+        tab.button("By layer").click()
         picture = tab.panel.locator(".nbg-layers")
         expect(picture.locator("details[open] > summary").last).to_contain_text("1.0 to 1.3 4 × Sequential")
         expect(tab.panel).to_contain_text(re.compile(r"uses \d+ % of this GPU's arithmetic speed"))
