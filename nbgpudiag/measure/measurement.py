@@ -49,7 +49,8 @@ class Measurement:
             self.tracker, self.bursts, self.counter, self.loaders, self.lines, inspect, self._probe_failed
         )
         self.probes = Probes(self.dispatcher, self._probe_failed)
-        self.probes.on_update = self.inspector.inspect_update
+        self.before_update = [self.inspector.inspect_update]  # given the frame of an optimizer's step, in timed steps
+        self.probes.on_update = self._on_update
         self.stop_fallback = StopFallback(self.counter)
 
     @property
@@ -85,6 +86,10 @@ class Measurement:
         for listener in self.between_steps:
             listener()
         return self.inspector.memory(self.tracker.gpu_index, self.wall_s)
+
+    def _on_update(self, frame: FrameType) -> None:
+        for listener in self.before_update:
+            listener(frame)
 
     def _switch_detail(self, wanted: bool) -> bool:
         return self.probes.switch_detail(wanted)

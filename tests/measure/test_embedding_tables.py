@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim import optimizer as optimizers
 from torch.utils.checkpoint import checkpoint
 
 from nbgpudiag.measure.recorder import Recorder
@@ -47,7 +46,6 @@ def profiled(model, *args, **options):
     with Recorder() as recorder:
         train(model, *args, **options)
     assert not [note for note in recorder.record.notes if "Embedding" in note or "probe" in note]
-    assert not optimizers._global_optimizer_post_hooks
     return recorder.record.dense_embeddings
 
 

@@ -87,6 +87,24 @@ def test_with_adam_and_clipping_it_runs_and_its_code_is_a_sketch(notebook, decis
     assert "torch.optim.SparseAdam" in result.code
 
 
+def test_tables_that_the_loop_calls_itself_are_all_edited(notebook, decisive):
+    notebook.run("""
+        ROWS = 130_000
+        users = nn.Embedding(ROWS, 16)
+        items = nn.Embedding.from_pretrained(torch.ones(ROWS, 16), freeze=False)
+        optimizer = torch.optim.SGD([users.weight, items.weight], lr=0.1)
+        """)
+    run = notebook.profile("""
+        for ids in torch.arange(120).view(30, 4):
+            optimizer.zero_grad()
+            (users(ids) * items(ids)).sum().backward()
+            optimizer.step()
+        """)
+    result = run.what_if(sparse_embeddings=True)
+    assert result.checked, result.sketch
+    assert result.code.count("sparse=True") == 2
+
+
 def test_it_is_refused_without_such_a_table(notebook, quick):
     run = notebook.loop()
     assert "No large embedding table" in run.what_if(sparse_embeddings=True).reason

@@ -7,7 +7,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.embeddings import TableOptimizer
 from nbgpudiag.record.model import DenseEmbeddings
 from nbgpudiag.record.results import Finding
-from nbgpudiag.record.units import duration, number, percent
+from nbgpudiag.record.units import counted, duration, number, percent
 from nbgpudiag.record.vocabulary import FindingKind
 
 MIN_SHARE = 0.2  # of the loop's time; a smaller gain does not repay what sparse gradients rule out
@@ -35,14 +35,10 @@ def dense_embedding(context: Context) -> Finding | None:
 
 
 def _describe(context: Context, embeddings: DenseEmbeddings) -> str:
-    largest, *others = embeddings.tables
-    names = f"`{largest.name}`"
-    if others:
-        names = f"{len(embeddings.tables)} tables, such as {names}"
     lookups = sum(table.lookups for table in embeddings.tables)
     rows = sum(table.rows for table in embeddings.tables)
     evidence = (
-        f"A step uses at most {number(lookups)} of the {number(rows)} rows of {names}. Of its "
+        f"A step uses at most {number(lookups)} of the {number(rows)} rows of {_name(embeddings)}. Of its "
         f"{duration(context.training.step_s)}, the gradient for all rows takes "
         f"{duration(table_updates.gradient_s(context, embeddings))}"
     )
@@ -50,6 +46,16 @@ def _describe(context: Context, embeddings: DenseEmbeddings) -> str:
         update_s = table_updates.update_s(context, embeddings)
         evidence += f", and {embeddings.optimizer.name}'s update of them {duration(update_s)}"
     return f"{evidence}."
+
+
+def _name(embeddings: DenseEmbeddings) -> str:
+    """A position in a Sequential is no name that the user knows."""
+    largest, *others = embeddings.tables
+    is_named = largest.name and not largest.name.isdigit()
+    if others:
+        count = counted(len(embeddings.tables), "table")
+        return f"{count}, such as `{largest.name}`" if is_named else count
+    return f"`{largest.name}`" if is_named else "the table"
 
 
 def _advise(optimizer: TableOptimizer | None) -> str:

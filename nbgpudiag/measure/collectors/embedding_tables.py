@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from nbgpudiag.errors import describe_error
@@ -27,7 +26,7 @@ MIN_ELEMENTS = 2_000_000  # in all tables together; a CPU updates fewer in about
 MAX_USED_SHARE = 0.1  # of a table's rows; a sparse update costs several times as much for each row
 STEPS = 4  # are looked at: the warm-up and the first steady ones, which are inspected in any case
 MAX_PASSES = 16  # backward passes in those steps; an optimizer with a closure may make many
-MAX_STEPS_WAITED = 256  # for the first update, since gradients may be accumulated
+MAX_UPDATES = 16  # that are searched for the tables; a loop has few optimizers
 
 
 class EmbeddingCollector(Collector):
@@ -46,8 +45,9 @@ class EmbeddingCollector(Collector):
         self._optimizers: dict[int, TableOptimizer] = {}
         self._filenames: list[str] = []  # of the user's code that runs the loop
         self._passes = 0
+        self._updates = 0
+        self._largest = 0  # the id of the largest table in the result
         self._node_hooks: list[RemovableHandle] = []
-        self._optimizer_hook: RemovableHandle | None = None
         self._is_looking = True
         self._found: DenseEmbeddings | None = None
         self._cost_s = 0.0
@@ -55,6 +55,7 @@ class EmbeddingCollector(Collector):
 
     def prepare(self) -> None:
         self.measurement.between_steps.append(guarded(self._between_steps, self._on_error))
+        self.measurement.before_update.append(guarded(self._before_update, self._on_error))
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
         if self._is_looking:
@@ -63,8 +64,6 @@ class EmbeddingCollector(Collector):
     def stop(self) -> None:
         self._is_looking = False
         self._remove_node_hooks()
-        if self._optimizer_hook:
-            self._optimizer_hook.remove()
 
     def finish(self) -> None:
         self._summarize()
@@ -73,7 +72,8 @@ class EmbeddingCollector(Collector):
         self.stop()
 
     def contribute(self, record: Record) -> Record:
-        return add_overhead(replace(record, dense_embeddings=self._found), self._cost_s)
+        found = self._found and replace(self._found, optimizer=self._optimizers.get(self._largest))
+        return add_overhead(replace(record, dense_embeddings=found), self._cost_s)
 
     def _inspect(self, subject: Any, frame: FrameType) -> None:
         began = self.measurement.clock.thread_cpu()
@@ -110,8 +110,6 @@ class EmbeddingCollector(Collector):
         for node, its_users in users.items():
             if type(node).__name__ == "AccumulateGrad":
                 self._see_weights(node, its_users, step)
-        if self._timers and self._optimizer_hook is None:
-            self._optimizer_hook = register_optimizer_step_post_hook(guarded(self._after_update, self._on_error))
 
     def _see_weights(self, node: Any, users: list[Any], step: int) -> None:
         key = id(node.variable)
@@ -150,20 +148,23 @@ class EmbeddingCollector(Collector):
         while self._node_hooks:
             self._node_hooks.pop().remove()
 
-    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_update(self, frame: FrameType) -> None:
+        """With accumulated gradients, the first update may come long after the steps that were looked at."""
+        if not self._lookups or self._updates >= MAX_UPDATES:
+            return
+        self._updates += 1
+        optimizer = user_code.local_variables(frame).get("self")
+        if not passive.is_a(optimizer, torch.optim.Optimizer):
+            return
         for key in self._tables.keys() - self._optimizers.keys() - self._used_whole:
             if described := tables.describe_optimizer(optimizer, key):
                 self._optimizers[key] = described
 
     def _between_steps(self) -> None:
-        """The optimizer's hook comes off here, since it cannot remove itself while the hooks are being called."""
         self._remove_node_hooks()
-        if not self._timers:
-            return
-        self._is_looking = self._is_looking and len(self._lookups) < STEPS
-        has_waited = self.measurement.counter.steps > min(self._lookups) + MAX_STEPS_WAITED
-        if not self._is_looking and (self._optimizers or has_waited):
-            self.stop()
+        if len(self._lookups) == STEPS:
+            self._is_looking = False
+        if not self._is_looking:
             self._summarize()
 
     def _summarize(self) -> None:
@@ -179,11 +180,11 @@ class EmbeddingCollector(Collector):
             return
         found = [(self._tables[key], lookups[key]) for key in keys]
         places = dict.fromkeys(tables.locate(table, self._filenames) for table, _ in found)
+        self._largest = keys[0]
         self._found = DenseEmbeddings(
             tables=tuple(EmbeddingTable(table.name, table.rows, table.width, count) for table, count in found),
             trained_elements=sum(self._trained.values()),
             gradient_s=statistics.median(seconds or 0.0 for seconds in times),
-            optimizer=self._optimizers.get(keys[0]),
             defined_at=tuple(place for place in places if place),
         )
 

@@ -62,7 +62,7 @@ def find_tables(model: nn.Module) -> Iterator[tuple[int, Table]]:
             with batches.without_subclass_code():
                 rows, width = passive.attribute(weight, "shape")
                 gpu = torch.Tensor.get_device(weight) if passive.attribute(weight, "is_cuda") else None
-            yield id(weight), Table(path or type(module).__name__, rows, width, gpu, origin)
+            yield id(weight), Table(path, rows, width, gpu, origin)
         for name, child in (passive.attribute(module, "_modules") or {}).items():
             if child is not None:
                 child_path = f"{path}.{name}" if path else name
@@ -80,7 +80,8 @@ def dense_weight(module: nn.Module) -> torch.Tensor | None:
     if weight is None or module_tree.count_elements([weight]) < MIN_TABLE_ELEMENTS:
         return None
     with batches.without_subclass_code():
-        return weight if storages.requires_grad(weight) else None
+        is_whole = torch.Tensor.dim(weight) == 2  # FSDP flattens it
+        return weight if is_whole and storages.requires_grad(weight) else None
 
 
 def count_lookups(users: list[Any], table: Table) -> int | None:
@@ -100,7 +101,7 @@ def count_lookups(users: list[Any], table: Table) -> int | None:
     return lookups
 
 
-def describe_optimizer(optimizer: torch.optim.Optimizer, weight_id: int) -> TableOptimizer | None:
+def describe_optimizer(optimizer: Any, weight_id: int) -> TableOptimizer | None:
     """Describe how an optimizer updates the weights with this id. None if it does not."""
     for index, group in enumerate(passive.attributes(optimizer).get("param_groups", ())):
         if weight_id in map(id, group["params"]):

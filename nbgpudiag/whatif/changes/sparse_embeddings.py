@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbgpudiag.diagnose import table_updates
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.measure.gradients.tables import dense_weight
-from nbgpudiag.record.model import Record
+from nbgpudiag.record.model import DenseEmbeddings, Location, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
 from nbgpudiag.sandbox.effects.scope import inside
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
+from nbgpudiag.whatif.editing.call_site import CallSite
+from nbgpudiag.whatif.editing.document import covers
 from nbgpudiag.whatif.editing.table_optimizer import with_second_optimizer
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
@@ -30,9 +33,10 @@ NO_TABLES = (
 SECOND_OPTIMIZER = "The tables need an optimizer of their own, and where to step it depends on your loop."
 CLIPPING = "Your code clips gradients, and that call has to leave the tables out."
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
-_CONSTRUCTORS = ("Embedding", "EmbeddingBag", "from_pretrained")
 # Launching the dozen or so operations that sort and merge one table's rows and update them, on a current server.
 SPARSE_LAUNCHING_S = 150e-6
+# Python's time was hidden behind the tables' kernels, so it is a round figure. A bare lookup needs this share of that.
+LEAST_LAUNCHING_SHARE = 1 / 4
 
 
 class SparseEmbeddings(Change):
@@ -66,8 +70,7 @@ class SparseEmbeddings(Change):
         if embeddings is None:
             return None
         kernels_s = max(0.0, step.kernels_s - table_updates.wasted_s(Context(record), embeddings))
-        # What Python needs for a step was hidden behind these kernels, and may be little or all that was assumed.
-        launching_s = step.launching_s / 2 if step.best_case and step.on_gpu else step.launching_s
+        launching_s = step.launching_s * (LEAST_LAUNCHING_SHARE if step.best_case and step.on_gpu else 1.0)
         return replace(step, kernels_s=kernels_s, launching_s=launching_s + SPARSE_LAUNCHING_S * len(embeddings.tables))
 
     def apply(self, value: bool, setup: Setup) -> None:
@@ -93,14 +96,27 @@ class SparseEmbeddings(Change):
             return [Snippet(f"{sketch}\n# Clip only the gradients of the other weights.", reason=CLIPPING)]
         if embeddings.optimizer and not embeddings.optimizer.accepts_sparse:
             return [with_second_optimizer(embeddings, sources) or Snippet(sketch, reason=SECOND_OPTIMIZER)]
-        calls = [call for line in embeddings.defined_at for call in sources.calls_at(line)]
-        constructors = [call for call in calls if sources.imported_name(call) in _CONSTRUCTORS]
-        return [call.edited({"sparse": "True"}) for call in constructors] or [Snippet(sketch)]
+        return [call.edited({"sparse": "True"}) for call in _constructors(embeddings, sources)] or [Snippet(sketch)]
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
         are_sparse: list[bool] = []
         setup.on_first_call(lambda model, _: are_sparse.extend(one.sparse for one in _tables_in(model, setup.record)))
         return lambda record: any(are_sparse) and record.dense_embeddings is None
+
+
+def _constructors(embeddings: DenseEmbeddings, sources: Sources) -> list[CallSite]:
+    """Tables outside a class cannot always be told apart by their lines. Then their neighbours are edited too."""
+    pretrained = [call for call in sources.calls("from_pretrained") if "Embedding" in ast.unparse(call.node.func)]
+    calls = sources.calls("Embedding|EmbeddingBag") + pretrained
+    found = [call for call in calls if any(_is_on(call, line) for line in embeddings.defined_at)]
+    if len(found) >= len(embeddings.tables) or any(table.name for table in embeddings.tables):
+        return found
+    neighbours = [one for call in found for one in call.document.statements_on(call.node.lineno)[0]]
+    return [call for call in calls if call.statement in neighbours]
+
+
+def _is_on(call: CallSite, line: Location) -> bool:
+    return call.document.name == line.file and covers(call.node, line.line)
 
 
 def _tables_in(model: torch.nn.Module, record: Record) -> list[torch.nn.Embedding | torch.nn.EmbeddingBag]:
