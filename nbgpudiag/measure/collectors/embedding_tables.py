@@ -78,7 +78,7 @@ class EmbeddingCollector(Collector):
     def _inspect(self, subject: Any, frame: FrameType) -> None:
         began = self.measurement.clock.thread_cpu()
         if not passive.is_a(subject, torch.nn.Module):
-            self._filenames = [caller.f_code.co_filename for caller in user_code.user_frames(frame)]
+            self._filenames = _files_of_loop(frame)
             self._before_backward(subject)
         elif torch.is_grad_enabled() and self._passes < STEPS:
             self._search(user_code.local_variables(frame).get("self"))  # as in Lightning's `training_step`
@@ -192,3 +192,13 @@ class EmbeddingCollector(Collector):
         self._is_looking = False
         self._used_whole.update(self._tables)
         self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+
+
+def _files_of_loop(frame: FrameType) -> list[str]:
+    """Return the user's files on this stack, up to the cell or script, and without whatever runs that."""
+    filenames = []
+    for caller in user_code.user_frames(frame):
+        filenames.append(caller.f_code.co_filename)
+        if caller.f_code.co_name == "<module>":
+            break
+    return filenames

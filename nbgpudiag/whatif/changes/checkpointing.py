@@ -22,7 +22,7 @@ from nbgpudiag.runtime.module_tree import count_parameters, submodules
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif import recompute
 from nbgpudiag.whatif.changes.base import Button, Changes, Setup, Switch
-from nbgpudiag.whatif.editing.checkpoint_calls import without_checkpoints
+from nbgpudiag.whatif.checkpoint_calls import without_checkpoints
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 

@@ -21,10 +21,10 @@ from nbgpudiag.sandbox.effects.scope import inside
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
 from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.editing.document import covers
-from nbgpudiag.whatif.editing.table_optimizer import with_second_optimizer
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
 from nbgpudiag.whatif.step_model import StepModel
+from nbgpudiag.whatif.table_optimizer import with_second_optimizer
 
 NO_TABLES = (
     "No large embedding table was seen of which a step uses only a few rows. One that is frozen, already sparse, "
