@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class EmbeddingTable:
     """A trained table with a dense gradient, which the step uses only to look a few rows up."""
 
-    name: str  # its path in the model, which is empty if the loop calls it directly
+    name: str  # its path in the model, or else its variable; empty if it has neither
     rows: int
     width: int
     lookups: int  # in one step; repeats count, so it uses at most this many rows

@@ -66,7 +66,7 @@ def test_bags_and_repeated_lookups_are_counted():
     assert len(found.defined_at) == 2
 
 
-def test_a_table_outside_any_class_is_found_by_its_size():
+def test_a_table_outside_any_class_is_found():
     small = nn.Embedding(8, WIDTH)
     large = nn.Embedding(130_001, WIDTH)
     found = profiled(nn.ModuleList([small, large]), loss=lambda _, ids: (large(ids) + small(ids[0])).sum())

@@ -81,15 +81,16 @@ class EmbeddingCollector(Collector):
             self._filenames = _files_of_loop(frame)
             self._before_backward(subject)
         elif torch.is_grad_enabled() and self._passes < STEPS:
-            self._search(user_code.local_variables(frame).get("self"))  # as in Lightning's `training_step`
-            self._search(subject)
+            self._search(user_code.local_variables(frame).get("self"), frame)  # as in Lightning's `training_step`
+            self._search(subject, frame)
         self._cost_s += self.measurement.clock.thread_cpu() - began
 
-    def _search(self, model: Any) -> None:
+    def _search(self, model: Any, frame: FrameType) -> None:
         if passive.is_a(model, torch.nn.Module) and id(model) not in self._searched:
             self._searched.add(id(model))
             for key, table in tables.find_tables(model):
-                self._tables.setdefault(key, table)
+                if key not in self._tables:
+                    self._tables[key] = table._replace(name=table.name or _variable_of(model, frame))
 
     def _before_backward(self, losses: Any) -> None:
         self._remove_node_hooks()
@@ -202,3 +203,7 @@ def _files_of_loop(frame: FrameType) -> list[str]:
         if caller.f_code.co_name == "<module>":
             break
     return filenames
+
+
+def _variable_of(module: torch.nn.Module, frame: FrameType) -> str:
+    return next((name for name, value in user_code.variables_in_use(frame).items() if value is module), "")

@@ -123,7 +123,12 @@ def locate(table: Table, filenames: list[str]) -> Location | None:
     if origin.in_library:
         return None
     rows = "_?".join(str(table.rows))
-    patterns = (rf"{_MAKES_A_TABLE}(num_embeddings=)?{rows}\b", rf"{_MAKES_A_TABLE}(?!\d)")
+    outside_classes = rf"^(?!\s*self\.).*{_MAKES_A_TABLE}"
+    patterns = (
+        rf"^\s*{re.escape(table.name)}\s*=.*{_MAKES_A_TABLE}",
+        rf"{outside_classes}(num_embeddings=)?{rows}\b",
+        rf"{outside_classes}(?!\d)",
+    )
     return next(filter(None, (user_code.search(pattern, filenames) for pattern in patterns)), None)
 
 

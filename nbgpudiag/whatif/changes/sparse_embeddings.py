@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,14 +12,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbgpudiag.diagnose import table_updates
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.measure.gradients.tables import dense_weight
-from nbgpudiag.record.model import DenseEmbeddings, Location, Record
+from nbgpudiag.record.model import DenseEmbeddings, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
 from nbgpudiag.sandbox.effects.scope import inside
 from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
 from nbgpudiag.whatif.editing.call_site import CallSite
-from nbgpudiag.whatif.editing.document import covers
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
 from nbgpudiag.whatif.step_model import StepModel
@@ -32,6 +30,7 @@ NO_TABLES = (
 )
 SECOND_OPTIMIZER = "The tables need an optimizer of their own, and where to step it depends on your loop."
 CLIPPING = "Your code clips gradients, and that call has to leave the tables out."
+_CLASSES = ("Embedding", "EmbeddingBag")
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_")
 # Launching the dozen or so operations that sort and merge one table's rows and update them, on a current server.
 SPARSE_LAUNCHING_S = 150e-6
@@ -105,18 +104,13 @@ class SparseEmbeddings(Change):
 
 
 def _constructors(embeddings: DenseEmbeddings, sources: Sources) -> list[CallSite]:
-    """Tables outside a class cannot always be told apart by their lines. Then their neighbours are edited too."""
-    pretrained = [call for call in sources.calls("from_pretrained") if "Embedding" in ast.unparse(call.node.func)]
-    calls = sources.calls("Embedding|EmbeddingBag") + pretrained
-    found = [call for call in calls if any(_is_on(call, line) for line in embeddings.defined_at)]
-    if len(found) >= len(embeddings.tables) or any(table.name for table in embeddings.tables):
-        return found
-    neighbours = [one for call in found for one in call.document.statements_on(call.node.lineno)[0]]
-    return [call for call in calls if call.statement in neighbours]
+    calls = [call for line in embeddings.defined_at for call in sources.calls_at(line)]
+    return [call for call in calls if sources.imported_name(call) in _CLASSES or _loads_table(call)]
 
 
-def _is_on(call: CallSite, line: Location) -> bool:
-    return call.document.name == line.file and covers(call.node, line.line)
+def _loads_table(call: CallSite) -> bool:
+    """A library's models have a `from_pretrained` too."""
+    return call.document.segment(call.node.func).endswith(tuple(f"{name}.from_pretrained" for name in _CLASSES))
 
 
 def _tables_in(model: torch.nn.Module, record: Record) -> list[torch.nn.Embedding | torch.nn.EmbeddingBag]:
