@@ -56,7 +56,7 @@ def with_batch(step: StepModel, record: Record, times: float) -> StepModel | Non
         pinning_s=step.pinning_s * times,
         sending_s=step.sending_s + step.batch_bytes * (times - 1) / SHARED_BYTES_PER_S,
         copying_s=_grown(step.copying_s, _copy_latency_s(step, context), times),
-        kernels_s=_grown(step.kernels_s, step.launching_s * KERNEL_FLOOR, times),
+        kernels_s=_grown(step.kernels_s, max(step.launching_s * KERNEL_FLOOR, step.updating_s), times),
         samples=step.samples * times,
         batch_bytes=step.batch_bytes * times,
         epoch_steps=max(1.0, step.epoch_steps / times),

@@ -39,6 +39,7 @@ def fit(record: Record) -> StepModel | None:
         kernels_s=kernels_s,
         copying_s=phase_s["transfer"],
         making_s=phase_s["data"],
+        updating_s=loop.busy["optimizer"] / loop.steps,
         samples=samples,
         blocking=_copies_block(context),
         autocast=record.model.autocast,

@@ -32,6 +32,7 @@ class StepModel:
     copying_s: float
     making_s: float  # one batch, on a core
     waiting_s: float = 0.0  # one batch, for storage
+    updating_s: float = 0.0  # of `kernels_s`, the optimizer's
     pinning_s: float = 0.0
     sending_s: float = 0.0  # one batch from a worker, if there are any
     receiving_s: float = 0.0  # the same, for the loop

@@ -28,6 +28,7 @@ from nbgpudiag.whatif.changes import predict, prediction
 LINE = Location("Cell 2", 3, "work()")
 LARGER = {"batch_size": 128}
 LAUNCHING = recorded({"backward": 0.002})
+UPDATING = recorded({"backward": 0.05, "optimizer": 0.05}, {"backward": 0.05, "optimizer": 0.05})
 
 
 def on_line(phase, step_s, activity="", **more):
@@ -101,6 +102,7 @@ GAINS = {
     "loading grows with the batch": (COMPUTING, LARGER, 1),
     "also where workers keep the loop off its core": (SHARING_ONE_CORE, LARGER, 1),
     "launching does not": (LAUNCHING, LARGER, 4),
+    "nor do the optimizer's kernels": (UPDATING, LARGER, 1.6),
     "nor does a loop over time steps": (looping(follows_batch=False), LARGER, 4),
     "a sync for each sample does": (reading_back(32), LARGER, 1.1),
     "pinning hides behind kernels": (copying(2**25, 0.01), {"pin_memory": True}, 1.4),
