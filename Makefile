@@ -17,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs comparisons first-buttons memory case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs comparisons first-buttons card-profiles memory case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -80,6 +80,9 @@ comparisons: $(VENV)/has-test  ## count unchanged runs that are called faster or
 
 first-buttons: $(VENV)/has-test  ## press each workload's first button, paste its code, and hold both to their promises
 	$(ON_GPU) $(BIN)/python -m benchmarks.first_buttons $(ARGS)
+
+card-profiles: $(VENV)/has-test  ## hold the simulator's named cards against recordings of real ones, with ARGS=FOLDER
+	$(BIN)/python tests/simgpu/simgpu $(BIN)/python -m benchmarks.card_profiles $(ARGS)
 
 memory: $(VENV)/has-test  ## hold GPU memory by owner against known sizes, and time the report after a failure
 	$(ON_GPU) $(BIN)/python -m benchmarks.memory_accuracy $(ARGS)

@@ -16,10 +16,13 @@ typedef enum {
   KINDS
 } Kind;
 
-typedef struct { double latency_ns, work_per_ns; } Cost;
-typedef struct { const char *key, *name; int major, memory_mb; Cost costs[KINDS]; } Card;
+/* A kernel takes its latency, plus its work at one rate, plus the bytes of a product's operands at another.
+   The last term is left out if its rate is zero. */
+typedef struct { double latency_ns, work_per_ns, operand_bytes_per_ns; } Cost;
+typedef struct { const char *key; int memory_mb; Cost costs[KINDS]; } Card;
 
 #pragma GCC visibility push(hidden) /* a preloaded library must not capture such common names */
 const Card *card(void);
 void run(void *stream, Kind kind, double work); /* launches one kernel */
+void run_product(void *stream, Kind kind, double operations, double operand_bytes);
 #pragma GCC visibility pop

@@ -7,8 +7,11 @@
 typedef struct { void *stream; int math_mode; } Handle;
 typedef struct { Kind kind; double rows, columns, batch; } Matrix;
 
-static int multiply(void *stream, double multiply_adds, Kind kind) {
-  run(stream, kind, 2 * multiply_adds);
+#define DOUBLE_COST 16 /* a product in double precision counts as this many in single */
+
+static int multiply(void *stream, double m, double n, double k, double batch, Kind kind) {
+  int width = kind == MATRIX_HALF ? 2 : 4;
+  run_product(stream, kind, 2 * m * n * k * batch, width * (m * k + k * n + m * n) * batch);
   return 0;
 }
 
@@ -21,23 +24,23 @@ int cublasSetMathMode(Handle *h, int mode) { h->math_mode = mode; return 0; }
 int cublasGetMathMode(Handle *h, int *mode) { *mode = h->math_mode; return 0; }
 int cublasGetPointerMode_v2(Handle *h, int *mode) { *mode = 0; return 0; }
 #define GEMM Handle *h, int ta, int tb, int m, int n, int k, void *alpha, void *a
-int cublasSgemm_v2(GEMM) { return multiply(h->stream, (double)m * n * k, by_mode(h)); }
-int cublasDgemm_v2(GEMM) { return multiply(h->stream, 16.0 * m * n * k, MATRIX_FLOAT); }
-int cublasGemmEx(GEMM, int type) { return multiply(h->stream, (double)m * n * k, by_type(type)); }
-int cublasSgemmEx(GEMM, int type) { return multiply(h->stream, (double)m * n * k, by_type(type)); }
+int cublasSgemm_v2(GEMM) { return multiply(h->stream, m, n, k, 1, by_mode(h)); }
+int cublasDgemm_v2(GEMM) { return multiply(h->stream, m, n, k, DOUBLE_COST, MATRIX_FLOAT); }
+int cublasGemmEx(GEMM, int type) { return multiply(h->stream, m, n, k, 1, by_type(type)); }
+int cublasSgemmEx(GEMM, int type) { return multiply(h->stream, m, n, k, 1, by_type(type)); }
 int cublasSgemmStridedBatched(GEMM, int lda, long sa, void *b, int ldb, long sb, void *beta, void *c, int ldc, long sc, int batch) {
-  return multiply(h->stream, (double)m * n * k * batch, by_mode(h));
+  return multiply(h->stream, m, n, k, batch, by_mode(h));
 }
 int cublasGemmStridedBatchedEx(GEMM, int type, int lda, long sa, void *b, int bt, int ldb, long sb, void *beta, void *c, int ct, int ldc, long sc, int batch) {
-  return multiply(h->stream, (double)m * n * k * batch, by_type(type));
+  return multiply(h->stream, m, n, k, batch, by_type(type));
 }
-int cublasSgemv_v2(Handle *h, int t, int m, int n) { return multiply(h->stream, (double)m * n, MATRIX_FLOAT); }
-int cublasSdot_v2(Handle *h, int n) { return multiply(h->stream, n, MATRIX_FLOAT); }
-int cublasDotEx(Handle *h, int n) { return multiply(h->stream, n, MATRIX_HALF); }
-int cublasDdot_v2(Handle *h, int n) { return multiply(h->stream, 16.0 * n, MATRIX_FLOAT); }
-int cublasDgemv_v2(Handle *h, int t, int m, int n) { return multiply(h->stream, 16.0 * m * n, MATRIX_FLOAT); }
+int cublasSgemv_v2(Handle *h, int t, int m, int n) { return multiply(h->stream, m, 1, n, 1, MATRIX_FLOAT); }
+int cublasSdot_v2(Handle *h, int n) { return multiply(h->stream, 1, 1, n, 1, MATRIX_FLOAT); }
+int cublasDotEx(Handle *h, int n) { return multiply(h->stream, 1, 1, n, 1, MATRIX_HALF); }
+int cublasDdot_v2(Handle *h, int n) { return multiply(h->stream, 1, 1, n, DOUBLE_COST, MATRIX_FLOAT); }
+int cublasDgemv_v2(Handle *h, int t, int m, int n) { return multiply(h->stream, m, 1, n, DOUBLE_COST, MATRIX_FLOAT); }
 int cublasDgemmStridedBatched(GEMM, int lda, long sa, void *b, int ldb, long sb, void *beta, void *c, int ldc, long sc, int batch) {
-  return multiply(h->stream, 16.0 * m * n * k * batch, MATRIX_FLOAT);
+  return multiply(h->stream, m, n, k, DOUBLE_COST * batch, MATRIX_FLOAT);
 }
 NOOP(cublasDestroy_v2) NOOP(cublasSetWorkspace_v2) NOOP(cublasSetPointerMode_v2) NOOP(cublasSetSmCountTarget)
 
@@ -60,7 +63,8 @@ int cublasLtMatmulAlgoGetHeuristic(void *h, void *op, void *a, void *b, void *c,
   return 0;
 }
 int cublasLtMatmul(void *h, intptr_t compute_type, void *alpha, void *pa, Matrix *a, void *pb, Matrix *b, void *beta, void *pc, Matrix *c, void *pd, Matrix *d, void *algo, void *workspace, size_t size, void *stream) {
-  return multiply(stream, a->rows * a->columns * d->columns * d->batch, compute_type == 77 /* FAST_TF32 */ ? MATRIX_TF32 : a->kind);
+  double k = d->rows ? a->rows * a->columns / d->rows : 0;
+  return multiply(stream, d->rows, d->columns, k, d->batch, compute_type == 77 /* FAST_TF32 */ ? MATRIX_TF32 : a->kind);
 }
 NOOP(cublasLtMatmulDescDestroy) NOOP(cublasLtMatmulDescSetAttribute)
 NOOP(cublasLtMatmulPreferenceDestroy) NOOP(cublasLtMatmulPreferenceSetAttribute)

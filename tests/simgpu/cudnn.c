@@ -99,7 +99,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t h, cudnnBackendDescriptor_t plan
   }
   Kind kind = d->w.width == 2 ? CONVOLUTION_HALF : d->w.width == 4 && d->engine == 0 ? CONVOLUTION_TF32 : CONVOLUTION_FLOAT;
   if (kind == CONVOLUTION_HALF) transpose(h, &d->x), transpose(h, &d->w), transpose(h, &d->y);
-  run(h->stream, kind, 2 * count(&d->y) * count(&d->w) / d->w.dims[0]);
+  double operations = 2 * count(&d->y) * count(&d->w) / d->w.dims[0];
+  run_product(h->stream, kind, operations, bytes(&d->x) + bytes(&d->w) + bytes(&d->y));
   return 0;
 }
 

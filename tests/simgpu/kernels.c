@@ -187,6 +187,7 @@ static int element_width(const char *name) {
       {"BFloat16", 2}, {"Half", 2}, {"float", 4}, {"double", 8}, {"long", 8}, {"<int", 4}, {"bool", 1},
       {"signed char", 1}, {"OpaqueType<1", 1}, {"OpaqueType<2", 2}, {"OpaqueType<4", 4}, {"OpaqueType<8", 8}};
   const char *start = strchr(name, '<') ?: name;
+  if (strstr(name, "ScalarListMetadata<")) start = strstr(name, "Functor<") ?: start; /* past the scalars' type */
   if (strstr(name, "elementwise_kernel<"))
     for (const char *lambda = name; (lambda = strstr(lambda, "{lambda(")); lambda++)
       if (lambda[8] != ')' && strncmp(lambda + 8, "int", 3)) {
