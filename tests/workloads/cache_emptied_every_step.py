@@ -1,5 +1,4 @@
 # empty_cache() after every step waits for the GPU, so loading no longer overlaps its work.
-# On a real card freeing and allocating cost time as well; the simulator has only the wait.
 # %% expect
 dict(finding="sync-stall", line="empty_cache", steps=120, by_hand=("torch.cuda.empty_cache()", "pass"))
 # %% setup
