@@ -39,7 +39,7 @@ def describe(change: RunChange) -> str:
     if change.verdict == "undecided" and change.doubt:
         return f"Undecided: {_ratio(change.speedup)} the speed of {change.baseline}, maybe from {change.doubt}"
     if change.verdict == "undecided":
-        return f"Undecided: too noisy to tell from {change.baseline}"
+        return f"Undecided: too noisy to tell it from {change.baseline}"
     speed = f"{_describe_speedup(change.speedup)} than {change.baseline}"
     cause = _describe_main_cause(change)
     return f"{speed}; {cause}" if cause else speed
@@ -92,8 +92,9 @@ def explain(change: RunChange) -> list[str]:
     if not before or not after or not before.unit_s or not after.unit_s or not change.low or not change.high:
         return list(change.remarks)
     rates = f"{number(1 / before.unit_s)} → {number(1 / after.unit_s)} {change.unit}s/s"
-    if any(side.phases.get(EVALUATION) for side in (before, after)):
-        rates += ", with the time of evaluation"
+    extras = [_SUBJECTS[name] for name, *_ in list_phases(change) if name in (EVALUATION, ONCE)]
+    if extras:
+        rates += f", counting {' and '.join(extras)}"
     interval = f"{_ratio(change.low)[:-1]}–{_ratio(change.high)[:-1]}"
     return [f"Speed-up {_ratio(before.unit_s / after.unit_s)} ({interval}): {rates}.", *change.remarks]
 
