@@ -14,7 +14,13 @@ from nbgpudiag.measure.data import loader_internals
 from nbgpudiag.measure.frozen.calls import ModuleName, ModuleNames
 from nbgpudiag.measure.frozen.repeats import DrawnRows, Rows
 from nbgpudiag.record.frozen import FrozenPart, FrozenWork
+from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif.loader_overrides import Replace
+
+OTHER_SHAPES = (
+    "The frozen layers' results differ in shape from batch to batch, so they cannot be kept in one table. "
+    "Keep them by hand, and try that with edit={...}."
+)
 
 
 class _Store:
@@ -31,7 +37,7 @@ class _Store:
         self._structure: Any = None
 
     def has(self, rows: Rows) -> bool:
-        return all(row in self._slots for row in rows)
+        return all(map(self._slots.__contains__, rows))
 
     def add(self, rows: Rows, result: Any) -> None:
         leaves, self._structure = pytree.tree_flatten(result)
@@ -39,6 +45,9 @@ class _Store:
         if any(tensor.shape[:1] != (len(rows),) for tensor in tensors.values()):
             return
         self._others = [None if position in tensors else leaf for position, leaf in enumerate(leaves)]
+        shapes = {position: table.shape[1:] for position, table in self._tables.items()}
+        if shapes and shapes != {position: tensor.shape[1:] for position, tensor in tensors.items()}:
+            refuse(OTHER_SHAPES)
         for position, tensor in tensors.items():
             self._devices[position] = tensor.device
             values = tensor if self._keeps_values else tensor[:0]
@@ -49,10 +58,10 @@ class _Store:
 
     def read(self, rows: Rows) -> Any:
         leaves = list(self._others)
-        slots = torch.tensor([self._slots[row] for row in rows], device="cpu")
+        slots = torch.tensor([self._slots[row] for row in rows], device="cpu") if self._keeps_values else None
         for position, table in self._tables.items():
             device = self._devices[position]
-            if self._keeps_values:
+            if slots is not None:
                 leaves[position] = table[slots.to(table.device, non_blocking=True)].to(device, non_blocking=True)
             else:  # only frozen modules read it, and they are skipped too
                 leaves[position] = table.new_empty((len(rows), *table.shape[1:]), device=device)
@@ -101,7 +110,7 @@ class FrozenResults:
                 return call_module(module, *args, **kwargs)
             rows, number = self._due[name].popleft()
             part = self._parts[name]
-            store = self._store(part, number, (args, kwargs))
+            store = self._store(part, number, [*args, *kwargs.values()])
             if part is self._last_part and not number:
                 self.batches_served += 1
             self.latest_was_hit = store.has(rows)
@@ -131,10 +140,10 @@ class FrozenResults:
                 due.clear()
             due.extend((rows, number) for number in range(self._parts[name].calls))
 
-    def _store(self, part: FrozenPart, number: int, inputs: Any) -> _Store:
+    def _store(self, part: FrozenPart, number: int, inputs: list[Any]) -> _Store:
         """Sequences that are padded to another length give results of another shape."""
-        shapes = tuple(leaf.shape[1:] for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
-        key = (part, number, shapes)
+        shapes = tuple(leaf.shape[1:] for leaf in inputs if isinstance(leaf, torch.Tensor))
+        key = (part.name, part.ordinal, number, shapes)
         if key not in self._stores:
             self._stores[key] = _Store(part.is_last, self._on_host)
         return self._stores[key]
