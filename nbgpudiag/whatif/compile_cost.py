@@ -10,6 +10,13 @@ from nbgpudiag.record.units import counted, duration
 from nbgpudiag.whatif.changes.compiled import Compile
 from nbgpudiag.whatif.trials import TrialRunner
 
+MOST_ROUNDS = 12  # about as many as fit in a usual time limit; the longer one is for compiling, not for measuring
+
+
+def has_enough_rounds(blank: Experiment, rounds: int, verdict: str) -> bool:
+    """Whether a what-if that compiles should end now, although time is left and its interval could be narrower."""
+    return Compile.key in blank.changes and rounds >= MOST_ROUNDS and verdict != "undecided"
+
 
 def progress_note(blank: Experiment, round_number: int) -> str:
     """Return what to add to the progress text of a changed rerun, which is silent for as long as it compiles."""

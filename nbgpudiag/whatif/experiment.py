@@ -204,6 +204,8 @@ def _run_rounds(runner: TrialRunner, blank: Experiment, trial_s: float, spare_s:
         so_far = _estimate(rounds)
         check_s = NEXT_ROUND * latest.after.seconds if so_far.verdict == "faster" else 0.0
         is_first = len(rounds) == 1  # it pays for imports and compiling, so the second is always tried
+        if compile_cost.has_enough_rounds(blank, len(rounds), so_far.verdict):
+            break
         if so_far.clear or (not is_first and next_round_s + check_s > deadline.left_s - spare_s):
             break
     return rounds

@@ -18,7 +18,7 @@ from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import experiment
 from nbgpudiag.whatif.changes import ALL, check, obstacle, prediction
 from nbgpudiag.whatif.changes.base import SearchState
-from nbgpudiag.whatif.compile_cost import with_compile_cost
+from nbgpudiag.whatif.compile_cost import has_enough_rounds, with_compile_cost
 from nbgpudiag.whatif.offers import offers
 
 ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -314,3 +314,10 @@ def test_the_steps_until_compiling_pays(verdict, steps):
     measured = Experiment({"compile": True}, verdict, before=Arm(128.0), after=Arm(256.0))
     result = with_compile_cost(runner, measured, batch=32)
     assert (result.compile_s, result.break_even_steps) == (375.0, steps)
+
+
+def test_the_time_for_compiling_is_not_spent_on_more_rounds_unless_the_verdict_is_open():
+    compiles = Experiment({"compile": True}, "refused")
+    assert has_enough_rounds(compiles, 12, "faster")
+    assert not has_enough_rounds(compiles, 3, "faster") and not has_enough_rounds(compiles, 40, "undecided")
+    assert not has_enough_rounds(Experiment({"amp": True}, "refused"), 40, "faster")
