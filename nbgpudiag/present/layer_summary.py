@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from nbgpudiag.present.layer_tree import Row
 from nbgpudiag.record.layers import LayerProfile
-from nbgpudiag.record.units import UNKNOWN, arithmetic, counted, duration, percent
+from nbgpudiag.record.units import UNKNOWN, arithmetic, counted, percent
 
 WRAPPER_SHARE = 0.9  # a layer with this much of its time in one child says less than that child does
 MENTIONED_SHARE = 0.1  # of the step; halving a smaller part would gain too little to measure
-MISMATCH_SHARE = 0.1  # the parts usually add up to the step within this
 MAX_UNCOUNTED = 5  # names in a sentence
 MAX_CLASSES = 3  # in a sentence
 MENTIONED_CLASS_SHARE = 0.02  # of the step; a smaller share is within the noise of timing
@@ -114,7 +113,7 @@ def describe_use(profile: LayerProfile) -> str:
     return sentence
 
 
-def describe_method(profile: LayerProfile, whole_s: float) -> str:
+def describe_method(profile: LayerProfile) -> str:
     """What the figures mean, and what limits them."""
     sentences = [
         f"A typical step, from {counted(profile.steps, 'step')} of a rerun.",
@@ -124,9 +123,4 @@ def describe_method(profile: LayerProfile, whole_s: float) -> str:
     ]
     if any(layer.recompute_s for layer in profile.layers):
         sentences.append("Recomputed is the forward pass that checkpointing repeats; its arithmetic is not counted.")
-    if abs(whole_s - profile.step_s) > MISMATCH_SHARE * profile.step_s:
-        sentences.append(
-            f"The parts add up to {duration(whole_s)}, but a step that is not timed by layer takes "
-            f"{duration(profile.step_s)}, so read them as rough shares."
-        )
     return " ".join([*sentences, *profile.notes, "run.layers has every layer."])

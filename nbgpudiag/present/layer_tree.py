@@ -18,7 +18,7 @@ MAX_DEPTH = 10  # deeper rows would be indented out of their column
 MIN_NAMED_REPEATS = 3  # "norm1" and "norm2" have roles of their own; "block1" to "block3" are repeats
 # A block leaves its group if it takes this many times the usual time, and this share of the step more. Noise does less.
 OUTLIER_FACTOR = 2.0
-OUTLIER_SHARE = 0.02
+OUTLIER_SHARE = 0.05
 OWN_WORK_SHARE = 0.01  # of the step; below it, a row for what a layer does besides calling its children is clutter
 
 _PLAIN_CONTAINERS = ("Sequential", "ModuleList")

@@ -161,10 +161,9 @@ def test_an_unknown_figure_is_not_shown_as_zero():
     assert table.rows[0][-3:] == ("n/a", "–", "n/a")
 
 
-def test_parts_that_do_not_add_up_to_the_step_are_called_rough():
-    assert "rough" not in build_table(profile(transformer())).note
-    table = build_table(profile(transformer(), step_s=0.1))
-    assert "add up to 156 ms" in table.note and table.rows[0][1] == "96 %"
+def test_parts_that_exceed_the_step_keep_their_shares_and_the_profile_s_note():
+    table = build_table(profile(transformer(), step_s=0.1, notes=("The parts add up to more.",)))
+    assert "The parts add up to more." in table.note and table.rows[0][1] == "96 %"
 
 
 @every_form

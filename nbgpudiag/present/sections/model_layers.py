@@ -81,7 +81,7 @@ def build_table(profile: LayerProfile) -> LayerTable:
     return LayerTable(
         head=(f"Layer (from {percent(TEXT_SHARE)})", "Share", "Time", *passes, "Arithmetic", "Weights", "Activations"),
         rows=rows,
-        note=layer_summary.describe_method(profile, picture.whole_s),
+        note=layer_summary.describe_method(profile),
         lead=(f"{costliest} {classes}".rstrip(), layer_summary.describe_use(profile)),
         picture=picture,
     )
