@@ -17,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs comparisons first-buttons card-profiles memory case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs layers comparisons first-buttons card-profiles memory case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -77,6 +77,9 @@ what-ifs: $(VENV)/has-test  ## hold what-ifs, predictions and Tune against chang
 
 comparisons: $(VENV)/has-test  ## count unchanged runs that are called faster or slower, and gains of 15 % that are seen
 	$(ON_GPU) $(BIN)/python -m benchmarks.comparisons $(ARGS)
+
+layers: $(VENV)/has-test  ## hold the times and counts by layer against known ones, and the predictions of amp and tf32
+	$(ON_GPU) $(BIN)/python -m benchmarks.layers $(ARGS)
 
 first-buttons: $(VENV)/has-test  ## press each workload's first button, paste its code, and hold both to their promises
 	$(ON_GPU) $(BIN)/python -m benchmarks.first_buttons $(ARGS)

@@ -53,6 +53,7 @@ class LayerProfile:
     float32_matmul_share: float | None = None  # the part in those products that TF32 would speed up
     half_matmul_speedup: float | None = None  # what half precision would gain in that matrix work, on this GPU
     tf32_matmul_speedup: float | None = None  # what TF32 would gain in its part
+    memory_bytes_per_s: float | None = None  # that this GPU reads and writes in an elementwise operation
     uncounted: tuple[str, ...] = ()  # operations that do matrix arithmetic, but have no formula
     notes: tuple[str, ...] = ()  # in plain sentences
 

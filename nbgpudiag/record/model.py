@@ -12,6 +12,7 @@ from typing import Literal
 
 from nbgpudiag.record.embeddings import EmbeddingTable, TableOptimizer
 from nbgpudiag.record.frozen import FrozenWork
+from nbgpudiag.record.graph_work import GraphWork
 from nbgpudiag.record.host_memory import HostMemory
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.layers import LayerProfile
@@ -437,6 +438,7 @@ class Record:
     recomputation: Recomputation | None = None  # None unless a checkpoint was seen to be recomputed
     layers: LayerProfile | None = None  # once `profile_layers` has run
     frozen: FrozenWork | None = None  # None unless layers that are not trained compute on unchanging batches
+    graph_work: GraphWork | None = None  # None unless a model trains on a GPU
 
     @property
     def on_gpu(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nbgpudiag.diagnose import loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.engine import diagnose
+from nbgpudiag.diagnose.matrix_share import most_saved_share
 from nbgpudiag.diagnose.samples import total_s
 from nbgpudiag.diagnose.supply import supply
 from nbgpudiag.diagnose.thresholds import MANY_CALLS_A_STEP
@@ -146,13 +147,22 @@ def with_pinning(step: StepModel, record: Record) -> StepModel:
     )
 
 
-def with_quicker_matrix_work(step: StepModel, record: Record, gain: float) -> StepModel:
+def with_quicker_matrix_work(step: StepModel, record: Record, gain: float, *, halves_tensors: bool) -> StepModel:
     """Return the step whose single-precision matrix products and convolutions are `gain` times as fast.
 
-    Only a trace tells their share of the kernels' time. Without one it may be anything.
+    A trace tells their share of the kernels' time. Without one, the run gives only an upper bound on the saving.
     """
     kernels = record.kernels
-    share = 1.0 if step.best_case else 0.0
     if kernels and kernels.kernel_s:
-        share = kernels.single_s / kernels.kernel_s
-    return replace(step, kernels_s=step.kernels_s * (1 - share + share / gain))
+        saved_share = (1 - 1 / gain) * kernels.single_s / kernels.kernel_s
+    elif step.best_case:
+        saved_share = min(1 - 1 / gain, most_saved_share(record, halves_tensors=halves_tensors))
+    else:
+        saved_share = 0.0
+    return replace(step, kernels_s=step.kernels_s * (1 - saved_share))
+
+
+def with_shorter_kernels(step: StepModel, saved_s: float) -> StepModel:
+    """Return the step whose kernels take `saved_s` less. Each kernel keeps its least length."""
+    least_s = min(step.kernels_s, step.launching_s * KERNEL_FLOOR)
+    return replace(step, kernels_s=max(least_s, step.kernels_s - saved_s))

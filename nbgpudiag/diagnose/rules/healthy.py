@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import is_mostly_computing
+from nbgpudiag.diagnose.matrix_share import most_saved_share
+from nbgpudiag.diagnose.precision_advice import MIN_SAVED_SHARE
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
@@ -45,6 +47,8 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
         location = None  # the host only queues that work, so its samples do not say where it comes from
     elif model.autocast:
         advice = f"{try_first} a faster card."
+    elif most_saved_share(context.record, halves_tensors=True) < MIN_SAVED_SHARE:
+        advice = f"Little of its work is matrix arithmetic, which tensor cores speed up. {try_first} a faster card."
     else:
         advice = f"{try_first} mixed precision, which changes the numerics."
         command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'

@@ -6,6 +6,7 @@ from nbgpudiag.measure.collectors.embedding_tables import EmbeddingCollector
 from nbgpudiag.measure.collectors.frozen import FrozenCollector
 from nbgpudiag.measure.collectors.gpu import GpuCollector
 from nbgpudiag.measure.collectors.gpu_memory import MemoryCollector
+from nbgpudiag.measure.collectors.graph_work import GraphWorkCollector
 from nbgpudiag.measure.collectors.host_use import HostMemoryCollector
 from nbgpudiag.measure.collectors.job_limits import LimitsCollector
 from nbgpudiag.measure.collectors.loading import LoadingCollector
@@ -22,6 +23,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     ModelCollector,
     LoopCollector,
     StackCollector,
+    GraphWorkCollector,
     PythonLoopCollector,
     FrozenCollector,
     CompileCollector,

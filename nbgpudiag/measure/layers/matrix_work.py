@@ -10,7 +10,7 @@ from functools import cache, partial
 import torch
 
 from nbgpudiag.measure.layers.arithmetic import Arithmetic, Work
-from nbgpudiag.measure.layers.rates import measure_rate
+from nbgpudiag.measure.layers.rates import measure_bandwidth, measure_rate
 from nbgpudiag.measure.layers.summary import mean
 from nbgpudiag.measure.layers.timeline import Stopwatch
 from nbgpudiag.record.layers import LayerProfile
@@ -50,6 +50,7 @@ def with_matrix_work(
         profile = replace(profile, matmul_flops_per_s=useful.total() / least_s)
         if stopwatch.device.type == "cuda":
             profile = _with_speedups(profile, mean(step.flops for step in arithmetic), seconds, rate, stopwatch.device)
+            profile = replace(profile, memory_bytes_per_s=measure_bandwidth(stopwatch))
     except torch.cuda.OutOfMemoryError:
         if profile.matmul_flops_per_s is None:
             return replace(profile, no_rate_reason=_NO_MEMORY)

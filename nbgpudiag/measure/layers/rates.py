@@ -1,4 +1,4 @@
-"""What a device reaches in a large matrix product or convolution, measured on the spot."""
+"""What a device reaches in a large matrix product, convolution or elementwise operation, measured on the spot."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ CHANNELS = 256
 IMAGE_SIDE = 32
 FILTER_SIDE = 3
 IMAGES_PER_SIDE = 1 / 64
+BANDWIDTH_BYTES = 2**28  # several times any GPU's cache
 
 
 class _Trial(NamedTuple):
@@ -35,20 +36,27 @@ def measure_rate(work: Work, stopwatch: Stopwatch) -> float:
     prepare = _convolution if work.kind == "convolution" else _product
     best = 0.0
     for side in SIDES:
-        flops, seconds = _time(prepare(side, dtype, stopwatch.device), stopwatch)
-        best = max(best, flops / seconds)
+        trial = prepare(side, dtype, stopwatch.device)
+        seconds = _best_s(trial.run, stopwatch)
+        best = max(best, trial.flops / seconds)
         if seconds >= LONG_ENOUGH_S:
             break
     return best
 
 
-def _time(trial: _Trial, stopwatch: Stopwatch) -> tuple[int, float]:
+def measure_bandwidth(stopwatch: Stopwatch) -> float:
+    """Return the bytes a second that an elementwise operation reads and writes."""
+    values = torch.empty(BANDWIDTH_BYTES // torch.float32.itemsize, dtype=torch.float32, device=stopwatch.device)
+    return 2 * BANDWIDTH_BYTES / _best_s(values.neg_, stopwatch)
+
+
+def _best_s(run: Callable[[], Any], stopwatch: Stopwatch) -> float:
     """The first run chooses a kernel, and keeps a GPU busy while the others are launched."""
     stamps = []
     for _ in range(REPEATS + 1):
-        trial.run()
+        run()
         stamps.append(stopwatch.stamp())
-    return trial.flops, min(map(stopwatch.between_s, stamps, stamps[1:]))
+    return min(map(stopwatch.between_s, stamps, stamps[1:]))
 
 
 def _product(side: int, dtype: torch.dtype, device: torch.device) -> _Trial:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.diagnose.context import Context
+from nbgpudiag.diagnose.matrix_share import saved_by_autocast_s, saved_by_tf32_s
 from nbgpudiag.diagnose.precision_advice import HALF_PRECISION_SPEEDUP
 from nbgpudiag.diagnose.predict import batch_size_of, smaller_step_helps
 from nbgpudiag.record.model import Record
@@ -21,7 +22,7 @@ from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, S
 from nbgpudiag.whatif.editing import forward_pass, loss_scaling
 from nbgpudiag.whatif.editing.document import Rewrite
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
-from nbgpudiag.whatif.step_changes import with_quicker_matrix_work
+from nbgpudiag.whatif.step_changes import with_quicker_matrix_work, with_shorter_kernels
 from nbgpudiag.whatif.step_model import StepModel
 
 VOLTA = 7.0  # the first compute capability with tensor cores
@@ -65,8 +66,11 @@ class MixedPrecision(Switch):
     def predict(self, value: bool | str, step: StepModel, record: Record) -> StepModel:
         if not value or step.autocast:
             return step
-        if (_capability(record) or VOLTA) >= VOLTA:
-            step = with_quicker_matrix_work(step, record, HALF_PRECISION_SPEEDUP)
+        saved_s = saved_by_autocast_s(record)
+        if saved_s is not None:
+            step = with_shorter_kernels(step, saved_s)
+        elif (_capability(record) or VOLTA) >= VOLTA:
+            step = with_quicker_matrix_work(step, record, HALF_PRECISION_SPEEDUP, halves_tensors=True)
         return replace(step, autocast=True, launching_s=step.launching_s * CAST_LAUNCHES)
 
     def offer(self, report: Report) -> Button | None:
@@ -132,9 +136,14 @@ class TF32(Switch):
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel | None:
         if value and _lacks_tf32(record):
             return None
-        if not value or step.autocast or not step.best_case:  # convolutions use TF32 by default
+        if not value or step.autocast:
             return step
-        return with_quicker_matrix_work(step, record, TF32_GAIN)
+        saved_s = saved_by_tf32_s(record)
+        if saved_s is not None:
+            return with_shorter_kernels(step, saved_s)
+        if not step.best_case:  # convolutions use TF32 by default
+            return step
+        return with_quicker_matrix_work(step, record, TF32_GAIN, halves_tensors=False)
 
     def offer(self, report: Report) -> Button | None:
         if not report.record.on_gpu or _lacks_tf32(report.record):
