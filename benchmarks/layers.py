@@ -8,6 +8,7 @@ Each model is profiled in a new process. Use an idle machine.
 import argparse
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -23,9 +24,13 @@ def profiled(name, device, then):
 
 
 def by_layer(run):
+    """Only the layers that the tables show are returned, since the answer must fit a pipe's buffer."""
     began = time.perf_counter()
     run.profile_layers()
-    return {"profile": run.record.layers, "click_s": time.perf_counter() - began}
+    click_s = time.perf_counter() - began
+    profile = run.record.layers
+    shown = tuple(layer for layer in profile.layers if layer.name in ("", *layer_models.KNOWN_MS))
+    return {"profile": replace(profile, layers=shown), "modules": len(profile.layers), "click_s": click_s}
 
 
 def error(measured, true):
@@ -62,7 +67,7 @@ def models():
             {
                 "Model": name,
                 "Device": device,
-                "Modules": f"{len(profile.layers):,}",
+                "Modules": f"{got['modules']:,}",
                 "Step": f"{1000 * profile.step_s:.1f} ms",
                 "Layers": f"{1000 * layers_s:.1f} ms",
                 "All parts": f"{1000 * parts_s:.1f} ms",
