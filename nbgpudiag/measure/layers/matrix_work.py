@@ -17,9 +17,11 @@ from nbgpudiag.record.layers import LayerProfile
 from nbgpudiag.runtime import tf32
 
 FLOAT32_PRODUCTS = Work("product", "float32")
+MOST_SHARE_OF_RATE = 1.25  # a step can pass 1, as causal attention and some convolutions do less than is counted
 _SINGLE = ("float32", "tf32")  # the types that autocast lowers
 _RATED = (*_SINGLE, "bfloat16", "float16", "float64")
 _NO_MEMORY = "The GPU has too little free memory to time a large matrix product."
+_OUTRUN = "A large matrix product ran slower than the step itself, so other work has probably disturbed it."
 _NO_WORK = "The step has no floating-point matrix products or convolutions to compare with."
 
 
@@ -47,6 +49,8 @@ def with_matrix_work(
     rate = cache(partial(measure_rate, stopwatch=stopwatch))
     try:
         least_s = sum(flops / rate(Work("product", dtype)) for dtype, flops in useful.items())
+        if least_s / len(arithmetic) > MOST_SHARE_OF_RATE * profile.step_s:
+            return replace(profile, no_rate_reason=_OUTRUN)
         profile = replace(profile, matmul_flops_per_s=useful.total() / least_s)
         if stopwatch.device.type == "cuda":
             profile = _with_speedups(profile, mean(step.flops for step in arithmetic), seconds, rate, stopwatch.device)

@@ -14,7 +14,7 @@ from nbgpudiag.measure.layers.arithmetic import Arithmetic
 from nbgpudiag.measure.layers.definitions import Definitions
 from nbgpudiag.measure.layers.naming import NamedModule, name_modules
 from nbgpudiag.measure.layers.profiler import LayerProfiler
-from nbgpudiag.measure.layers.timeline import LOSS, OPTIMIZER, OTHER, Owner, StepTimes, Stopwatch, Timeline
+from nbgpudiag.measure.layers.timeline import LOSS, OPTIMIZER, Owner, StepTimes, Stopwatch, Timeline
 from nbgpudiag.measure.layers.tracker import Tracker, mark_cost_s
 from nbgpudiag.record.layers import Layer, LayerProfile
 from nbgpudiag.record.units import duration
@@ -126,26 +126,28 @@ def _usual_steps(timelines: list[Timeline]) -> list[StepTimes]:
     return [step for step in steps if step.total_s <= longest_s]
 
 
-def _without_pauses(steps: list[StepTimes]) -> list[dict[Owner, float]]:
-    """Move a layer's rare long time to the rest of the step: the system or the garbage collector had paused it."""
-    alike: dict[tuple[Owner, int], list[float]] = defaultdict(list)  # by the owner and its number of marks
+def _with_pauses_spread(steps: list[StepTimes]) -> dict[Owner, float]:
+    """Return the mean times. Where the system paused the process, all layers share that, not only the one it hit."""
+    alike: dict[tuple[Owner, int], list[float]] = defaultdict(list)  # by a module's pass and its number of marks
     for step in steps:
         for owner, seconds in step.seconds.items():
-            alike[owner, step.marks[owner]].append(seconds)
-    usual_s = {key: statistics.median_low(times) for key, times in alike.items()}
-    cleaned = [dict(step.seconds) for step in steps]
-    for step, by_owner in zip(steps, cleaned, strict=True):
-        for owner, seconds in step.seconds.items():
-            owners_usual_s = usual_s[owner, step.marks[owner]]
-            if owner.module_id is not None and seconds > STALLED * owners_usual_s:
-                by_owner[owner] = owners_usual_s
-                by_owner[OTHER] += seconds - owners_usual_s
-    return cleaned
+            if owner.module_id is not None:
+                alike[owner, step.marks[owner]].append(seconds)
+    unpaused_s: dict[Owner, float] = defaultdict(float)
+    for (owner, _), times in alike.items():
+        usual_s = statistics.median_low(times)
+        unpaused_s[owner] += sum(usual_s if seconds > STALLED * usual_s else seconds for seconds in times)
+
+    means = mean(step.seconds for step in steps)
+    if total_s := sum(unpaused_s.values()):
+        layers_s = sum(means[owner] for owner in unpaused_s)
+        means.update({owner: layers_s * seconds / total_s for owner, seconds in unpaused_s.items()})
+    return means
 
 
 def _without_own_cost(steps: list[StepTimes], step_s: float, stopwatch: Stopwatch) -> dict[Owner, float]:
     """Deduct from each interval what a mark costs. A GPU that has work queued meanwhile loses nothing by it."""
-    seconds = mean(_without_pauses(steps))
+    seconds = _with_pauses_spread(steps)
     marks = mean(step.marks for step in steps)
     least_s = mark_cost_s(stopwatch)
     seen_s = (sum(seconds.values()) - step_s) / sum(marks.values())
