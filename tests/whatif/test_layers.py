@@ -1,5 +1,7 @@
 """`run.profile_layers()`: counts against those by hand on the CPU, and layers of known cost on the simulated GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 import nbgpudiag
@@ -229,3 +231,106 @@ x = torch.randn(4, 8, device=DEVICE)
     milliseconds = 1000 * run.layers.loc[["0", "2", "3"], ["forward_s", "backward_s", "recompute_s"]].to_numpy()
     assert list(milliseconds.flat) == pytest.approx([20, 5, 0, 8, 24, 0, 10, 15, 10], rel=0.1)
     assert run.record.layers.models[0].seconds == pytest.approx(run.record.layers.step_s, rel=0.1)
+
+
+def test_a_thousand_modules_are_all_measured(notebook):
+    setup = "model, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(1000))), torch.randn(4, 2)"
+    layers = profile(notebook, setup).layers
+    assert list(layers.calls) == [1] * 1001
+    assert layers.flops[""] == (3 * 1000 - 1) * 2 * BATCH * 2 * 2
+
+
+def test_a_lightning_module_is_the_model_though_only_its_parts_are_called(notebook):
+    notebook.run("""
+        import lightning
+
+        class Task(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Linear(4, 8)
+                self.head = nn.Linear(8, 1)
+
+            def training_step(self, batch):
+                return nn.functional.mse_loss(self.head(self.body(batch[0])), batch[1])
+
+            def validation_step(self, batch):
+                self.head(self.body(batch[0]))
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+    """)
+    run = notebook.profile("""
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, limit_train_batches=3, limit_val_batches=2,
+            logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer.fit(Task(), loader, loader)
+    """)
+    assert dict(run.profile_layers().flops) == {"": 704, "body": 2 * 2 * BATCH * 4 * 8, "head": 3 * 2 * BATCH * 8}
+    assert run.record.layers.optimizer_s > 0
+
+
+@pytest.mark.gpu
+def test_the_trainer_with_checkpointing_in_half_precision(notebook):
+    notebook.run("""
+        import accelerate, transformers
+        config = transformers.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=1,
+            intermediate_size=16)
+        model = transformers.BertForSequenceClassification(config)
+        rows = [{"input_ids": [1, 2, 3], "labels": n % 2} for n in range(32)]
+    """)
+    try:
+        layers = notebook.profile("""
+            arguments = transformers.TrainingArguments("out", per_device_train_batch_size=4, num_train_epochs=1,
+                bf16=True, gradient_checkpointing=True, save_strategy="no", report_to=[])
+            transformers.Trainer(model, arguments, train_dataset=rows).train()
+        """).profile_layers()
+    finally:
+        notebook.run("accelerate.state.AcceleratorState._reset_state(True)")
+    assert list(layers.index) == [name for name, _ in notebook["model"].named_modules()]
+    assert layers.flops["bert.encoder.layer.1.intermediate"] == 3 * 2 * (BATCH * 3) * 8 * 16
+    assert layers.recompute_s["bert.encoder"] > layers.recompute_s["bert.embeddings"] == 0
+    assert layers.attrs["dtype"] == "bfloat16"
+
+
+def predicted(run):
+    return {key: offer.predicted for offer in run.offers() for key in offer.changes}
+
+
+@pytest.mark.gpu
+@pytest.mark.simulator
+def test_matrix_work_is_set_against_the_gpu_and_predicts_lower_precision(notebook):
+    setup = "model, x = nn.Linear(4096, 4096, False, DEVICE), torch.empty(4096, 4096, device=DEVICE)"
+    run = profile(notebook, setup, steps=12)
+    found = run.record.layers
+    assert found.matmul_flops_per_s == pytest.approx(8e12, rel=0.05)
+    assert 0.8 < found.share_of_matmul_rate == pytest.approx(found.matrix_share, rel=0.1)
+    assert predicted(run)["tf32"] == pytest.approx(1 / (1 - found.matrix_share * 3 / 4), rel=0.1)
+    assert 2 < predicted(run)["amp"] < 4
+
+    run.record = replace(run.record, layers=None, cards=(replace(run.record.cards[0], other_load=0.5),))
+    assert predicted(run)["amp"] is None
+    run.profile_layers()
+    assert run.record.layers.matmul_flops_per_s is None
+    assert "Another process" in run.record.layers.no_rate_reason
+
+
+@pytest.mark.gpu
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("layers", "advised"),
+    [
+        ("*[nn.PReLU(), nn.Tanh()] * 8, nn.Linear(4096, 2)", False),
+        ("nn.Linear(4096, 4096), nn.Tanh()", True),
+        ("nn.Linear(4096, 4096).requires_grad_(False), nn.Linear(4096, 2)", True),  # work that is not in the graph
+    ],
+)
+def test_the_ordinary_run_advises_mixed_precision_only_for_matrix_work(notebook, layers, advised):
+    notebook.run(f"""
+        with torch.device(DEVICE):
+            model, x = nn.Sequential({layers}), torch.empty(4096, 4096)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    """)
+    run = notebook.profile(LOOP.replace("FORWARD", "model(x)").replace("STEPS", "30"))
+    [healthy] = [finding for finding in run.findings if finding.id == "gpu-bound"]
+    [button] = [offer for offer in run.offers() if "amp" in offer.changes]
+    assert ("mixed precision" in healthy.advice) == button.primary == advised
+    assert button.predicted == (None if advised else pytest.approx(1, abs=0.05))

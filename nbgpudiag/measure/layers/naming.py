@@ -27,7 +27,7 @@ def name_modules(tracker: Tracker, namespace: dict[str, Any]) -> list[NamedModul
         for name, module in (*held.items(), *tracker.variables.items())
         if not name.startswith("_")  # such as IPython's last results
     ]
-    models = _find_models(tracker, [module for _, module in variables])
+    models = _find_models(tracker)
     named: list[NamedModule] = []
     seen: set[int] = set()
     for model in models:
@@ -37,11 +37,13 @@ def name_modules(tracker: Tracker, namespace: dict[str, Any]) -> list[NamedModul
     return named
 
 
-def _find_models(tracker: Tracker, at_hand: list[torch.nn.Module]) -> list[torch.nn.Module]:
+def _find_models(tracker: Tracker) -> list[torch.nn.Module]:
     """A loop may call only a model's parts, as Lightning does. So each stands for the largest module that holds it.
 
-    A module without weights, such as a loss or a transform, is no model, unless there is no other.
+    Only modules that the running code names are considered. A module without weights, such as a loss or a
+    transform, is no model, unless there is no other.
     """
+    at_hand = [_without_compiler(module) for module in tracker.variables.values()]
     called = [_without_compiler(tracker.modules[key]) for key, caller in tracker.callers.items() if caller is None]
     members = {id(module): set(map(id, module.modules())) for module in (*called, *at_hand)}
     largest_first = sorted((*called, *at_hand), key=lambda module: -len(members[id(module)]))

@@ -17,7 +17,6 @@ from nbgpudiag.measure.layers.profiler import LayerProfiler
 from nbgpudiag.measure.layers.timeline import LOSS, OPTIMIZER, Owner, StepTimes, Stopwatch, Timeline
 from nbgpudiag.measure.layers.tracker import Tracker, mark_cost_s
 from nbgpudiag.record.layers import Layer, LayerProfile
-from nbgpudiag.record.units import duration
 
 K = TypeVar("K")
 
@@ -25,7 +24,6 @@ STALLED = 2.0  # times the median step. A longer one held something rare, such a
 # Between real layers a mark costs more than in a tight loop, since the caches are cold and autograd calls its hooks
 # from C++. No more than this many times that cost is deducted, so that noise cannot pass for it.
 MOST_MARK_COST = 4.0
-PROMISED_ERROR = 0.10  # of the layers' sum against the step
 
 
 def summarize(
@@ -78,7 +76,6 @@ def summarize(
         device=str(stopwatch.device),
         flops=round(sum(flops.values())),
         uncounted=tuple(sorted({name for step in arithmetic for name in step.uncounted})),
-        notes=_note_on_sum(sum(seconds.values()), step_s),
     )
 
 
@@ -173,12 +170,3 @@ def _parameter_bytes(module: torch.nn.Module) -> int:
 
 def _is_frozen(module: torch.nn.Module) -> bool:
     return {weight.requires_grad for weight in module.parameters()} == {False}
-
-
-def _note_on_sum(sum_s: float, step_s: float) -> tuple[str, ...]:
-    if abs(sum_s - step_s) <= PROMISED_ERROR * step_s:
-        return ()
-    return (
-        f"The parts add up to {duration(sum_s)}, but a step that is not timed by layer takes {duration(step_s)}. "
-        "The steps differ in length, or the machine is busy, so trust the shares more than the times.",
-    )

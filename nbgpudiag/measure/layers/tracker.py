@@ -17,7 +17,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.optim import optimizer as optimizers
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.layers.timeline import LOSS, MEASURING, OPTIMIZER, OTHER, Owner, Stopwatch, Timeline
@@ -75,8 +75,8 @@ class Tracker:
 
         patches.set(torch.nn.Module, "_call_impl", call_module)
         patches.set(torch.autograd, RUN_BACKWARD, partial(self._follow_backward, run_backward))
-        stack.enter_context(optimizers.register_optimizer_step_pre_hook(partial(self._note_optimizer, True)))
-        stack.enter_context(optimizers.register_optimizer_step_post_hook(partial(self._note_optimizer, False)))
+        stack.enter_context(register_optimizer_step_pre_hook(partial(self._note_optimizer, True)))
+        stack.enter_context(register_optimizer_step_post_hook(partial(self._note_optimizer, False)))
         stack.callback(self.end)
 
     def begin(self, timeline: Timeline | None, on_graph: OnGraph | None = None) -> None:
