@@ -75,4 +75,4 @@ def _checkpoint_inputs(unpack_hook: FunctionType) -> Iterator[Any]:
     for cell in unpack_hook.__closure__ or ():
         for argument in passive.attribute(cell.cell_contents, "saved_args") or ():
             if isinstance(argument, torch._C._autograd.SavedTensor):
-                yield argument.data
+                yield argument.data  # type: ignore[attr-defined]

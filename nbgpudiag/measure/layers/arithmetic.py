@@ -53,7 +53,7 @@ class ArithmeticCounter(TorchDispatchMode):
     supports_higher_order_operators = True  # such as `flex_attention`, which would otherwise raise
 
     def __init__(self, tracker: Tracker, stopwatch: Stopwatch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tracker = tracker
         self._stopwatch = stopwatch
         self._operations: list[_Operation] = []
@@ -107,7 +107,7 @@ class ArithmeticCounter(TorchDispatchMode):
         ended = stopwatch.stamp()
         work = Work(formula.kind, _precision(formula.kind, args[formula.operand]))
         owner = None if self._tracker.is_recomputing() else self._tracker.owner
-        self._operations.append(_Operation(work, owner, formula.count(args, result), began, ended, launch_s))
+        self._operations.append(_Operation(work, owner, formula.flops(args, result), began, ended, launch_s))
         return result
 
 

@@ -6,9 +6,11 @@ import ast
 import dis
 import linecache
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from types import CodeType
+from typing import Any
 
 import torch
 
@@ -24,9 +26,9 @@ class Definitions:
     """Reads each class and each file once."""
 
     def __init__(self) -> None:
-        self._attribute_lines = cache(_attribute_lines)
+        self._attribute_lines: Callable[[Any], dict[str, Line]] = cache(_attribute_lines)
         self._assignments = cache(_assignments)
-        self._class_line = cache(_class_line)
+        self._class_line: Callable[[Any], Line | None] = cache(_class_line)
 
     def locate(self, named: list[NamedModule]) -> dict[str, Location | None]:
         """Return the place of each layer by name. It is None for one that a library both defines and makes."""

@@ -32,7 +32,7 @@ class Formula(NamedTuple):
     """How to count one operator."""
 
     kind: Kind
-    count: Count
+    flops: Count
     operand: int = 0  # the position of an argument whose type the arithmetic has
 
 

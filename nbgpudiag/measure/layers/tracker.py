@@ -65,7 +65,7 @@ class Tracker:
 
     def install(self, patches: Patches, stack: ExitStack) -> None:
         """Before the cell starts, since a step begins within a module's call that is already under way."""
-        call = torch.nn.Module._call_impl
+        call: Callable[..., Any] = torch.nn.Module._call_impl
         run_backward = getattr(torch.autograd, RUN_BACKWARD)
 
         def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
