@@ -17,7 +17,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs layers comparisons first-buttons card-profiles memory case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs layers comparisons first-buttons forecasts card-profiles memory case-studies overhead binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -86,6 +86,9 @@ first-buttons: $(VENV)/has-test  ## press each workload's first button, paste it
 
 card-profiles: $(VENV)/has-test  ## hold the simulator's named cards against recordings of real ones, with ARGS=FOLDER
 	$(BIN)/python tests/simgpu/simgpu $(BIN)/python -m benchmarks.card_profiles $(ARGS)
+
+forecasts: $(VENV)/has-test  ## hold the forecast after a tenth of a run against the whole run
+	$(ON_GPU) $(BIN)/python -m benchmarks.forecasts $(ARGS)
 
 memory: $(VENV)/has-test  ## hold GPU memory by owner against known sizes, and time the report after a failure
 	$(ON_GPU) $(BIN)/python -m benchmarks.memory_accuracy $(ARGS)

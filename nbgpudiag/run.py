@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from nbgpudiag.comparison import Comparison
 from nbgpudiag.record.comparison import PastRun
 from nbgpudiag.record.model import Record
+from nbgpudiag.record.plan import Forecast
 from nbgpudiag.record.ranks import throughput
 from nbgpudiag.record.results import Experiment, Finding, Offer, Report
 from nbgpudiag.record.token_rates import token_rates
@@ -71,6 +72,13 @@ class Run:
         from nbgpudiag.diagnose.engine import diagnose
 
         return diagnose(self.record)
+
+    @property
+    def forecast(self) -> Forecast:
+        """The time of an epoch and of the whole run, also if this one was cut short, and whether it fits the job."""
+        from nbgpudiag.diagnose.time_forecast import forecast
+
+        return forecast(self.record)
 
     @property
     def report(self) -> Report:

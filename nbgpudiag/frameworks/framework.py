@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nbgpudiag.frameworks.parts import Part
 from nbgpudiag.record.model import Loader
+from nbgpudiag.record.plan import Plan
 
 Arguments = dict[str, str | None]  # source text by keyword; None removes the argument
 Setting = Callable[[Any], Arguments]  # from a what-if's value to the arguments that keep it
@@ -63,6 +64,8 @@ class Framework:
     essential_classes: tuple[str, ...] = ()
     # Where a stack shows several, the outermost counts, since that one decides how often the others run.
     parts: tuple[Part, ...] = ()
+    # Reads the length of its training from the variables of a frame of `fit_frames`, during the first step.
+    read_plan: Callable[[Mapping[str, Any]], Plan] | None = None
 
     # Advice in its terms.
     # The name of `settings_call` in a command, such as "TrainingArguments".

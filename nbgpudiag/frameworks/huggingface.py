@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from nbgpudiag.frameworks import parts
 from nbgpudiag.frameworks.framework import Arguments, Framework, keyword
-from nbgpudiag.frameworks.parts import Interval, IntervalReader, Part, interval_at, stored
+from nbgpudiag.frameworks.parts import Interval, IntervalReader, Part, count_at, interval_at, stored
+from nbgpudiag.record.plan import Plan
 
 _TRAINER = r"transformers/trainer\.py"
 
@@ -31,6 +33,13 @@ def _steps_of(action: str) -> IntervalReader:
         return read_steps(trainer) if "steps" in (strategy, stored(strategy, "_value_")) else None
 
     return read
+
+
+def _read_plan(variables: Mapping[str, Any]) -> Plan:
+    trainer = variables.get("self")
+    updates = count_at(trainer, "state.max_steps") - count_at(trainer, "state.global_step")
+    steps = updates * count_at(trainer, "args.gradient_accumulation_steps")
+    return Plan(steps=steps or None, may_stop_early=parts.has_early_stopping(trainer, "callback_handler.callbacks"))
 
 
 _PARTS = (
@@ -93,6 +102,7 @@ HUGGING_FACE = Framework(
     dispatchers={r"transformers/trainer_callback\.py:call_event": "callback"},
     essential_classes=("DefaultFlowCallback",),
     parts=_PARTS,
+    read_plan=_read_plan,
     settings_name="TrainingArguments",
     own_loaders=True,
     accumulation="TrainingArguments(..., per_device_train_batch_size={size}, gradient_accumulation_steps={steps})",

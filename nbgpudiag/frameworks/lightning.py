@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from nbgpudiag.frameworks import parts
 from nbgpudiag.frameworks.framework import Arguments, Framework, keyword
-from nbgpudiag.frameworks.parts import Interval, Part, interval_at
+from nbgpudiag.frameworks.parts import Interval, Part, count_at, interval_at
+from nbgpudiag.record.plan import Plan
 
 _PRECISIONS = {False: "32-true", "float16": "16-mixed", "bfloat16": "bf16-mixed"}
 _ROOT = r"(lightning/pytorch|pytorch_lightning)"
 _LOGGER_CONNECTOR = rf"{_ROOT}/trainer/connectors/logger_connector/logger_connector\.py"
+_UPDATES_MADE = "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed"
 
 
 def _precision(half_type: bool | str) -> Arguments:
@@ -21,6 +24,18 @@ def _checkpoint_interval(callback: Any) -> Interval | None:
     by_steps = interval_at("_every_n_train_steps", "every_n_train_steps")
     by_epochs = interval_at("_every_n_epochs", "every_n_epochs")
     return by_steps(callback) or by_epochs(callback)
+
+
+def _read_plan(variables: Mapping[str, Any]) -> Plan:
+    trainer = variables.get("self")
+    epochs = count_at(trainer, "fit_loop.max_epochs") - count_at(trainer, "fit_loop.epoch_progress.current.processed")
+    updates = count_at(trainer, "fit_loop.epoch_loop.max_steps") - count_at(trainer, _UPDATES_MADE)
+    limits = (
+        max(0, epochs) * count_at(trainer, "fit_loop.max_batches"),
+        max(0, updates) * count_at(trainer, "accumulate_grad_batches"),
+    )
+    stops_early = parts.has_early_stopping(trainer, "callbacks")
+    return Plan(steps=min(filter(None, limits), default=None), may_stop_early=stops_early)
 
 
 _PARTS = (
@@ -84,6 +99,7 @@ LIGHTNING = Framework(
     },
     essential_classes=("_ResultMetric",),  # what `self.log` keeps each value in
     parts=_PARTS,
+    read_plan=_read_plan,
     settings_name="Trainer",
     accumulation="DataLoader(..., batch_size={size})\nTrainer(..., accumulate_grad_batches={steps})",
     accumulation_keyword="accumulate_grad_batches",

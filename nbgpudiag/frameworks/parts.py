@@ -62,6 +62,19 @@ def interval_at(path: str, argument: str) -> IntervalReader:
     return read
 
 
+def count_at(owner: Any, path: str) -> int:
+    """Return the positive whole number that is stored at a dotted path, or else 0."""
+    count = stored(owner, path)
+    return count if type(count) is int and count > 0 else 0
+
+
+def has_early_stopping(owner: Any, path: str) -> bool:
+    """Whether the list of callbacks at a dotted path has one for early stopping."""
+    callbacks = stored(owner, path)
+    classes = [base for callback in callbacks for base in type(callback).__mro__] if type(callbacks) is list else []
+    return any(base.__name__.startswith("EarlyStopping") for base in classes)
+
+
 def callbacks(base_class: str, epoch_hook: str) -> Part:
     """Return the part for the callbacks that are of no other kind."""
     advice = f"Have this callback work only once in many batches, or once an epoch, in `{epoch_hook}`."

@@ -12,7 +12,19 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from nbgpudiag.present import charts, comparisons, figures, memory_bar, phases, strings, summary, svg, text, what_ifs
+from nbgpudiag.present import (
+    charts,
+    comparisons,
+    ending,
+    figures,
+    memory_bar,
+    phases,
+    strings,
+    summary,
+    svg,
+    text,
+    what_ifs,
+)
 from nbgpudiag.present.sections import Section, build_sections
 from nbgpudiag.present.sections.model_layers import LayerTable
 from nbgpudiag.present.table import Bar, Code, Table
@@ -39,6 +51,7 @@ def load_macros() -> Any:
     environment.globals.update(
         charts=charts,
         comparisons=comparisons,
+        ending=ending,
         figures=figures,
         load_style=load_style,
         memory_bar=memory_bar,

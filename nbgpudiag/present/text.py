@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from nbgpudiag.present import comparisons, summary, what_ifs
+from nbgpudiag.present.ending import warn_of_job
 from nbgpudiag.present.figures import build_figures
 from nbgpudiag.present.memory_bar import build_bar, format_bar
 from nbgpudiag.present.phases import build_breakdown
@@ -62,6 +63,7 @@ def render(report: Report) -> str:
     blocks = [
         _format_finding(verdict),
         memory if ran_out else [],
+        _wrap(warn_of_job(report)),
         _format_overview(record),
         _format_breakdown(record),
         _format_comparison(report.since_last, report.history) if report.since_last else [],

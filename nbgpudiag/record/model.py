@@ -19,6 +19,7 @@ from nbgpudiag.record.layers import LayerProfile
 from nbgpudiag.record.location import Location as Location
 from nbgpudiag.record.memory import GpuMemory
 from nbgpudiag.record.model_parts import ModelPart, Optimizer
+from nbgpudiag.record.plan import Plan
 from nbgpudiag.record.sequences import Sequences
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "sync", "other", "communication")
@@ -196,6 +197,7 @@ class Gpu:
     other_load: float | None = None  # utilization that other processes cause
     capability: float | None = None  # CUDA's compute capability, such as 8.6
     exclusive: bool = False  # it admits one process at a time
+    energy_j: float | None = None  # that the whole card drew during the run, by NVML's counter
 
 
 @dataclass(frozen=True)
@@ -439,6 +441,7 @@ class Record:
     layers: LayerProfile | None = None  # once `profile_layers` has run
     frozen: FrozenWork | None = None  # None unless layers that are not trained compute on unchanging batches
     graph_work: GraphWork | None = None  # None unless a model trains on a GPU
+    plan: Plan | None = None  # None unless a backward pass was seen
 
     @property
     def on_gpu(self) -> bool:

@@ -74,6 +74,14 @@ def arithmetic(flops: float | None) -> str:
     return f"{flops:.0f} FLOP"
 
 
+def energy(joules: float) -> str:
+    """Format energy in watt-hours, or from a thousand of those in kilowatt-hours."""
+    watt_hours = joules / 3600
+    if watt_hours >= 1000:
+        return f"{number(watt_hours / 1000)} kWh"
+    return f"{number(watt_hours)} Wh"
+
+
 def counted(count: float, noun: str) -> str:
     """Format a count with its noun, such as "1 core" or "2 cores"."""
     if count == 1:

@@ -76,7 +76,7 @@ def compare_results(
     first = beyond_rounding[0].step
     if not reseeds and baseline[first].random_state != changed[first].random_state:
         return Agreement(None, "The losses cannot be compared, since the change may draw other random numbers.")
-    others = [trial.losses for trial in before[1:]]
+    others: list[Steps] = [trial.losses for trial in before[1:]]
     if reseeds or not others:
         others = [_one_more(runner, base, before[0], reseeds=reseeds)]
     noise = [pair for other in others for pair in _pairs(baseline, other)]

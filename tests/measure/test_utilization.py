@@ -179,6 +179,9 @@ class FakeDevice:
     def read_utilization(self):
         return self.utilization
 
+    def read_energy_j(self):
+        return None
+
     def read_sensors(self):
         return self.sensors
 

@@ -12,6 +12,7 @@ from nbgpudiag.measure.collectors.job_limits import LimitsCollector
 from nbgpudiag.measure.collectors.loading import LoadingCollector
 from nbgpudiag.measure.collectors.loop import LoopCollector
 from nbgpudiag.measure.collectors.model_info import ModelCollector
+from nbgpudiag.measure.collectors.planned_length import PlanCollector
 from nbgpudiag.measure.collectors.python_loops import PythonLoopCollector
 from nbgpudiag.measure.collectors.recomputing import RecomputationCollector
 from nbgpudiag.measure.collectors.sequences import SequenceCollector
@@ -29,6 +30,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     CompileCollector,
     LoadingCollector,
     SequenceCollector,
+    PlanCollector,
     GpuCollector,
     MemoryCollector,
     HostMemoryCollector,

@@ -73,6 +73,8 @@ class GpuMonitor:
         self._has_started = False
         self._idle_watch_s = 0.0  # how long the thread may go on after its last poll
         self._sensors: dict[int, nvml.Sensors] = {}  # the latest, by GPU index
+        self._first_energy: dict[nvml.NvmlDevice, tuple[float, float]] = {}  # the time, and the counter then
+        self._energy_j: dict[int, float] = {}  # by GPU index
         self._sensors_due_s = 0.0
         self._neighbours_due_s = 0.0
         self._last_poll_s = 0.0
@@ -84,7 +86,8 @@ class GpuMonitor:
 
     def cards(self) -> tuple[Gpu, ...]:
         """Describe the GPUs as known so far. Any thread may call it."""
-        return self._inventory.describe(self.used)
+        energy_j = self._energy_j
+        return tuple(replace(card, energy_j=energy_j.get(card.index)) for card in self._inventory.describe(self.used))
 
     def stop(self) -> None:
         """Have the thread take a last reading and end. If it hangs in NVML, note that and leave it behind."""
@@ -113,6 +116,8 @@ class GpuMonitor:
         cpu_reading = self._read_cpu()
         now_s = cpu_reading.time_s
         self._inventory.match_by_uuid()
+        if last or now_s >= self._sensors_due_s:
+            self._read_energy(now_s)
         if now_s >= self._sensors_due_s:
             self._read_sensors(now_s)
         if self.used and (last or now_s >= self._neighbours_due_s):
@@ -166,6 +171,18 @@ class GpuMonitor:
         self._sensors = {device.index: device.read_sensors() for device in self._inventory.devices}
         interval_s = min(MAX_SENSOR_INTERVAL_S, SENSOR_INTERVAL_SHARE * now_s)
         self._sensors_due_s = now_s + max(MIN_SENSOR_INTERVAL_S, interval_s)
+
+    def _read_energy(self, now_s: float) -> None:
+        """The time before a device's first reading counts with the mean power since."""
+        energy_j = {}
+        for device in self._inventory.devices:
+            counter_j = device.read_energy_j()
+            if counter_j is None:
+                continue
+            first_s, first_j = self._first_energy.setdefault(device, (now_s, counter_j))
+            if counter_j > first_j:
+                energy_j[device.index] = (counter_j - first_j) * now_s / (now_s - first_s)
+        self._energy_j = energy_j
 
     def _read_gpu(self, device: nvml.NvmlDevice, cpu_reading: Reading) -> None:
         index = device.index

@@ -106,6 +106,11 @@ class NvmlDevice:
             throttled=None if throttled is None else float(throttled),
         )
 
+    def read_energy_j(self) -> float | None:
+        """Read the energy drawn since the driver was loaded. Cards before Volta, and MIG slices, have no counter."""
+        millijoules = self._query("nvmlDeviceGetTotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1000
+
     def read_neighbours(self, own_pids: set[int]) -> Neighbours:
         """Find the other processes on this GPU. One of `own_pids` must be known to use the GPU."""
         processes = self._query("nvmlDeviceGetComputeRunningProcesses")

@@ -16,6 +16,7 @@ from nbgpudiag.present.sections import (
     machine_facts,
     model_layers,
     rank_comparison,
+    time_and_energy,
     traced_kernels,
     trained_models,
 )
@@ -40,6 +41,7 @@ SECTIONS = (
     SectionKind("Layers", model_layers.build_tables, prominent=True),
     SectionKind("Kernels", traced_kernels.build_tables, prominent=True),
     SectionKind("Ranks", rank_comparison.build_tables, prominent=True),
+    SectionKind("Time and energy", time_and_energy.build_tables, prominent=False, in_text=True),
     SectionKind("Machine", machine_facts.build_tables, prominent=False),
 )
 
