@@ -11,6 +11,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.rules.shared_gpu import shared_gpu
 from nbgpudiag.diagnose.rules.throttled import throttled
 from nbgpudiag.measure.layers import profiler
+from nbgpudiag.measure.layers.arithmetic import dispatcher_restored
 from nbgpudiag.measure.layers.matrix_work import with_matrix_work
 from nbgpudiag.measure.layers.summary import summarize
 from nbgpudiag.measure.layers.timeline import Stopwatch
@@ -47,6 +48,7 @@ class _ProfiledRerun:
         device = torch.device(self.device)
         steps = profiler.LayerProfiler(self.roles, device, self.trains)
         with ExitStack() as stack:
+            stack.enter_context(dispatcher_restored())
             if _can_run_eagerly():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             steps.tracker.install(rerun.patches, stack)

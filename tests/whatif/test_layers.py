@@ -181,6 +181,14 @@ def test_a_compiled_model_runs_eagerly_under_autocast(notebook):
     assert "without torch.compile" in found.notes[0]
 
 
+def test_a_step_that_begins_inside_a_compiled_function_is_counted_in_both_passes(notebook):
+    setup = """
+        model, x = nn.Linear(8, 8), torch.randn(4, 8)
+        forward = torch.compile(lambda x: model(x).relu(), backend="eager")
+    """
+    assert profile(notebook, setup, "forward(x)").layers.flops[""] == 2 * 2 * BATCH * 8 * 8
+
+
 def test_a_loop_that_only_evaluates_has_no_backward_pass(notebook):
     notebook.run("model.eval()")
     run = notebook.profile("with torch.inference_mode():\n    for x, y in loader:\n        model(x)")

@@ -56,7 +56,7 @@ class SavedActivations:
         """Whether this is a dense tensor on the model's device. A subclass may only wrap others."""
         if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
             return False
-        return value.device == self._device and value.layout == torch.strided and not value.is_nested
+        return value.device == self._device and torch._C._has_storage(value) and not value.is_nested
 
 
 def _saved_tensors(node: Any) -> Iterator[Any]:

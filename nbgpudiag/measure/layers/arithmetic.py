@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.layers.formulas import FORMULAS, Formula, Kind, may_be_heavy
 from nbgpudiag.measure.layers.timeline import Owner, Stopwatch
 from nbgpudiag.measure.layers.tracker import Tracker
@@ -65,6 +66,7 @@ class ArithmeticCounter(TorchDispatchMode):
         with self, Patches() as patches:
             for name in ("__enter__", "__exit__"):
                 patches.set(torch.inference_mode, name, _without_modes(getattr(torch.inference_mode, name)))
+            patches.set(torch.autograd, RUN_BACKWARD, _with_modes(getattr(torch.autograd, RUN_BACKWARD)))
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,6 +121,25 @@ def _without_modes(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(*args)
 
     return call
+
+
+def _with_modes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function restores that state too, and so turns the mode off if the step began inside it."""
+    keys = torch._C.DispatchKey
+    guard: Any = torch._C._IncludeDispatchKeyGuard
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with guard(keys.Python), guard(keys.PythonTLSSnapshot):  # type: ignore[attr-defined]
+            return run_backward(*args, **kwargs)
+
+    return call
+
+
+def dispatcher_restored() -> AbstractContextManager[None]:
+    """On exit, this thread's dispatcher is as it was, wherever the counter was entered and left."""
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(included, excluded)
 
 
 def _is_countable(args: Any) -> bool:
