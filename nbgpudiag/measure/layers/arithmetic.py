@@ -129,7 +129,7 @@ def _with_modes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     guard: Any = torch._C._IncludeDispatchKeyGuard
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with guard(keys.Python), guard(keys.PythonTLSSnapshot):  # type: ignore[attr-defined]
+        with guard(keys.Python), guard(keys.PythonTLSSnapshot):
             return run_backward(*args, **kwargs)
 
     return call
