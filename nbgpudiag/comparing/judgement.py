@@ -128,9 +128,9 @@ def _build_side(pace: Pace, scope: _Scope) -> Side:
 
 
 def _list_spreads(pace: Pace, scope: _Scope) -> list[tuple[Spread, float]]:
-    spreads = list(pace.main_spreads)
+    spreads = list(pace.main_noise.spreads)
     if scope.evaluation:
-        spreads += pace.evaluation_spreads
+        spreads += pace.evaluation_noise.spreads
     if scope.evaluation and not scope.once and pace.outcome != "finished" and pace.evaluation_rounds:
         # It ended anywhere between two evaluations, so up to one round of them is missing.
         round_s = pace.evaluation_s / pace.evaluation_rounds

@@ -17,13 +17,13 @@ _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2
 # A machine drifts between two runs in ways that neither run's steps show. `make comparisons` holds these to account.
 GPU_DRIFT = 0.02  # of the time in which the GPU's clock sets the pace
 UNSTEADY_GPU_DRIFT = 0.1  # the same for a card that is shared or throttled
-HOST_DRIFT = 0.06  # of the rest, which depends on the CPU's clock, its caches and the layout of memory
+HOST_DRIFT = 0.07  # of the rest, which depends on the CPU's clock, its caches and the layout of memory
 CROWDED_DRIFT = 0.25  # times the share of the time in the queue for a core: neighbours also take caches and clock
 SHORT_S = 1.0  # a shorter run may fall wholly within one good or bad moment, so the drift grows, up to
 MOST_SHORT_FACTOR = 3.0
 PROFILER_SLOWDOWN = 1.0  # torch.profiler can double the host's part of a step
 UNTESTED_PART = 0.5  # of a change that an edit and a warm cache could each explain
-MOST_CROWDING = 0.9  # keeps the bounds finite
+MOST_EXPLAINED = 0.999  # of a run's time, by one cause; it keeps the bounds finite
 
 
 class Doubt(NamedTuple):
@@ -58,18 +58,30 @@ def _drift(pace: Pace) -> float:
 
 def list_doubts(before: Pace, after: Pace, *, before_s: float, once_shares: tuple[float, float]) -> Iterator[Doubt]:
     """`before_s` is all of the time that counts in the earlier run, and `once_shares` each run's one-off part."""
-    unhindered = [1 - min(MOST_CROWDING, pace.crowding) for pace in (before, after)]
-    yield Doubt("other processes' load", math.log(unhindered[1] / unhindered[0]))
+    yield Doubt("other processes' load", _gain_without(before.crowding) - _gain_without(after.crowding))
+    yield Doubt("pauses that the shorter run missed", _missed_pauses(before, after) - _missed_pauses(after, before))
     yield Doubt("a warm file cache", _file_cache_gain(before, after, before_s))
 
     # What happens once has no spread, and its first time in a process also pays for caches of all kinds.
     part = 1.0 if is_edited(before, after) is False else UNTESTED_PART
-    yield Doubt("work that is done once", part * math.log((1 - once_shares[1]) / (1 - once_shares[0])))
+    yield Doubt("work that is done once", part * (_gain_without(once_shares[0]) - _gain_without(once_shares[1])))
 
     if before.from_trace != after.from_trace:
         traced = before if before.from_trace else after
         slowdown = math.log1p(PROFILER_SLOWDOWN * (1 - traced.gpu_share))
         yield Doubt("the profiler's own cost", slowdown if before.from_trace else -slowdown)
+
+
+def _gain_without(share: float) -> float:
+    return -math.log(1 - min(MOST_EXPLAINED, share))
+
+
+def _missed_pauses(pace: Pace, other: Pace) -> float:
+    """Return what a run's scheduled pauses cost it, if the other run ended before the first of them was due."""
+    noise = pace.main_noise
+    if not noise.pauses or other.all_samples * noise.pauses > pace.all_samples:
+        return 0.0
+    return _gain_without(noise.pause_s / pace.main.seconds)
 
 
 def _file_cache_gain(before: Pace, after: Pace, before_s: float) -> float:
@@ -80,7 +92,7 @@ def _file_cache_gain(before: Pace, after: Pace, before_s: float) -> float:
     saved_s = min(max(0.0, gone_share) * before.file_wait_s * before.main.steps, before.main.phases["data"])
     if before.first_pass_s is not None:  # its later passes had the cache already
         saved_s = min(saved_s, before.first_pass_s)
-    gain = -math.log(max(1 - saved_s / before_s, 1e-3))
+    gain = _gain_without(saved_s / before_s)
     # A network drive asks its server at each open, cached or not. So after an edit, the cache is not the whole cause.
     return gain * UNTESTED_PART if before.storage.remote and is_edited(before, after) else gain
 

@@ -33,24 +33,33 @@ class Spread(NamedTuple):
     degrees: int  # of freedom
 
 
+class Noise(NamedTuple):
+    """The independent errors in the seconds of some steps, and those steps' scheduled pauses."""
+
+    spreads: tuple[Spread, ...] = ()
+    pauses: int = 0
+    pause_s: float = 0.0  # of all those pauses
+
+
 class _Rows(NamedTuple):
     number: NDArray[np.intp]  # among the steps of their kind, with the warm-up
     seconds: Column
     work: Column  # samples, or steps if those were not counted
 
 
-def measure_spreads(record: Record, stage: Stage) -> tuple[Spread, ...]:
-    """Return the independent errors in the seconds of a stage's steady steps. There are none with under two steps."""
+def measure_noise(record: Record, stage: Stage) -> Noise:
+    """Return the noise of a stage's steady steps. It has no spreads with under two steps."""
     rows = _steady_rows(record, stage)
     if len(rows.seconds) < 2:
-        return ()
+        return Noise()
     excess_s = rows.seconds - np.median(rows.seconds)
     scheduled = _find_scheduled_pauses(rows, excess_s)
     regular = _batch_means(rows.seconds - np.where(scheduled, excess_s, 0.0), rows.work)
     pauses_s = excess_s[scheduled]
-    if not len(pauses_s):
-        return (regular,)
-    return regular, _batch_means(pauses_s, np.ones(len(pauses_s)))
+    count = len(pauses_s)
+    if not count:
+        return Noise((regular,))
+    return Noise((regular, _batch_means(pauses_s, np.ones(count))), count, float(pauses_s.sum()))
 
 
 def _steady_rows(record: Record, stage: Stage) -> _Rows:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nbgpudiag.comparing.conditions import describe_conditions
-from nbgpudiag.comparing.noise import Spread, measure_spreads
+from nbgpudiag.comparing.noise import Noise, measure_noise
 from nbgpudiag.diagnose import crowding
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.main_loader import main_loader
@@ -25,13 +25,13 @@ class Pace:
 
     stage: Stage  # of the main steps: training, unless the cell only evaluates
     main: Totals  # of those steps at steady state
-    main_spreads: tuple[Spread, ...]
+    main_noise: Noise
     samples: float  # of those steps on all ranks; 0 if unknown
     all_samples: int  # of one rank's steps of that kind with their warm-up, or else the number of those steps
     outcome: str
     from_trace: bool
     evaluation_s: float  # beside training
-    evaluation_spreads: tuple[Spread, ...]
+    evaluation_noise: Noise
     evaluation_rounds: int  # between training steps
     once_s: float  # after the last step, and in compiling again
     before_loop_s: float  # set-up and warm-up
@@ -67,13 +67,13 @@ def measure_pace(record: Record) -> Pace:
     return Pace(
         stage=stage,
         main=main,
-        main_spreads=measure_spreads(record, stage),
+        main_noise=measure_noise(record, stage),
         samples=(throughput(record) or 0.0) * main.seconds,
         all_samples=_count_all_samples(record, trains=trains),
         outcome=record.outcome,
         from_trace=record.from_trace,
         evaluation_s=stage_totals(record, "evaluation").seconds if trains else 0.0,
-        evaluation_spreads=measure_spreads(record, "evaluation") if trains else (),
+        evaluation_noise=measure_noise(record, "evaluation") if trains else Noise(),
         evaluation_rounds=_count_evaluation_rounds(record),
         once_s=0.0 if record.from_trace else once_s,
         before_loop_s=_before_loop_s(record, stage),

@@ -92,6 +92,12 @@ def test_stopping_before_the_first_evaluation_is_no_gain():
     assert "Evaluation is left out" in result.reason
 
 
+def test_stopping_before_the_first_checkpoint_is_no_gain():
+    result = compare(make_run(with_pauses(EVEN * 2, (199, 399, 599), 1)), make_run(EVEN[:150], outcome="stopped"))
+    assert result.verdict == "undecided"
+    assert "pauses that the shorter run missed" in repr(result)
+
+
 def test_more_epochs_before_one_last_evaluation_are_no_gain():
     before = make_run(EVEN, evaluate=(300, 200), after_s=2)
     assert compare(before, make_run(EVEN * 3, evaluate=(900, 200), after_s=2)).verdict == "no-difference"
