@@ -44,7 +44,8 @@ def main(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if comparison.verdict == "refused":
         print(comparison, file=sys.stderr)
         return BAD_INPUT
-    print(comparison)
+    encoding = sys.stdout.encoding or "utf-8"  # a crash over "×" would give the status that means slower
+    print(str(comparison).encode(encoding, errors="replace").decode(encoding))
     if options.fail_if_slower is None:
         return 0
     return _apply_limit(comparison, options.fail_if_slower)

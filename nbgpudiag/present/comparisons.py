@@ -29,7 +29,7 @@ _SUBJECTS = {
 
 def describe(change: RunChange) -> str:
     """One line, such as "2.1× faster than the last run; loading fell from 91 to 12 ms"."""
-    if change.speedup is None:
+    if not change.speedup:
         return f"Not compared with {change.baseline}"
     if change.verdict == "no-difference":
         for row in change.differences:
