@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from nbgpudiag.errors import describe_error
 from nbgpudiag.notebook import ipykernel_link
 from nbgpudiag.notebook.choices import build_choices
+from nbgpudiag.notebook.edit_offer import build_edit_offer, find_statement
 from nbgpudiag.notebook.panel_outputs import PanelOutputs
 from nbgpudiag.notebook.rerun_watcher import RerunWatcher
 from nbgpudiag.notebook.stop_button import StopButton
@@ -17,6 +18,7 @@ from nbgpudiag.run import Run
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.plan import kernel_reason
 from nbgpudiag.whatif.offers import invitation
+from nbgpudiag.whatif.typed_edit import BlamedStatement
 
 DOUBLE_CLICK_S = 1.0  # longer than a slow double click, and too short for reading a rerun's result
 
@@ -54,6 +56,7 @@ class RerunControls:
         self._outputs = outputs
         self._stop_button = stop_button
         self._run: Run | None = None
+        self._statement: BlamedStatement | None = None  # that the edit box was filled with
         self._last_click: _Click | None = None
         self._is_busy = False  # a click is waiting for its turn, or is being carried out
         self._is_rerunning_for_click = False
@@ -86,7 +89,8 @@ class RerunControls:
         try:
             buttons = build_choices(run)
             introduction = invitation(run.record, run.start) if run.start else ""
-            view.offer(buttons, introduction, self._click)
+            self._statement = self._statement or find_statement(run)
+            view.offer(buttons, introduction, self._click, build_edit_offer(run, self._statement))
             self._has_warned_of_kernel = run.start is not None and bool(kernel_reason(run.record, run.start))
         except Exception as error:
             view.show_message(f"What-ifs cannot be offered ({describe_error(error)}).")

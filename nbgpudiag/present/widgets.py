@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import ipywidgets
 
-from nbgpudiag.present import bokeh_link, html, ipywidgets_link
+from nbgpudiag.present import bokeh_link, edit_box, html, ipywidgets_link
 from nbgpudiag.present.sections import Section
 from nbgpudiag.record.results import Report
 
@@ -69,6 +69,7 @@ class PanelWidgets:
         self._button_style = ipywidgets.ButtonStyle()
         self._owned = [self._layout, self._html_style, self._button_style]
         self._choice_by_button: dict[Any, Choice] = {}
+        self._edit_box: edit_box.EditBox | None = None  # made when it is first offered
 
         self._verdict = self._add_html()
         self._figures = self._add_html()
@@ -84,6 +85,7 @@ class PanelWidgets:
         self._primary_buttons = self._add_box([], "nbg-offers")
         self._more_row = self._add_box([self._more_toggle], "nbg-row", "nbg-more-row")
         self._more_buttons = self._add_box([], "nbg-offers", "nbg-extra")
+        self._edit_area = self._add_box([], "nbg-edit")
         top_to_bottom = [
             self._add_html(_build_styles(panel_id)),
             _script_widget(),
@@ -95,6 +97,7 @@ class PanelWidgets:
             self._primary_buttons,
             self._more_row,
             self._more_buttons,
+            self._edit_area,
             self._progress_row,
             self._results,
             self._sections,
@@ -156,7 +159,13 @@ class PanelWidgets:
 
     # The what-if buttons
 
-    def offer(self, choices: Sequence[Choice], introduction: str, on_click: Callable[[Choice], None]) -> None:
+    def offer(
+        self,
+        choices: Sequence[Choice],
+        introduction: str,
+        on_click: Callable[[Choice], None],
+        edit: edit_box.EditOffer | None = None,
+    ) -> None:
         """Show a button for each choice. Buttons are reused by name, so that keyboard focus stays where it was."""
         reusable = {choice.name: button for button, choice in self._choice_by_button.items()}
         self._choice_by_button = {}
@@ -179,8 +188,22 @@ class PanelWidgets:
         self._primary_buttons.children = primary
         self._more_row.children = [self._more_toggle, *compact]
         self._more_buttons.children = more
-        self._more_toggle.value = _MORE_TOGGLE if more else ""
+        self._offer_edit(edit, on_click)
+        self._more_toggle.value = (_MORE_TOGGLE if more else "") + (edit_box.TOGGLE if edit else "")
         self._invitation.value = str(html.load_macros().invitation(introduction)) if choices else ""
+
+    def _offer_edit(self, edit: edit_box.EditOffer | None, on_click: Callable[[Choice], None]) -> None:
+        if edit is None:
+            self._edit_area.children = []
+            return
+        if self._edit_box is None:
+            self._edit_box = edit_box.EditBox(self._add, self._add_html(), self._add_button(), edit.text)
+            self._edit_box.button.on_click(partial(self._forward_click, on_click))
+            self._owned.append(self._edit_box.style)
+        box = self._edit_box
+        box.describe(edit)
+        self._choice_by_button[box.button] = Choice("Your edit", [], action=lambda: edit.measure(box.typed))
+        self._edit_area.children = box.widgets
 
     def _forward_click(self, on_click: Callable[[Choice], None], button: Any) -> None:
         choice = self._choice_by_button.get(button)

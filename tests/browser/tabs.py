@@ -161,6 +161,17 @@ class Tab:
         expect(self.button(name)).to_be_enabled()
         return results.first
 
+    def edit_box(self):
+        """The text field of "Try an edit", unfolded."""
+        self.panel.get_by_text("Try an edit").click()
+        return self.panel.locator(".nbg-edit textarea")
+
+    def set_theme(self, name):
+        """`name` is "Light" or "Dark"."""
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
     def drawn(self):
         """Up to which second Bokeh has drawn the run."""
         return float(self.panel.locator("nbg-charts[drawn]").get_attribute("drawn"))

@@ -87,6 +87,60 @@ def reopened(tab, name):
     tab.shoot(name, tab.twin)
 
 
+def test_from_the_verdict_to_an_edit_to_a_faster_run(browser, lab):
+    slow = "    time.sleep(0.05)"
+    loop = f"%%gpudiag -o run\nfor _ in range(40):\n{slow}\n    step(rows)\n    time.sleep(0.005)\nif False:\n{slow}"
+    typed = 'if "<b>" == "$dd$":\n    time.sleep(0.05)'
+    with Tab(browser, lab) as tab:
+        rounds = "mock.patch('nbgpudiag.whatif.experiment.MOST_ROUNDS', 8).start()"  # one round decides nothing
+        tab.open([f"{SETUP}\nrows = torch.rand(8, 4)\n{rounds};", loop])
+        tab.run(0)
+        tab.run(1)
+        expect(tab.panel.locator(".nbg-verdict .nbg-where")).to_contain_text("line 3")
+        expect(tab.button("Tune")).to_be_enabled()
+        folds = tab.panel.locator(".nbg-more-row details")
+        assert len({fold.bounding_box()["y"] for fold in folds.all()}) == 1  # the box adds no height until it is opened
+        expect(tab.panel.locator("textarea")).to_be_hidden()
+
+        box, measure = tab.edit_box(), tab.button("Measure this edit")
+        message = tab.panel.locator(".nbg-progress")
+        expect(box).to_have_value(slow.strip())
+        measure.click()
+        expect(message).to_contain_text("The code in the box is unchanged")
+        box.fill("")
+        box.press_sequentially("add(b, m")  # outside a text field, these keys add, delete and convert cells
+        box.press("Shift+Enter")
+        tab.page.wait_for_timeout(1000)  # or else the next click is half of a double click
+        measure.click()
+        expect(message).to_contain_text("Line 1 of your edit is not valid Python")
+        tab.shoot("edit-error")
+        assert tab.ask("print(len(run.experiments), run.since_last)") == "0 None"
+
+        box.fill(typed)
+        tab.ask("run.watcher.done()")  # an update while the text has not been sent
+        tab.page.wait_for_timeout(1000)
+        result = tab.what_if("Measure this edit")
+        expect(result).to_have_class(re.compile("nbg-faster"))
+        expect(result).to_contain_text("line 3")
+        expect(box).to_have_value(typed)
+        assert tab.widget("widget.model.toJSON().cells.slice(1).map(cell => cell.source)") == [loop]
+        tab.shoot("edit")
+        tab.set_theme("Dark")
+        tab.shoot("edit-dark")
+        tab.set_theme("Light")
+
+        result.get_by_role("button", name="Copy").click()
+        tab.page.locator(".jp-CodeCell").nth(1).locator(".cm-line").nth(2).click()
+        tab.page.keyboard.press("End")
+        for _ in slow:
+            tab.page.keyboard.press("Shift+ArrowLeft")
+        tab.page.keyboard.press("Control+V")
+        tab.run(1)
+        expect(tab.panel.locator(".nbg-status")).to_contain_text("faster than the last run")
+        assert tab.ask("print(run.since_last.verdict)") == "faster"
+        tab.shoot("edit-pasted", tab.page.locator(".jp-CodeCell").nth(1))
+
+
 def test_a_less_protected_rerun_is_asked_for_and_can_be_measured_longer(browser, lab):
     native = "import ctypes\nsimulate = ctypes.CFUNCTYPE(None)(lambda: None)"
     with Tab(browser, lab) as tab:
@@ -137,16 +191,12 @@ def test_stopping_failing_and_rerunning(browser, lab):
         tooltip = tab.page.locator(".bk-tooltip-content").last
         tab.hover_until(middle, box["y"] + 80, tooltip)
         expect(tooltip).to_contain_text(re.compile(r"data:.*\d m?s", re.DOTALL))
-        tab.command("apputils:change-theme", theme="JupyterLab Dark")
-        expect(tab.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-        expect(tab.page.locator("#jupyterlab-splash")).to_have_count(0)
+        tab.set_theme("Dark")
         tab.page.mouse.move(box["x"] + 280, box["y"] + 80, steps=3)
         tab.shoot("dark")
         chart.dblclick()
         tab.page.wait_for_function(f"{zoom} === 0", arg=tab.panel.element_handle())
-        tab.command("apputils:change-theme", theme="JupyterLab Light")
-        expect(tab.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
-        expect(tab.page.locator("#jupyterlab-splash")).to_have_count(0)
+        tab.set_theme("Light")
 
         tab.ask("os.environ['PAUSE_S'] = '3600'")
         tab.button("Tune").focus()

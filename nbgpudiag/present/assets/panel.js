@@ -1,4 +1,4 @@
-// The live panel's custom elements: its charts, their data, its sections and its Copy buttons.
+// The live panel's custom elements: its charts, their data, its sections, its Copy buttons and its edit box.
 // bokeh_link.py runs this after a private copy of BokehJS, which is `this.Bokeh`. charts.py describes the data.
 const Bokeh = this.Bokeh;
 
@@ -274,7 +274,17 @@ class CopyElement extends HTMLElement {
   }
 }
 
+// Stands above the edit box, and gives that the attributes which its widget has no traits for.
+class EditCaptionElement extends HTMLElement {
+  connectedCallback() {
+    const area = this.closest(".nbg-edit");
+    area?.setAttribute("data-lm-suppress-shortcuts", "true"); // Shift+Enter would run the cell, and end this panel
+    area?.setAttribute("spellcheck", "false"); // which also keeps quotes straight on macOS
+  }
+}
+
 customElements.define("nbg-charts", ChartsElement);
 customElements.define("nbg-feed", FeedElement);
 customElements.define("nbg-sections", SectionsElement);
 customElements.define("nbg-copy", CopyElement);
+customElements.define("nbg-edit-caption", EditCaptionElement);
