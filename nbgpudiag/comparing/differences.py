@@ -24,6 +24,8 @@ def list_differences(before: Pace, after: Pace) -> tuple[Difference, ...]:
         for name, old in before.conditions.items()
         if after.conditions.get(name, old) != old
     ]
+    if not before.is_measured or not after.is_measured:
+        return (*_compare_text(before, after), *conditions)
     return (*_compare_text(before, after), *conditions, *_compare_work(before, after), *_compare_times(before, after))
 
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple, cast
 
 from nbgpudiag.comparing import margins
-from nbgpudiag.comparing.differences import have_same_length, list_differences
+from nbgpudiag.comparing.differences import have_same_length, is_edited, list_differences
 from nbgpudiag.comparing.noise import Spread
 from nbgpudiag.comparing.pace import LEAST_STEPS, Pace
 from nbgpudiag.record.comparison import EVALUATION, ONCE, ComparisonVerdict, RunChange, Side, Unit
@@ -38,9 +38,11 @@ def judge(before: Pace, after: Pace, baseline: str = "before") -> RunChange:
     new = _build_side(after, scope)
     gain = math.log(old.unit_s / new.unit_s)
     sampling = margins.sampling_margin([*_list_spreads(before, scope), *_list_spreads(after, scope)])
-    margin = max(sampling, margins.drift_margin(before, after))
+    margin = margins.margin(before, after, sampling)
     once_shares = (old.phases[ONCE] / old.unit_s, new.phases[ONCE] / new.unit_s)
     doubts = list(margins.list_doubts(before, after, before_s=_counted_s(before, scope), once_shares=once_shares))
+    if is_edited(before, after) is False:
+        doubts = [margins.extend_if_main(doubt, gain) for doubt in doubts]
     below = min(WIDEST_MARGIN, margin + sum(doubt.gain for doubt in doubts if doubt.gain > 0))
     above = min(WIDEST_MARGIN, margin - sum(doubt.gain for doubt in doubts if doubt.gain < 0))
     estimate = Estimate(math.exp(gain), math.exp(gain - below), math.exp(gain + above), rounds=1)

@@ -22,6 +22,7 @@ CROWDED_DRIFT = 0.25  # times the share of the time in the queue for a core: nei
 SHORT_S = 1.0  # a shorter run may fall wholly within one good or bad moment, so the drift grows, up to
 MOST_SHORT_FACTOR = 3.0
 PROFILER_SLOWDOWN = 1.0  # torch.profiler can double the host's part of a step
+COLD_READ_COST = 1.5  # times the wait for a file: the system also spends CPU time on filling its cache
 UNTESTED_PART = 0.5  # of a change that an edit and a warm cache could each explain
 MOST_EXPLAINED = 0.999  # of a run's time, by one cause; it keeps the bounds finite
 
@@ -41,6 +42,12 @@ def sampling_margin(parts: list[tuple[Spread, float]]) -> float:
     total = sum(variances)
     degrees = 1 / sum((variance / total) ** 2 / spread.degrees for variance, (spread, _) in zip(variances, parts))
     return math.sqrt(total) * _T[min(round(degrees), len(_T)) - 1]
+
+
+def margin(before: Pace, after: Pace, sampling: float) -> float:
+    """Return the whole margin. A quiet machine's drift is mostly in the steps' own spread; a neighbour's adds to it."""
+    neighbours = CROWDED_DRIFT * max(before.crowding, after.crowding)
+    return max(math.hypot(sampling, neighbours), drift_margin(before, after))
 
 
 def drift_margin(before: Pace, after: Pace) -> float:
@@ -72,6 +79,12 @@ def list_doubts(before: Pace, after: Pace, *, before_s: float, once_shares: tupl
         yield Doubt("the profiler's own cost", slowdown if before.from_trace else -slowdown)
 
 
+def extend_if_main(doubt: Doubt, gain: float) -> Doubt:
+    """For a cell whose text is the same: a cause that explains most of the change may well explain all of it."""
+    is_main = doubt.gain * gain > 0 and abs(gain) / 2 < abs(doubt.gain) < abs(gain)
+    return Doubt(doubt.cause, gain) if is_main else doubt
+
+
 def _gain_without(share: float) -> float:
     return -math.log(1 - min(MOST_EXPLAINED, share))
 
@@ -89,7 +102,8 @@ def _file_cache_gain(before: Pace, after: Pace, before_s: float) -> float:
     if not before.storage or (after.storage and after.storage.mount != before.storage.mount):
         return 0.0
     gone_share = 1 - _wait_for_each_sample_s(after) / _wait_for_each_sample_s(before) if before.file_wait_s else 0.0
-    saved_s = min(max(0.0, gone_share) * before.file_wait_s * before.main.steps, before.main.phases["data"])
+    gone_s = max(0.0, gone_share) * before.file_wait_s * before.main.steps
+    saved_s = min(COLD_READ_COST * gone_s, before.main.phases["data"])
     if before.first_pass_s is not None:  # its later passes had the cache already
         saved_s = min(saved_s, before.first_pass_s)
     gain = _gain_without(saved_s / before_s)

@@ -138,6 +138,12 @@ def test_files_that_come_sooner_may_be_the_caches_doing():
     assert result.differences.loc["File cache: a step's wait for files"].tolist() == ["20 ms", "1 ms"]
 
 
+def test_a_cache_that_explains_most_of_an_unchanged_cells_gain_may_explain_all():
+    cold = Run(replace(reading(0.06).record, cell=cell("abc")))
+    assert compare(cold, make_run([0.003] * 300, cell=cell("abc"))).verdict == "undecided"
+    assert compare(cold, make_run([0.003] * 300, cell=cell("abd"))).verdict == "faster"
+
+
 def test_the_cache_does_not_explain_workers_another_drive_or_later_epochs():
     assert compare(reading(0.02), reading(0.02, workers=4)).verdict == "faster"
     assert compare(reading(0.02), reading(0.001, mount="/scratch")).verdict == "faster"
