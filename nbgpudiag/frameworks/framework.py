@@ -52,7 +52,9 @@ class Framework:
     machine_probing_modules: tuple[str, ...] = ()
     # The method, by full name, whose result must be on the device in its settings. It returns a step's loss.
     loss_on_own_device: str | None = None
-    # Reads such a stand-in without running any code. It returns None for any other object.
+    # The module and the name of its tokenizers' base class, whose `__call__` takes `padding="longest"`.
+    tokenizer_class: tuple[str, str] | None = None
+    # Reads its stand-in for a DataLoader without running any code. It returns None for any other object.
     view_loader: Callable[[Any], LoaderView | None] | None = None
 
     # The split of its time. Patterns are regular expressions for the end of a frame's "path:function".

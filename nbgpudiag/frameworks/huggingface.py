@@ -97,6 +97,7 @@ HUGGING_FACE = Framework(
         "prefetch_factor": keyword("dataloader_prefetch_factor"),
         "tf32": keyword("tf32"),
     },
+    tokenizer_class=("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"),
     loss_on_own_device="transformers.trainer.Trainer.training_step",
     fit_frames=rf"{_TRAINER}:(train|evaluate|predict)",
     dispatchers={r"transformers/trainer_callback\.py:call_event": "callback"},

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nbgpudiag import frameworks
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.data.padded_batches import MAX_TENSORS, Padded, find_padded, see_batch
 from nbgpudiag.measure.data.padding_signs import Seen, is_readable, see
@@ -41,7 +42,9 @@ class CallTrimmer:
         self._tokenizer_trims = False  # so nothing is left to look for
 
     def install(self, replace: Replace) -> None:
-        self._tokenize_to_longest(replace)
+        for module, name in filter(None, (framework.tokenizer_class for framework in frameworks.FRAMEWORKS)):
+            if module in sys.modules:
+                self._tokenize_to_longest(replace, getattr(sys.modules[module], name))
         for name in ("to", "cuda"):
             replace(torch.Tensor, name, self._noting_copies(getattr(torch.Tensor, name)))
         original: Any = torch.nn.Module._call_impl
@@ -62,12 +65,9 @@ class CallTrimmer:
 
         replace(torch.nn.Module, "_call_impl", call)
 
-    def _tokenize_to_longest(self, replace: Replace) -> None:
-        """Make Hugging Face's tokenizers pad a batch only to its longest text, which saves their time too."""
-        module = sys.modules.get("transformers.tokenization_utils_base")
-        if module is None:
-            return
-        original = module.PreTrainedTokenizerBase.__call__
+    def _tokenize_to_longest(self, replace: Replace, tokenizer_class: type) -> None:
+        """Make tokenizers pad a batch only to its longest text, which saves their time too."""
+        original = tokenizer_class.__call__
 
         def tokenize(tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             texts = args[0] if args else kwargs.get("text")
@@ -77,7 +77,7 @@ class CallTrimmer:
                 self._tokenizer_trims = True
             return original(tokenizer, *args, **kwargs)
 
-        replace(module.PreTrainedTokenizerBase, "__call__", tokenize)
+        replace(tokenizer_class, "__call__", tokenize)
 
     def _noting_copies(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def copy_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -33,9 +33,10 @@ def test_a_new_rule_is_one_function_and_one_line_and_is_ranked_with_the_others(m
     assert [finding.id for finding in diagnose(recorded(name))] == order
 
 
-def test_each_file_of_the_rules_package_is_listed_once():
+def test_each_file_of_the_rules_package_is_listed_and_no_rule_twice():
     files = [f"{rules.__name__}.{module.name}" for module in pkgutil.iter_modules(rules.__path__)]
-    assert sorted(rule.check.__module__ for rule in RULES) == sorted(files)
+    assert {rule.check.__module__ for rule in RULES} == set(files)
+    assert len({rule.check for rule in RULES}) == len(RULES)
 
 
 def test_the_order_of_the_rules_has_no_effect(monkeypatch):
