@@ -70,9 +70,9 @@ class Comparison:
 
     def to_markdown(self) -> str:
         """Return the comparison as Markdown, for a pull request or a ticket."""
-        from nbgpudiag.present import text
+        from nbgpudiag.present import markdown
 
-        return text.comparison_markdown(self.change)
+        return markdown.render_comparison(self.change)
 
     def _repr_html_(self) -> str:
         from nbgpudiag.present import html

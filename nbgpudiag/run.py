@@ -233,9 +233,9 @@ class Run:
 
     def to_markdown(self) -> str:
         """Return a short summary to paste into a forum post or a ticket."""
-        from nbgpudiag.present import text
+        from nbgpudiag.present import markdown
 
-        return text.markdown(self.report)
+        return markdown.render(self.report)
 
     def __repr__(self) -> str:
         return f"<Run of {self.wall_s:.1f} s: {self.findings[0].title}>"

@@ -1,4 +1,4 @@
-"""The report as plain text, and a shorter one as Markdown."""
+"""The report as plain text. Each `_format` function returns a list of lines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbgpudiag.present.ending import warn_of_job
 from nbgpudiag.present.figures import build_figures
 from nbgpudiag.present.memory_bar import build_bar, format_bar
 from nbgpudiag.present.phases import build_breakdown
-from nbgpudiag.present.sections import Section, build_sections, model_layers
+from nbgpudiag.present.sections import Section, build_sections
 from nbgpudiag.present.sections.busiest_lines import find_busiest
 from nbgpudiag.present.strings import clip
 from nbgpudiag.present.table import Table
@@ -27,31 +27,16 @@ BAR_WIDTH = 30
 CODE_WIDTH = 80
 SHARE_WIDTH = len("100 %")
 TIME_WIDTH = len("0.12 ms")
-# Text cannot collapse its detail, so it shows less than HTML does; Markdown, being for a post, shows less still.
+# Text cannot collapse its detail, so it shows less than HTML does.
 MAX_BUSIEST_LINES = 5
-MAX_MARKDOWN_FINDINGS = 3  # besides the verdict
-MAX_MARKDOWN_NOTES = 3
-MARKDOWN_LAYER_COLUMNS = 3  # the layer, its share and its time
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
-_MARKDOWN_SYNTAX = re.compile(
-    r"""
-    [\\`*\[\]|~$&]               # special anywhere
-    | ^[#+-]                     # a heading or a list item
-    | (?<![^\W_])_ | _(?![^\W_]) # an underscore at a word's edge; inside a word it is no emphasis
-    """,
-    re.VERBOSE,
-)
-_SHORTEST_FENCE = 3  # backticks
 
 
 class _Code(str):
     """A line that the user will paste, so that it is neither indented nor cut."""
 
     __slots__ = ()
-
-
-# Plain text. Each of its helpers returns a list of lines.
 
 
 def render(report: Report) -> str:
@@ -90,15 +75,15 @@ def _join_blocks(blocks: Iterable[list[str]]) -> str:
         if block:
             lines = [line if isinstance(line, _Code) else clip(line).rstrip() for line in block]
             paragraphs.append("\n".join(lines))
-    return _join_paragraphs(paragraphs)
+    return join_paragraphs(paragraphs)
 
 
 def render_comparison(change: RunChange) -> str:
     """A comparison by itself as plain text, safe to print in a terminal."""
-    return _join_paragraphs(["\n".join(clip(line).rstrip() for line in _format_comparison(change, history=()))])
+    return join_paragraphs(["\n".join(clip(line).rstrip() for line in _format_comparison(change, history=()))])
 
 
-def _join_paragraphs(paragraphs: Iterable[str]) -> str:
+def join_paragraphs(paragraphs: Iterable[str]) -> str:
     return _CONTROL_CHARACTER.sub("�", "\n\n".join(paragraphs))
 
 
@@ -112,13 +97,13 @@ def _format_finding(finding: Finding) -> list[str]:
     return [finding.title, *_indent(body)]
 
 
-def _describe_run(record: Record) -> str:
+def describe_run(record: Record) -> str:
     return f"{summary.describe_status(record)} ({summary.describe_hardware(record)})."
 
 
 def _format_overview(record: Record) -> list[str]:
     figures = "   ".join(map(str, build_figures(record)))
-    return _wrap(_describe_run(record), summary.describe_early_end(record), figures, describe_rates(record))
+    return _wrap(describe_run(record), summary.describe_early_end(record), figures, describe_rates(record))
 
 
 def _format_breakdown(record: Record) -> list[str]:
@@ -129,13 +114,13 @@ def _format_breakdown(record: Record) -> list[str]:
         time = part.time.rjust(TIME_WIDTH)
         bar = "█" * round(part.share * BAR_WIDTH)
         rows.append((part.phase, share, time, bar))
-    return _under_title(breakdown.title, _align(rows) + _wrap(breakdown.remainder))
+    return _under_title(breakdown.title, align(rows) + _wrap(breakdown.remainder))
 
 
 def _format_comparison(change: RunChange, history: Sequence[PastRun]) -> list[str]:
     lines = _wrap(*comparisons.explain(change))
     for table in comparisons.list_tables(change, history):
-        lines += ["", *_align([table.head, *table.rows])]
+        lines += ["", *align([table.head, *table.rows])]
     return _under_title(comparisons.describe(change), lines)
 
 
@@ -181,7 +166,7 @@ def _format_busiest_lines(record: Record) -> list[str]:
         time = duration(line.seconds).rjust(TIME_WIDTH)
         code = line.location.source.strip()
         rows.append((time, line.location, code[:CODE_WIDTH]))
-    return _under_title("Lines", _align(rows))
+    return _under_title("Lines", align(rows))
 
 
 def _format_section(section: Section) -> list[str]:
@@ -195,7 +180,7 @@ def _format_table(table: Table) -> list[str]:
     rows = list(table.rows)
     if rows and table.head:
         rows.insert(0, table.head)
-    return _wrap(table.title, *table.lead) + _indent(_align(rows)) + _wrap(table.note)
+    return _wrap(table.title, *table.lead) + _indent(align(rows)) + _wrap(table.note)
 
 
 def _format_notes(record: Record) -> list[str]:
@@ -223,7 +208,7 @@ def _under_title(title: str, lines: list[str]) -> list[str]:
     return [title, *_indent(lines)]
 
 
-def _align(rows: Iterable[Iterable[object]]) -> list[str]:
+def align(rows: Iterable[Iterable[object]]) -> list[str]:
     """Pad the cells so that they stand in columns."""
     texts = []
     for row in rows:
@@ -234,100 +219,3 @@ def _align(rows: Iterable[Iterable[object]]) -> list[str]:
         padded = [cell.ljust(width) for cell, width in zip(cells, widths)]
         lines.append("  ".join(padded))
     return lines
-
-
-# Markdown
-
-
-def markdown(report: Report) -> str:
-    """A summary for a forum post or a ticket."""
-    verdict = report.findings[0]
-    blocks = [f"**{_escape(verdict.title)}**"]
-    if location := verdict.location:
-        blocks.append(_escape(f"{location}:"))
-        blocks.append(_fence(location.source.strip()))
-    blocks.append(_escape(verdict.evidence))
-    blocks.append(_escape(verdict.advice))
-    if verdict.command:
-        blocks.append(_fence(verdict.command))
-    blocks.append(_tabulate_phases(report.record))
-    blocks += _describe_layers(report.record)
-    bullets = [f"- {_escape(fact)}" for fact in _list_facts(report)]
-    blocks.append("\n".join(bullets))
-    return _join_paragraphs(block for block in blocks if block) + "\n"
-
-
-def comparison_markdown(change: RunChange) -> str:
-    """A comparison by itself, for a pull request or a ticket."""
-    blocks = [f"**{_escape(comparisons.describe(change))}**", *map(_escape, comparisons.explain(change))]
-    for table in comparisons.list_tables(change, history=()):
-        head, *rows = [f"| {' | '.join(_escape(str(cell)) for cell in row)} |" for row in (table.head, *table.rows)]
-        blocks.append("\n".join([head, "|---" * len(table.head) + "|", *rows]))
-    return _join_paragraphs(blocks) + "\n"
-
-
-def _tabulate_phases(record: Record) -> str:
-    parts = build_breakdown(record).parts
-    if not parts:
-        return ""
-    lines = ["| Phase | Share | Time |", "|---|--:|--:|"]
-    for part in parts:
-        lines.append(f"| {part.phase} | {percent(part.share)} | {part.time} |")
-    return "\n".join(lines)
-
-
-def _describe_layers(record: Record) -> list[str]:
-    if not record.layers:
-        return []
-    table = model_layers.build_table(record.layers)
-    sentences = [_escape(sentence.replace("`", "")) for sentence in table.lead]
-    rows = [row[:MARKDOWN_LAYER_COLUMNS] for row in (table.head, *table.rows)]
-    lines = [" ".join(clip(line).splitlines()).rstrip() for line in _align(rows)]
-    return [*sentences, _fence_lines(lines)]
-
-
-def _list_facts(report: Report) -> list[str]:
-    record = report.record
-    early_end = summary.describe_early_end(record) or ""
-    facts = [
-        f"{_describe_run(record)} {early_end}",
-        ", ".join(map(str, build_figures(record))),
-    ]
-    if rates := describe_rates(record):
-        facts.append(rates)
-    if report.since_last:
-        facts.append(comparisons.describe(report.since_last))
-    if idle_gpus := summary.describe_idle_gpus(record):
-        facts.append(idle_gpus)
-    other_findings = report.findings[1:]
-    for finding in other_findings[:MAX_MARKDOWN_FINDINGS]:
-        facts.append(f"Also: {finding.title}")
-    for experiment in what_ifs.select_latest(report.experiments):
-        changes = what_ifs.describe_changes(experiment)
-        facts.append(f"Tried {changes}: {what_ifs.describe_outcome(experiment)}")
-    for note in record.notes[:MAX_MARKDOWN_NOTES]:
-        facts.append(f"Note: {note}")
-    credit = "Measured with nbgpudiag"
-    if software := summary.describe_software(record):
-        credit += f" ({software})"
-    facts.append(credit)
-    return facts
-
-
-def _escape(text: str) -> str:
-    """Make one line that Markdown shows as it is."""
-    line = " ".join(clip(text).split())
-    line = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", line)
-    return line.replace("<", "&lt;").replace(">", "&gt;")
-
-
-def _fence(code: str) -> str:
-    return _fence_lines([clip(code)])
-
-
-def _fence_lines(lines: Iterable[str]) -> str:
-    """Make a code block whose fence is longer than any run of backticks in the code."""
-    code = "\n".join(lines)
-    longest_run = max(map(len, re.findall("`+", code)), default=0)
-    fence = "`" * max(_SHORTEST_FENCE, longest_run + 1)
-    return f"{fence}\n{code}\n{fence}"

@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 from test_reports import MARKUP, every_form
 
-from nbgpudiag.present import html, text
+from nbgpudiag.present import html, markdown
 from nbgpudiag.present.layer_tree import MAX_ROWS, build_tree, walk
 from nbgpudiag.present.sections import build_sections
 from nbgpudiag.present.sections.model_layers import build_table
@@ -180,10 +180,10 @@ def test_names_stay_text():
     def tags(page):  # backticks in a name move the edges of `code`
         return [(tag.name, *tag.attrs) for tag in BeautifulSoup(page, "html.parser")(True) if tag.name != "code"]
 
-    markdown = MarkdownIt("commonmark").enable("table")
+    commonmark = MarkdownIt("commonmark").enable("table")
     hostile = named('">' + MARKUP + "\n\n# a")
     assert tags(html.page(hostile)) == tags(html.page(named("x")))
-    assert tags(markdown.render(text.markdown(hostile))) == tags(markdown.render(text.markdown(named("x"))))
+    assert tags(commonmark.render(markdown.render(hostile))) == tags(commonmark.render(markdown.render(named("x"))))
 
 
 def unlike_layers(widths, word):

@@ -12,7 +12,7 @@ import sample_reports
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
-from nbgpudiag.present import charts, html, phases, summary, text, what_ifs
+from nbgpudiag.present import charts, html, markdown, phases, summary, text, what_ifs
 from nbgpudiag.present.sections import build_sections
 from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span, Steps
 from nbgpudiag.record.results import Experiment, Offer
@@ -27,7 +27,7 @@ def visible_text(page):
     return " ".join(soup.get_text().split())
 
 
-FORMS = {"text": text.render, "markdown": text.markdown, "html": lambda report: visible_text(html.page(report))}
+FORMS = {"text": text.render, "markdown": markdown.render, "html": lambda report: visible_text(html.page(report))}
 every_form = pytest.mark.parametrize("show", FORMS.values(), ids=FORMS)
 
 
@@ -112,7 +112,7 @@ def test_markup_stays_text_in_html():
 
 
 def test_markup_stays_text_in_markdown():
-    page = BeautifulSoup(MarkdownIt("commonmark").enable("table").render(text.markdown(with_markup())), "html.parser")
+    page = BeautifulSoup(MarkdownIt("commonmark").enable("table").render(markdown.render(with_markup())), "html.parser")
     assert not page(["img", "script", "a", "em"]) and len(page("strong")) == 1
     assert page.strong.text == f"The GPU waits for {MARKUP}" and page.pre.text.strip() == MARKUP
 
