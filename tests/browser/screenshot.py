@@ -60,7 +60,7 @@ def draw_panel(tab):
         set_card_speed(tab, CARD_TFLOPS)
         for cell in range(3):
             tab.run(cell)
-        measure_more_workers(tab)
+        measure(tab, "More workers")
         save(tab, "panel.png", tab.panel, tab.panel)
     slow.rmdir()
 
@@ -68,7 +68,7 @@ def draw_panel(tab):
 def draw_tutorial(tab):
     """docs/tutorial/: the cells of docs/tutorial.md, used as its text says."""
     text = (DOCS / "tutorial.md").read_text()
-    setup, train = re.findall(r"^```python\n(.*?)\n```", text, flags=re.MULTILINE | re.DOTALL)
+    setup, train, edit = re.findall(r"^```python\n(.*?)\n```", text, flags=re.MULTILINE | re.DOTALL)
     tab.open([setup, train])
     set_card_speed(tab, TUTORIAL_CARD_TFLOPS)
     cell = tab.page.locator(".jp-CodeCell").last
@@ -78,11 +78,19 @@ def draw_tutorial(tab):
     profile(tab, train)
     save(tab, "tutorial/verdict.png", cell, phases)
 
-    result = measure_more_workers(tab)
+    result = measure(tab, "More workers")
     save(tab, "tutorial/what-if.png", tab.panel.locator(".nbg-heading"), result)
 
     kept_line = result.locator(".nbg-snippet pre").inner_text()
-    profile(tab, re.sub(r"^loader = .*$", kept_line, train, flags=re.MULTILINE))
+    train = re.sub(r"^loader = .*$", kept_line, train, flags=re.MULTILINE)
+    profile(tab, train)
+
+    tab.edit_box().fill(edit)
+    result = measure(tab, "Measure this edit")
+    save(tab, "tutorial/edit.png", tab.panel.locator(".nbg-more-row"), result)
+
+    kept_line = result.locator(".nbg-snippet pre").inner_text()
+    profile(tab, re.sub(r"^ +weights = .*$", kept_line, train, flags=re.MULTILINE))
     save(tab, "tutorial/fixed.png", cell, phases)
 
 
@@ -110,9 +118,9 @@ def profile(tab, source):
     print(*tab.page.locator("[data-mime-type$='stderr']").all_inner_texts(), flush=True)
 
 
-def measure_more_workers(tab):
-    """Click More workers, and return the result's element. Exits unless it is faster."""
-    result = tab.what_if("More workers")
+def measure(tab, button):
+    """Click a what-if's button, and return the result's element. Exits unless it is faster."""
+    result = tab.what_if(button)
     if "nbg-undecided" in result.get_attribute("class"):
         print(result.inner_text(), flush=True)
         tab.button("Measure longer").click()
@@ -120,7 +128,7 @@ def measure_more_workers(tab):
         expect(tab.button("Tune")).to_be_enabled()
     print(result.inner_text(), flush=True)
     if "nbg-faster" not in result.get_attribute("class"):
-        sys.exit("More workers was not faster. Is the machine busy?")
+        sys.exit(f"{button}: not faster. Is the machine busy?")
     return result
 
 
