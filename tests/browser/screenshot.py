@@ -87,7 +87,7 @@ def draw_tutorial(tab):
 
     tab.edit_box().fill(edit)
     result = measure(tab, "Measure this edit")
-    save(tab, "tutorial/edit.png", tab.panel.locator(".nbg-more-row"), result)
+    save(tab, "tutorial/edit.png", tab.panel.locator(".nbg-edit"), result)
 
     kept_line = result.locator(".nbg-snippet pre").inner_text()
     profile(tab, re.sub(r"^ +weights = .*$", kept_line, train, flags=re.MULTILINE))

@@ -125,9 +125,6 @@ def test_from_the_verdict_to_an_edit_to_a_faster_run(browser, lab):
         expect(box).to_have_value(typed)
         assert tab.widget("widget.model.toJSON().cells.slice(1).map(cell => cell.source)") == [loop]
         tab.shoot("edit")
-        tab.set_theme("Dark")
-        tab.shoot("edit-dark")
-        tab.set_theme("Light")
 
         result.get_by_role("button", name="Copy").click()
         tab.page.locator(".jp-CodeCell").nth(1).locator(".cm-line").nth(2).click()
