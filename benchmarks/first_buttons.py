@@ -4,6 +4,7 @@
 
 "Predicted" is the gain on the button, and "Measured" the click's result. "Pasted" is the gain of the workload with
 the result's edits made, in a new process without nbgpudiag. Use an idle machine.
+--no-click only counts the workloads with a fault that have a button, and needs no idle machine.
 """
 
 import argparse
@@ -17,6 +18,9 @@ from statistics import median
 
 from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
+from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.notebook.choices import build_choices
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS
 from nbgpudiag.whatif.whole_loop import first_model_steps
 from tests import simulator
 from tests.workloads import check
@@ -25,6 +29,8 @@ PROMISED_GAIN = 1.25  # from here, a prediction is a promise
 LEAST_GAIN = 1.1  # a smaller measured speed-up counts as none
 TOLERANCE = 0.15
 MOST_ROUNDS = 3  # of timing the plain and the pasted workload; a round that keeps the promise is the last
+EDIT_TOLERANCE = 0.10  # of the median: an edit's reruns run the very code that is pasted
+LEAST_WITH_BUTTON = 0.9  # of the workloads with a fault
 COLUMNS = ("Workload", "First finding", "First button", "Predicted", "Measured", "Pasted", "Click", "Remark")
 
 
@@ -37,6 +43,8 @@ class Result:
     measured: float | None = None
     pasted: float | None = None
     click_s: float | None = None
+    has_fault: bool = False
+    is_edit: bool = False
     sketch: bool = False
     broken: bool = False  # the workload, the click or the pasted code did not run
     remark: str = ""
@@ -56,17 +64,21 @@ def error_of(gain, true_gain):
     return abs(gain / true_gain - 1)
 
 
-def press_first_button(run, seconds, save):
+def press_first_button(run, seconds, save, click):
     """Runs in the workload's process."""
     offers = [offer for offer in run.offers() if offer.primary and not offer.refusal]
     if simulator.present():  # it cannot run Triton's kernels
         offers = [offer for offer in offers if "compile" not in offer.changes]
     offer = next(iter(offers), None)
-    got = {}
-    if offer:
+    got = {"why_none": " ".join(offer.refusal for offer in run.offers() if offer.primary and offer.refusal)}
+    if ran_out(run.record):  # the first button may be What fits, which is no offer
+        got["button"] = next((one.name for one in build_choices(run) if one.primary and one.action), "")
+    elif offer and not click:
+        got["button"] = f"{offer.name} {offer.detail}".strip()
+    elif offer:
         began = time.perf_counter()
         experiment = run.what_if(seconds=seconds, **offer.changes)
-        got = {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
+        got |= {"offer": offer, "experiment": experiment, "click_s": time.perf_counter() - began}
         got["most_steps"] = first_model_steps(run.record)
     if save:
         run.save(save)
@@ -96,13 +108,16 @@ def gain_of_pasting(text, pasted, promised, most_steps):
 
 
 def judge(path, args):
-    result = Result(path.stem)
     text = path.read_text()
+    result = Result(path.stem, has_fault=has_fault(text))
     save = args.save / f"{path.stem}.json" if args.save else None
-    press = partial(press_first_button, seconds=args.seconds, save=save)
+    press = partial(press_first_button, seconds=args.seconds, save=save, click=not args.no_click)
     try:
         got = check.in_new_process(text, profiled=True, then=press)
         result.finding = got["finding"]
+        result.button = got.get("button", "")
+        if not result.button and "offer" not in got:
+            result.remark = got["why_none"]
         if "offer" in got:
             note_click(result, got["offer"], got["experiment"], got["click_s"])
             note_paste(result, text, got["experiment"], got["most_steps"])
@@ -115,6 +130,7 @@ def judge(path, args):
 
 def note_click(result, offer, experiment, click_s):
     result.button = f"{offer.name} {offer.detail}".strip()
+    result.is_edit = "edit" in offer.changes
     result.predicted = offer.predicted
     result.measured = experiment.speedup
     result.click_s = click_s
@@ -133,9 +149,35 @@ def note_paste(result, text, experiment, most_steps):
         result.remark = f"sketch: {experiment.sketch}"
 
 
+def count_buttons(results):
+    """Print how many workloads with a fault have a button up front, and return whether they are enough."""
+    faulty = [result for result in results if result.has_fault]
+    lacking = [result for result in faulty if not result.button]
+    count = len(faulty) - len(lacking)
+    is_met = count >= LEAST_WITH_BUTTON * len(faulty)
+    what = "Workloads with a fault whose button measures a fix or its ceiling"
+    target = f"at least {100 * LEAST_WITH_BUTTON:.0f} %"
+    print()
+    print_table([{"": what, "Measured": f"{count} of {len(faulty)}", "Target": target, "Met": met(is_met)}])
+    for finding in sorted({result.finding for result in lacking}):
+        names = ", ".join(f"`{result.workload}`" for result in lacking if result.finding == finding)
+        print(f"- No button for `{finding}`: {names}")
+    return is_met
+
+
+def edit_rows(pasted):
+    errors = [error_of(result.measured, result.pasted) for result in pasted if result.is_edit]
+    if not errors:
+        return []
+    what = f"An edit's measured gain against the pasted one, median error of {len(errors)}"
+    target = f"at most {100 * EDIT_TOLERANCE:.0f} %"
+    error = median(errors)
+    return [{"": what, "Measured": f"{100 * error:.1f} %", "Target": target, "Met": met(error <= EDIT_TOLERANCE)}]
+
+
 def summarize(results):
-    """Print the figures, and return whether every target is met."""
-    pressed = [result for result in results if result.button]
+    """Print the figures of the clicks, and return whether every target is met."""
+    pressed = [result for result in results if result.click_s]
     predicted = [result for result in pressed if result.predicted and result.measured]
     pasted = [result for result in pressed if result.pasted]
     false_promises = [result for result in pressed if result.is_false_promise]
@@ -153,6 +195,7 @@ def summarize(results):
     rows = [
         {"": what, "Measured": f"{100 * error:.1f} %", "Target": f"at most {within}", "Met": met(error <= TOLERANCE)}
     ]
+    rows += edit_rows(pasted)
     rows += [
         {"": what, "Measured": f"{len(misses)} of {len(among)}", "Target": "none", "Met": met(not misses)}
         for what, misses, among in targets
@@ -169,10 +212,9 @@ def summarize(results):
     return all(row["Met"] == "yes" for row in rows)
 
 
-def has_a_speed(path):
-    """A workload that ends in an error has none to gain on."""
-    expect, _, _ = check.read_cells(path.read_text())
-    return "raises" not in expect
+def has_fault(text):
+    expect, _, _ = check.read_cells(text)
+    return not set(check.accepted(expect["finding"])) & (HEALTHY_KINDS | INCONCLUSIVE_KINDS)
 
 
 def main():
@@ -180,8 +222,11 @@ def main():
     parser.add_argument("workloads", nargs="*", help="files or names; all by default")
     parser.add_argument("--seconds", type=float, help="the limit of each click; by default, the button's own")
     parser.add_argument("--save", type=lambda name: Path(name).resolve(), metavar="FOLDER", help="keep each run there")
+    parser.add_argument("--no-click", action="store_true", help="only count the buttons of the workloads with a fault")
     args = parser.parse_args()
-    paths = [path for path in check.chosen_workloads(parser, args.workloads) if has_a_speed(path)]
+    paths = check.chosen_workloads(parser, args.workloads)
+    if args.no_click:
+        paths = [path for path in paths if has_fault(path.read_text())]
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
     check.import_ahead(paths)
@@ -192,7 +237,8 @@ def main():
         result = judge(path, args)
         results.append(result)
         print(f"| {' | '.join(result.row())} |", flush=True)
-    return not summarize(results)
+    clicks_are_good = args.no_click or summarize(results)
+    return not (count_buttons(results) and clicks_are_good)
 
 
 if __name__ == "__main__":

@@ -44,12 +44,17 @@ def advise_on_part(part: FrameworkPart, share: float) -> Advice:
         return Advice(f"Have {part.framework} do this less often.")
     if not part.argument or not part.every:
         return Advice(known.advice, known.command)
-    enough = (times for times in _MULTIPLES if share / times <= HARMLESS_SHARE * (1 - share))
-    every = part.every * next(enough, _MULTIPLES[-1])
+    every = part.every * times_rarer(share)
     return Advice(
         f"Do this less often: raise `{part.argument}` from {part.every} to {every}.",
         f"{known.interval_call}(..., {part.argument}={every})",
     )
+
+
+def times_rarer(share: float) -> int:
+    """Return how many times less often a chore with this share of the loop must run to be harmless."""
+    enough = (times for times in _MULTIPLES if share / times <= HARMLESS_SHARE * (1 - share))
+    return next(enough, _MULTIPLES[-1])
 
 
 def in_frameworks_terms(context: Context, findings: list[Finding]) -> list[Finding]:

@@ -117,6 +117,8 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     """Measure `blank`'s changes, for at most `most_s` or until the sandbox's deadline, and fill in the result."""
     if changes.needs_epoch_end(blank.changes):
         runner.across_epochs = True
+    if changes.source_edits(blank.changes):  # an edit may be to the evaluation
+        runner.include_evaluation()
     deadline = runner.sandbox.deadline
     spare_s = max(0.0, deadline.left_s - most_s)
     runner.sandbox.prepare()

@@ -78,6 +78,8 @@ def with_code_checked_by(
     check: Check, find_facts: Callable[[], Facts], start: CellStart, measured: Experiment
 ) -> Experiment:
     """Give an experiment its code to keep, which `check` runs."""
+    if any(change.keeps_no_code for change, _ in changes.selected(measured.changes)):
+        return measured
     try:
         return _with_best_code(check, find_facts(), start, measured)
     except MovedToHost:

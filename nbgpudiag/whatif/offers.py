@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, kernel_obstacle, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import Button
+from nbgpudiag.whatif.changes.data_loading import CachedBatch
+from nbgpudiag.whatif.line_offers import LOADING_KINDS, LineButtons
 from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
@@ -67,7 +71,43 @@ def offers(report: Report, start: Start | None) -> list[Offer]:
     The primary ones answer a finding. They come in the findings' order, and then by their predicted gain.
     """
     candidates = [_candidate(change, button, report) for change in ALL if (button := change.offer(report))]
+    if start:
+        with suppress(Exception):  # source that cannot be analysed costs only these buttons
+            candidates = _with_line_buttons(candidates, report, start)
     return [_offer(candidate, report.record, start) for candidate in sorted(_within_room(candidates), key=_place)]
+
+
+def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Start) -> list[_Candidate]:
+    """Add a button for each finding that has none to press. Only the verdict's is sure of a place up front."""
+    record = report.record
+    if refusal(record, start, {}):  # the other buttons say why
+        return candidates
+    candidates = list(candidates)
+    line_buttons = LineButtons(report, start)
+    answerable = len(list(_answerable(report)))
+    for rank, finding in enumerate(report.findings[: answerable + 1]):
+        own = [one for one in candidates if one.finding is not None and finding.id in one.button.answers]
+        can_press = any(_can_press(one, record, start) for one in own)
+        if can_press and finding.id != FindingKind.PYTHON_LOOP:  # a larger batch only dilutes such a loop
+            continue
+        no_loading = next((one for one in candidates if one.change.key == CachedBatch.key), None)
+        if finding.id in LOADING_KINDS and no_loading and _can_press(no_loading, record, start):
+            if rank == 0:
+                candidates[candidates.index(no_loading)] = no_loading._replace(finding=rank)
+            continue
+        made = line_buttons.for_finding(finding)
+        if made is None or (made.button.useless and own):
+            continue
+        if made.button.useless and rank > 0:
+            candidates.append(_Candidate(made.change, made.button, None, None))
+        else:
+            needs_room = rank > 0 or can_press or bool(made.button.useless)
+            candidates.append(_Candidate(made.change, replace(made.button, needs_room=needs_room), None, rank))
+    return candidates
+
+
+def _can_press(candidate: _Candidate, record: Record, start: Start) -> bool:
+    return not candidate.button.useless and not refusal(record, start, {candidate.change.key: candidate.button.value})
 
 
 def _within_room(candidates: list[_Candidate]) -> list[_Candidate]:
@@ -102,8 +142,10 @@ def _offer(candidate: _Candidate, record: Record, start: Start | None) -> Offer:
     change = candidate.change
     button = candidate.button
     primary = candidate.finding is not None
+    if button.value is None:  # it only says why a finding has no button
+        return Offer(button.name, {}, refusal=button.useless, primary=primary)
     changes = {change.key: button.value}
-    notes = [caution(record, changes), _wait_note(record)]
+    notes = [button.caution or caution(record, changes), _wait_note(record)]
     if reason := refusal(record, start, changes) or button.useless:
         return Offer(button.name, changes, caution=_joined(notes), refusal=reason, primary=primary)
     assert start
@@ -114,7 +156,7 @@ def _offer(candidate: _Candidate, record: Record, start: Start | None) -> Offer:
     return Offer(
         button.name,
         changes,
-        detail=change.detail(button.value, record),
+        detail=button.detail or change.detail(button.value, record),
         predicted=candidate.gain,
         caution=_joined([*notes, *sandbox_cautions(record, start, growth)]),
         primary=primary,

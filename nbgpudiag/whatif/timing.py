@@ -39,6 +39,7 @@ class Pace:
     warm_up_s: float
     training: bool = True  # false for a cell that only evaluates
     whole_passes: bool = False  # epochs are so short that they are timed whole, with their ends
+    evaluation_ends_pass: bool = False  # those passes reach from one evaluation to the next, whatever the loader does
     most_steps: float = math.inf
     times_compiles: bool = False  # the loop keeps compiling, so that is part of its steady state
 
@@ -95,6 +96,8 @@ class StepTimer:
         # A step is reported just before the next one's forward pass, so after the next fetch.
         block.opens_pass = wanted and self._began_pass
         self._began_pass = self._loaders.passes != self._passes
+        if self._pace.evaluation_ends_pass:
+            self._began_pass = not wanted
         self._passes = self._loaders.passes
         block.compiled = self._skips_for_a_compile()
         block.clean = wanted and not self._began_pass and not block.compiled
@@ -212,6 +215,9 @@ class StepTimer:
         if len(self._pass_starts) > 1:
             return self._blocks[self._pass_starts[0] : self._pass_starts[-1]]
         after_first = [block for block in self._blocks if block.steps][1:]
+        if self._pace.evaluation_ends_pass and self._pass_starts:  # training began the only pass that has ended
+            first = next(index for index, block in enumerate(self._blocks) if block.steps)
+            return self._blocks[first + 1 : self._pass_starts[0]]
         clean = [block for block in after_first if block.clean]
         warm: list[Block] = []
         if self._warm_from is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Failure, Record, Steps
 from nbgpudiag.record.results import Report
-from nbgpudiag.record.totals import main_stage, stage_totals, steady
+from nbgpudiag.record.totals import main_stage, steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.exceptions import Refused
@@ -25,14 +25,10 @@ from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
-from nbgpudiag.whatif.whole_loop import LEAST_MODEL_STEPS, first_model_steps
+from nbgpudiag.whatif.whole_loop import LEAST_MODEL_STEPS, evaluates_often, first_model_steps, has_short_epochs
 
 WINDOW_S = 0.5  # of steady steps in each rerun; many short reruns in turn cancel drift better than a few long ones
 WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
-# Epochs up to either size are timed whole, since their ends matter. The run must have shown a few of them.
-SHORT_EPOCH_S = 0.8  # about one warm-up and one window
-SHORT_EPOCH_STEPS = 4  # warm-up would take most of them
-LEAST_EPOCHS = 3  # the first is slow and the last may be cut short
 # With this share of the loop in rare pauses, reruns are made this many windows long, so that they meet some.
 STALLED_SHARE = 0.1
 STALLED_WINDOWS = 4
@@ -66,13 +62,14 @@ class TrialRunner:
         self.sandbox = sandbox
         self.loader = main_loader(record)
         self.training = main_stage(record) != "evaluation" and any(record.steps.training)
-        self.whole_passes = self._has_short_epochs()
+        self.whole_passes = has_short_epochs(record)
         self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.first_model_steps = first_model_steps(record)
         self.counts_samples = True
         self.leads: list[tuple[Changes, float]] = []  # each trial's changes, and its `RerunTiming.lead_s`
         self._source = source
+        self._evaluation_ends_pass = False
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
         self._rows_read = self._unread_rows()
         self._hide_after: float | None = None
@@ -81,12 +78,12 @@ class TrialRunner:
         self._copied: dict[float, RerunTiming] = {}  # by the growth of a batch: the rerun that filled the local copy
         self._latest: RerunTiming | None = None
 
-    def _has_short_epochs(self) -> bool:
-        loader = self.loader
-        if loader is None or loader.passes < LEAST_EPOCHS:
-            return False
-        looping_s = sum(stage_totals(self.record, stage).seconds for stage in ("training", "evaluation"))
-        return looping_s / loader.passes <= SHORT_EPOCH_S or loader.batches / loader.passes <= SHORT_EPOCH_STEPS
+    def include_evaluation(self) -> None:
+        """Time from one evaluation to a later one, where it is a finding and comes often enough."""
+        is_a_finding = any(finding.id == FindingKind.EVALUATION for finding in self.report.findings)
+        if is_a_finding and self.training and not self.whole_passes and evaluates_often(self.record):
+            self.whole_passes = True
+            self._evaluation_ends_pass = True
 
     def _unread_rows(self) -> RowsRead | None:
         """Where the run waited for files and left some unread, the reruns read those, which no cache holds."""
@@ -186,6 +183,7 @@ class TrialRunner:
             warm_up_s=WARM_UP_S,
             training=self.training,
             whole_passes=self.whole_passes,
+            evaluation_ends_pass=self._evaluation_ends_pass,
             times_compiles=any(finding.id == FindingKind.RECOMPILING for finding in self.report.findings),
         )
 

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
+from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import stage_totals
 
 UNLIKE_MODELS = 1.15  # steps of one model that take this many times as long as another's: beyond noise
 LEAST_MODEL_STEPS = 12  # to time a model by itself: a few of warm-up, and a window
+# Epochs up to either size are timed whole, since their ends matter. The run must have shown a few of them.
+SHORT_EPOCH_S = 0.8  # about one warm-up and one window
+SHORT_EPOCH_STEPS = 4  # warm-up would take most of them
+LEAST_EPOCHS = 3  # the first is slow and the last may be cut short
+SHORT_CYCLE_S = 1.5  # from one evaluation to the next: a rerun of the usual length then meets two
 
 
 def evaluation_share(record: Record) -> float:
@@ -17,6 +25,24 @@ def evaluation_share(record: Record) -> float:
         return 0.0
     evaluating_s = stage_totals(record, "evaluation").seconds
     return evaluating_s / (evaluating_s + stage_totals(record, "training").seconds)
+
+
+def has_short_epochs(record: Record) -> bool:
+    """Whether a rerun times whole epochs, with what happens between them."""
+    loader = main_loader(record)
+    if loader is None or loader.passes < LEAST_EPOCHS:
+        return False
+    return _looping_s(record) / loader.passes <= SHORT_EPOCH_S or loader.batches / loader.passes <= SHORT_EPOCH_STEPS
+
+
+def evaluates_often(record: Record) -> bool:
+    """Whether a rerun can time training and evaluation together, from one evaluation to the next."""
+    evaluations = sum(earlier and not later for earlier, later in pairwise(record.steps.training))
+    return evaluations >= LEAST_EPOCHS and _looping_s(record) / evaluations <= SHORT_CYCLE_S
+
+
+def _looping_s(record: Record) -> float:
+    return sum(stage_totals(record, stage).seconds for stage in ("training", "evaluation"))
 
 
 def loop_speedup(training_speedup: float, unchanged_share: float) -> float:

@@ -18,6 +18,7 @@ from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
 from nbgpudiag.whatif.changes.cache_frozen import CacheFrozen
+from nbgpudiag.whatif.changes.ceiling import Ceiling
 from nbgpudiag.whatif.changes.channels_last import ChannelsLast
 from nbgpudiag.whatif.changes.checkpointing import Checkpointing
 from nbgpudiag.whatif.changes.compiled import Compile
@@ -96,6 +97,7 @@ ALL: tuple[Change, ...] = (
     Compile(),
     Variables(),
     TextEdit(),
+    Ceiling(),
 )
 _BY_KEY = {change.key: change for change in ALL}
 KEYS = tuple(_BY_KEY)

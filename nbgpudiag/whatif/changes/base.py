@@ -59,6 +59,8 @@ class Button:
     useless: str | None = None  # why it is disabled even if nothing is in its way
     needs_room: bool = False  # it is up front only if the first row of buttons has room
     is_the_fix: bool = False  # of the findings that it answers, so it is up front whatever is predicted
+    detail: str = ""  # in the place of the change's own
+    caution: str | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Change(ABC):
     group: ClassVar[str | None] = None  # a name that allows it together with others
     tuned_first: ClassVar[bool] = False  # Tune tries it before the others, whatever its predicted gain
     edits_source: ClassVar[bool] = False  # it is made by running its `code`, and not by `apply`
+    keeps_no_code: ClassVar[bool] = False  # it only measures a bound, so its edits must never be pasted
     may_resize_batches: ClassVar[bool] = False  # so steps per second are no fair measure of it
     training_only: ClassVar[bool] = False  # its code to keep leaves evaluation as it is
     alters_batches: ClassVar[bool] = False  # a step sees other samples, so its loss is not compared with the baseline's

@@ -55,7 +55,7 @@ def _describe(old: str, new: str) -> str:
         skipped = len(re.sub(r"\w*\W?\w*$", "", shared))  # keeps a word before the difference
         if skipped:
             old, new = f"…{old[skipped:]}", f"…{new[skipped:]}"
-    return f"{_short(old)} → {_short(new)}"
+    return f"{shortened(old)} → {shortened(new)}"
 
 
 def _without_shared_lines(old: str, new: str) -> tuple[str, str, str]:
@@ -79,7 +79,7 @@ def _without_shared_lines(old: str, new: str) -> tuple[str, str, str]:
     return above, "\n".join(old_lines), "\n".join(new_lines)
 
 
-def _short(text: str) -> str:
+def shortened(text: str) -> str:
     line = " ".join(text.split())
     return repr(line if len(line) <= LONGEST_TEXT else f"{line[: LONGEST_TEXT - 1]}…")
 
@@ -92,11 +92,11 @@ def find_text(old: str, new: str, sources: Sources) -> Rewrite:
         elsewhere = [rewrite for document in others for rewrite in _occurrences(document, old, new)]
         found = [one for one in elsewhere if sources.history.is_current(one.document.name, one.first)]
     if not found:
-        raise ValueError(f"The text {_short(old)} is not in the cell, nor in your code that ran before it.")
+        raise ValueError(f"The text {shortened(old)} is not in the cell, nor in your code that ran before it.")
     if len(found) > 1:
         places = "; ".join(f"{one.document.name}, line {one.first}" for one in found[:MOST_PLACES])
         raise ValueError(
-            f"The text {_short(old)} is in {len(found)} places ({places}). Give more of what is around it."
+            f"The text {shortened(old)} is in {len(found)} places ({places}). Give more of what is around it."
         )
     return found[0]
 
