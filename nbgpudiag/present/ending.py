@@ -50,6 +50,7 @@ def warn_of_job(report: Report) -> str | None:
 def _way_out(report: Report, needed_speedup: float) -> str:
     """A change counts if even the low end of its interval is enough."""
     faster = [experiment for experiment in report.experiments if experiment.verdict == "faster"]
+    faster = [experiment for experiment in faster if "ceiling" not in experiment.changes]  # a bound, and no fix
     enough = [experiment for experiment in faster if (experiment.low or 0.0) >= needed_speedup]
     if enough:
         best = max(enough, key=lambda experiment: (experiment.same_results is not False, experiment.speedup))

@@ -29,6 +29,19 @@ def button_for(run, kind, text):
     return LineButtons(report, run.start).for_finding(report.findings[0]).button
 
 
+def evaluating(notebook, body):
+    cell = f"""
+x, y = data[:4]
+for i in range(24):
+    step(x, y)
+    if i % 4 == 0:
+        model.eval()
+        {body}
+        model.train()
+"""
+    return notebook.profile(cell)
+
+
 def edited(run, button):
     ((old, new),) = button.value.items()
     source = run.start.cell.source
@@ -101,13 +114,16 @@ def test_anomaly_detection_is_turned_off(notebook):
 @pytest.mark.parametrize(
     ("body", "new"),
     [
-        ("with torch.no_grad(): score = model(x)", "if i % 12 == 0:"),
-        ("score = model(x)\n    if score.sum() > 1e9: break", "with torch.no_grad():\n        if i % 4"),
+        ("with torch.no_grad(): scores = [model(x) for _ in range(8)]", "if i % 12 == 0:"),
+        (
+            "scores = [model(x) for _ in range(8)]\n        if scores[0].sum() > 1e9: break",
+            "with torch.no_grad():\n        if i % 4",
+        ),
     ],
 )
 def test_evaluation_is_made_rarer_unless_it_steers_the_training(notebook, body, new):
-    run = notebook.loop(each=f"if i % 4 == 0:\n    model.eval()\n    {body}\n    model.train()")
-    assert new in edited(run, button_for(run, FindingKind.EVALUATION, "score = model"))
+    run = evaluating(notebook, body)
+    assert new in edited(run, button_for(run, FindingKind.EVALUATION, "scores ="))
 
 
 @pytest.mark.parametrize(
@@ -168,9 +184,8 @@ def test_a_ceiling_needs_a_statement_with_a_result(notebook):
 
 
 def test_a_rerun_of_an_edit_times_frequent_evaluation(notebook, decisive, monkeypatch):
-    each = "if i % 3 == 2:\n    with torch.no_grad():\n        for _ in range(8): model(x), time.sleep(0.01)"
-    run = notebook.loop(each=each)
+    run = evaluating(notebook, "with torch.no_grad(): [(model(x), time.sleep(0.01)) for _ in range(8)]")
     assert FindingKind.EVALUATION in [finding.id for finding in run.findings]
     experiment = run.what_if(edit={"sleep(0.01)": "sleep(0)"})
-    assert experiment.before.throughput < 3 * 4 / 0.08  # three steps of four samples for each evaluation
+    assert experiment.before.throughput < 4 * 4 / 0.06  # four steps of four samples for each evaluation of over 0.06 s
     assert experiment.code
