@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from nbgpudiag.whatif.changes.ceiling import Ceiling, made_free
 from nbgpudiag.whatif.changes.text_edit import TextEdit, find_text
 from nbgpudiag.whatif.editing import intervals, safe_edits
 from nbgpudiag.whatif.editing.blamed import Place, UserCode
-from nbgpudiag.whatif.editing.document import MAGIC, Document, Splice
+from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, Splice
 from nbgpudiag.whatif.editing.safe_edits import Proposal
 from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
@@ -41,6 +42,7 @@ _WHY_NONE = {
     FindingKind.COMMUNICATION: "A rerun cannot start several ranks.",
     FindingKind.SLOWDOWN: _GROWS,
     FindingKind.MEMORY_GROWTH: _GROWS,
+    FindingKind.RECOMPILING: "A rerun would time only the first compiles, and so overstate any gain.",
     FindingKind.SHARED_GPU: "A rerun would share the GPU too.",
     FindingKind.THROTTLED: "The card slows itself down, whatever your code does.",
     FindingKind.UNEXPLAINED: "No single line or setting stands out.",
@@ -69,8 +71,8 @@ class LineButtons:
         """Return None for a finding that has its own buttons, or is no fault."""
         if finding.id in _WHY_NONE:
             return _none(_WHY_NONE[finding.id])
-        if finding.id == FindingKind.RECOMPILING:
-            return self._without_compiling()
+        if finding.id == FindingKind.CPU_LIMIT:
+            return self._fewer_threads(finding)
         if finding.id not in (FindingKind.DEBUG_MODE, FindingKind.EVALUATION, *_LINE_KINDS):
             return None
         place = self._code.place_at(finding.location) if finding.location else None
@@ -163,16 +165,14 @@ class LineButtons:
             place = callers[0]
         return None
 
-    def _without_compiling(self) -> LineButton:
-        sources = self._code.sources
-        calls = [call for call in sources.calls("compile") if ast.unparse(call.node.func) == "torch.compile"]
-        calls = [call for call in calls if sources.history.is_current(call.document.name, call.node.lineno)]
-        if len(calls) == 1:
-            rewrite = calls[0].edited({"disable": "True"})
-            caution = "It also gives up what compiling once would gain."
-            if edit := self._edit(Proposal("No compiling", caution, rewrite.document, rewrite.splices)):
-                return edit
-        return _none("No single call of torch.compile was found to turn off.")
+    def _fewer_threads(self, finding: Finding) -> LineButton | None:
+        """Put the finding's own line into the cell."""
+        command = re.match(r"torch\.set_num_threads\(\d+\)", finding.command or "")
+        rewrite = command and self._code.sources.setting(command[0], r"torch\.set_num_threads")
+        if not isinstance(rewrite, Rewrite):
+            return None
+        caution = "It applies to all later cells too."
+        return self._edit(Proposal("Fewer threads", caution, rewrite.document, rewrite.splices))
 
     def _edit(self, proposal: Proposal | None) -> LineButton | None:
         if proposal is None:

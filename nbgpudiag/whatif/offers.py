@@ -102,6 +102,8 @@ def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Star
             candidates.append(_Candidate(made.change, made.button, None, None))
         else:
             needs_room = rank > 0 or can_press or bool(made.button.useless)
+            if not needs_room:  # it takes the place of the others, so that the row does not grow
+                candidates = [one._replace(button=replace(one.button, needs_room=True)) for one in candidates]
             candidates.append(_Candidate(made.change, replace(made.button, needs_room=needs_room), None, rank))
     return candidates
 

@@ -27,6 +27,7 @@ FEWEST_STEPS = 2  # that give a spread at all
 # How many times `Pace.most_s` a rerun may take that has nothing to show yet. Stopping it sooner would waste it.
 OVERRUN_WARMING_UP = 3
 OVERRUN_MEASURING = 2
+NO_LONGER_DUE = 1.5  # times the steps before an evaluation: a second one at the same interval would have come by then
 
 
 @dataclass(frozen=True)
@@ -215,9 +216,8 @@ class StepTimer:
         if len(self._pass_starts) > 1:
             return self._blocks[self._pass_starts[0] : self._pass_starts[-1]]
         after_first = [block for block in self._blocks if block.steps][1:]
-        if self._pace.evaluation_ends_pass and self._pass_starts:  # training began the only pass that has ended
-            first = next(index for index, block in enumerate(self._blocks) if block.steps)
-            return self._blocks[first + 1 : self._pass_starts[0]]
+        if self._pace.evaluation_ends_pass and self._pass_starts:
+            return self._around_only_evaluation()
         clean = [block for block in after_first if block.clean]
         warm: list[Block] = []
         if self._warm_from is not None:
@@ -227,6 +227,14 @@ class StepTimer:
             return self._whole_waves(warm)
         # The first quarter stands in for warm-up.
         return clean[len(clean) // 4 :] or [block for block in after_first if not block.compiled]
+
+    def _around_only_evaluation(self) -> list[Block]:
+        """Return the pass that the evaluation ended, or the steps after it if they show that it does not recur."""
+        first = next(index for index, block in enumerate(self._blocks) if block.steps)
+        before = self._blocks[first + 1 : self._pass_starts[0]]
+        after = self._blocks[self._pass_starts[0] :]
+        is_over = sum(block.steps for block in after) > NO_LONGER_DUE * sum(block.steps for block in before)
+        return after if is_over else before
 
     def _whole_waves(self, blocks: list[Block]) -> list[Block]:
         """Drop the steps of an incomplete last wave, if that leaves most of the blocks."""

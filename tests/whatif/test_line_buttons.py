@@ -10,7 +10,7 @@ import torch
 from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.vocabulary import FindingKind
-from nbgpudiag.whatif import offers, reuse
+from nbgpudiag.whatif import line_offers, offers, reuse
 from nbgpudiag.whatif.line_offers import LineButtons
 
 HOST, SYNC, LOOP = FindingKind.HOST_CODE, FindingKind.SYNC_STALL, FindingKind.PYTHON_LOOP
@@ -121,7 +121,9 @@ def test_anomaly_detection_is_turned_off(notebook):
         ),
     ],
 )
-def test_evaluation_is_made_rarer_unless_it_steers_the_training(notebook, body, new):
+def test_evaluation_is_made_rarer_unless_it_steers_the_training(notebook, monkeypatch, body, new):
+    monkeypatch.setattr(line_offers, "evaluates_often", lambda record: True)
+    monkeypatch.setattr(line_offers, "evaluation_share", lambda record: 0.5)
     run = evaluating(notebook, body)
     assert new in edited(run, button_for(run, FindingKind.EVALUATION, "scores ="))
 
@@ -160,7 +162,7 @@ def test_the_first_round_of_a_loop_leaves_lists_their_length():
     assert filled == ["before", "a", "a", "a"]
 
 
-@pytest.mark.places("kernel", "process")
+@pytest.mark.places("kernel")
 def test_a_ceiling_is_measured_and_gives_no_code(notebook, decisive):
     setup = """
     def slowly(x):

@@ -164,4 +164,6 @@ def setting_less_often(finding: Finding, code: UserCode) -> Proposal | None:
     if len(calls) != 1:
         return None
     rewrite = calls[0].edited({argument: interval})
-    return Proposal(f"{argument}={interval}", "It saves or logs less often.", rewrite.document, rewrite.splices)
+    return Proposal(
+        f"{argument}={interval}", "A run with fewer steps saves or logs nothing.", rewrite.document, rewrite.splices
+    )
