@@ -72,7 +72,8 @@ def press_first_button(run, seconds, save, click):
     offer = next(iter(offers), None)
     got = {"why_none": " ".join(offer.refusal for offer in run.offers() if offer.primary and offer.refusal)}
     if ran_out(run.record):  # the first button may be What fits, which is no offer
-        got["button"] = next((one.name for one in build_choices(run) if one.primary and one.action), "")
+        names = [one.name for one in build_choices(run) if one.primary and one.action]
+        got["button"] = next((name for name in names if name != "Free memory"), "")  # that one measures nothing
     elif offer and not click:
         got["button"] = f"{offer.name} {offer.detail}".strip()
     elif offer:

@@ -56,7 +56,7 @@ def output_less_often(place: Place, code: UserCode, share: float, namespace: dic
         test = document.data[document.start(guard.test) : document.start(guard.interval)].decode() + str(steps)
         test += document.data[document.end(guard.interval) : document.end(guard.test)].decode()
         splice = nested(place, f"if {test}:")
-    return splice and Proposal(f"Every {steps} steps", _SKIPS_OUTPUT, document, (splice,))
+    return Proposal(f"Every {steps} steps", _SKIPS_OUTPUT, document, (splice,)) if splice else None
 
 
 def _under_new_guard(place: Place, loop: ast.For, code: UserCode, share: float) -> Proposal | None:
@@ -79,7 +79,7 @@ def _under_new_guard(place: Place, loop: ast.For, code: UserCode, share: float) 
             replacing(document, loop.iter, f"enumerate({items})"),
         ]
     guarded = nested(place, f"if ({counter} + 1) % {steps} == 0:")
-    return guarded and Proposal(f"Every {steps} steps", _SKIPS_OUTPUT, document, (*splices, guarded))
+    return Proposal(f"Every {steps} steps", _SKIPS_OUTPUT, document, (*splices, guarded)) if guarded else None
 
 
 def _counter_from_zero(loop: ast.For) -> str | None:

@@ -14,7 +14,7 @@ import torch
 from nbgpudiag.whatif.editing.blamed import Place, UserCode, names_in
 from nbgpudiag.whatif.editing.document import Document, Splice, called_name, called_names, last_line
 
-_FREEING = ("torch.cuda.empty_cache", "cuda.empty_cache", "gc.collect")
+_FREEING: tuple[str, ...] = ("torch.cuda.empty_cache", "cuda.empty_cache", "gc.collect")
 _WAITING = ("torch.cuda.synchronize", "cuda.synchronize")
 # With streams, events or a copy that does not wait for its end on the host, a `synchronize()` may be needed.
 _NEEDS_WAITING = re.compile(r"Stream\(|Event\(|CUDAGraph|(cpu|copy_\().*non_blocking")
@@ -179,11 +179,11 @@ def without_gradients(place: Place, code: UserCode) -> Proposal | None:
     """Evaluate under `no_grad`, if nothing in or around the statement switches or takes gradients."""
     document = place.document
     scopes = [node for _, node in code.reached(document, place.statement)]
-    scopes += [item for one in place.around for item in getattr(one, "items", ())]  # type: ignore[misc]
+    scopes += [item for one in place.around for item in getattr(one, "items", ())]
     scopes += getattr(place.function, "decorator_list", ())
     words = {getattr(node, "attr", None) or getattr(node, "id", None) for one in scopes for node in ast.walk(one)}
     if words & _GRADIENT_SWITCHES or "step" in called_names(place.statement):
         return None
     header = code.sources.with_torch(document, "with torch.no_grad():", document.indentation(place.statement.lineno))
     splice = nested(place, header)
-    return splice and Proposal("Evaluate under no_grad", "Its results have no gradients.", document, (splice,))
+    return Proposal("Evaluate under no_grad", "Its results have no gradients.", document, (splice,)) if splice else None
