@@ -204,7 +204,7 @@ def as_text_edit(document: Document, splices: Sequence[Splice], sources: Sources
     last = max(splice.end for splice in splices)
     line_start = document.data.rfind(b"\n", 0, first) + 1
     first -= len(document.data[line_start:first].lstrip())  # whole lines say more in a label
-    if not document.data[:last].endswith(b"\n"):
+    if not document.data[first:last].endswith(b"\n"):
         last += len(document.data[last:].partition(b"\n")[0].partition(b"#")[0].rstrip())
     span = _unambiguous(document, first, last, sources, may_begin_earlier=True)
     if span is None:
