@@ -31,7 +31,7 @@ def time_cycles(cycles):
     torch.cuda._sleep(cycles), began.record(), torch.cuda._sleep(cycles), ended.record(), ended.synchronize()
     return began.elapsed_time(ended)
 
-cycles_per_ms = 10**8 / time_cycles(10**8)
+cycles_per_ms = 10**8 / time_cycles(10**8) if device == "cuda" else None
 
 class Spend(torch.autograd.Function):
     @staticmethod

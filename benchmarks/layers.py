@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import median
 
+import torch
+
 from benchmarks import layer_models
 from benchmarks.tables import met, print_table
 from tests.workloads import check
@@ -37,14 +39,31 @@ def error(measured, true):
     return abs(measured / true - 1)
 
 
+def timed_alone(name):
+    """A layer's two passes on the CPU in ms, which adds the time of its few real operations to the known ones."""
+    variables = {"time": time, "torch": torch, "nn": torch.nn, "device": "cpu"}
+    exec(layer_models.KNOWN_COSTS, variables)
+    layer, x = variables["model"].get_submodule(name), variables["x"]
+    forward_s, backward_s = [], []
+    for _ in range(15):
+        began = time.perf_counter()
+        output = layer(x)
+        between = time.perf_counter()
+        output.backward(x.detach())
+        backward_s.append(time.perf_counter() - between)
+        forward_s.append(between - began)
+    return 1000 * median(forward_s), 1000 * median(backward_s)
+
+
 def known_costs():
     rows, errors = [], []
     for device in ("cuda", "cpu"):
         layers = {layer.name: layer for layer in profiled("Known costs", device, by_layer)["profile"].layers}
-        for name, true_ms in layer_models.KNOWN_MS.items():
+        for name, known_ms in layer_models.KNOWN_MS.items():
+            true_ms = known_ms if device == "cuda" else timed_alone(name)
             measured_ms = (1000 * layers[name].forward_s, 1000 * layers[name].backward_s)
             errors += map(error, measured_ms, true_ms)
-            row = {"Device": device, "Layer": f"`{name}`", "Known, ms": "{:g} and {:g}".format(*true_ms)}
+            row = {"Device": device, "Layer": f"`{name}`", "Known, ms": "{:.2f} and {:.2f}".format(*true_ms)}
             rows.append(row | {"Measured, ms": "{:.2f} and {:.2f}".format(*measured_ms)})
     print_table(rows)
     yield "A pass of known cost, worst error", max(errors), 0.10

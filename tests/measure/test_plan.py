@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import replace
 
 import pytest
+import torch
 
 import nbgpudiag
 from nbgpudiag.diagnose.time_forecast import forecast
@@ -196,3 +197,12 @@ def test_energy_is_that_of_the_cards_counter(profiled, monkeypatch):
     idle_w = 40
     assert run.forecast.energy_j == pytest.approx(idle_w * run.wall_s, rel=0.3)
     assert "Energy used" in text.render(run.report)
+
+
+def test_loops_around_the_profile_are_no_part_of_its_plan():
+    model = torch.nn.Linear(4, 1)
+    for _ in range(2):
+        with nbgpudiag.profile(steps=8) as session:
+            for _ in range(50):
+                model(torch.ones(4)).sum().backward()
+        assert session.run.record.plan == Plan(steps=50)

@@ -18,6 +18,8 @@ from nbgpudiag.measure.plan.loop_nest import Condition, Loop
 from nbgpudiag.record.plan import Plan
 from nbgpudiag.runtime import user_code
 
+Place = tuple[CodeType, int]
+
 
 class _Level(NamedTuple):
     """One loop or condition around the backward pass."""
@@ -27,22 +29,37 @@ class _Level(NamedTuple):
     is_loader: bool = False
 
 
-def outermost_loop(frame: FrameType) -> tuple[CodeType, int] | None:
+def statements_around(frame: FrameType) -> frozenset[Place]:
+    """Return the places of the user's loops and conditions on this stack."""
+    return frozenset(
+        (user.f_code, statement.line)
+        for user in user_code.user_frames(frame)
+        for statement in loop_nest.around(user.f_code, user.f_lineno)
+    )
+
+
+def _inside(user: FrameType, outside: frozenset[Place]) -> list[Loop | Condition]:
+    """Return a frame's loops and conditions, without those that were entered before the profile began."""
+    statements = loop_nest.around(user.f_code, user.f_lineno)
+    return [statement for statement in statements if (user.f_code, statement.line) not in outside]
+
+
+def outermost_loop(frame: FrameType, outside: frozenset[Place]) -> Place | None:
     """Return the place of the user's outermost loop on this stack, or else of their outermost call."""
     frames = user_code.user_frames(frame)[::-1]
     for user in frames:
-        for statement in loop_nest.around(user.f_code, user.f_lineno):
+        for statement in _inside(user, outside):
             if isinstance(statement, Loop):
                 return user.f_code, statement.line
     return (frames[0].f_code, frames[0].f_lineno) if frames else None
 
 
-def read_plan(frame: FrameType, lengths: LengthFinder) -> Plan:
+def read_plan(frame: FrameType, lengths: LengthFinder, outside: frozenset[Place]) -> Plan:
     """Read the plan during the loop's first step. It is empty where the loop's length cannot be known."""
     for fit in user_code.stack(frame):
         if plan := _framework_plan(fit):
-            return _repeated(plan, _levels(fit, lengths))
-    levels = _levels(frame, lengths)
+            return _repeated(plan, _levels(fit, lengths, outside))
+    levels = _levels(frame, lengths, outside)
     for depth, level in enumerate(levels):
         if level.is_loader:
             once = Plan(passes=1, may_stop_early=_may_leave([level]))
@@ -58,11 +75,11 @@ def _framework_plan(frame: FrameType) -> Plan | None:
     return None
 
 
-def _levels(frame: FrameType, lengths: LengthFinder) -> list[_Level]:
+def _levels(frame: FrameType, lengths: LengthFinder, outside: frozenset[Place]) -> list[_Level]:
     """Return those from the outermost loop inwards."""
     levels: list[_Level] = []
     for user in reversed(user_code.user_frames(frame)):
-        statements = loop_nest.around(user.f_code, user.f_lineno)
+        statements = _inside(user, outside)
         is_readable = statements and not user_code.uses_own_snapshot(user.f_code)
         variables = ChainMap(user_code.local_variables(user), user.f_globals) if is_readable else {}
         iterables = Iterables(variables, lengths)
