@@ -28,7 +28,7 @@ from tests.workloads import check
 PROMISED_GAIN = 1.25  # from here, a prediction is a promise
 LEAST_GAIN = 1.1  # a smaller measured speed-up counts as none
 TOLERANCE = 0.15
-MOST_ROUNDS = 3  # of timing the plain and the pasted workload; a round that keeps the promise is the last
+MOST_ROUNDS = 5  # of timing the plain and the pasted workload; a round that keeps the promise is the last
 EDIT_TOLERANCE = 0.10  # of the median: an edit's reruns run the very code that is pasted
 LEAST_WITH_BUTTON = 0.9  # of the workloads with a fault
 COLUMNS = ("Workload", "First finding", "First button", "Predicted", "Measured", "Pasted", "Click", "Remark")

@@ -26,7 +26,7 @@ import nbgpudiag
 from benchmarks.tables import met, print_table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-EPOCHS = 24
+EPOCHS = 60
 BATCH = 32
 WIDTH = 512
 TOLERANCE = 0.1
@@ -140,21 +140,19 @@ def forecast_after(loop, seconds):
 
 def judge(name, loop, repeats):
     forecast_after(loop, 1)  # the imports and caches of a first run
-    wholes_s = []
+    began = time.perf_counter()
+    run_quietly(loop)
+    whole_s = time.perf_counter() - began
     errors = []
     covered = 0
     for _ in range(repeats):
-        began = time.perf_counter()
-        run_quietly(loop)
-        whole_s = time.perf_counter() - began
         expected = forecast_after(loop, whole_s / 10)
-        wholes_s.append(whole_s)
         errors.append(expected.total_s / whole_s - 1)
         covered += expected.low_s <= whole_s <= expected.high_s
     error = median(map(abs, errors))
     return {
         "Loop": name,
-        "Whole run": f"{median(wholes_s):.0f} s",
+        "Whole run": f"{whole_s:.0f} s",
         "Median error": f"{100 * error:.1f} %",
         "Largest": f"{100 * max(errors, key=abs):+.0f} %",
         "Within the range": f"{covered} of {repeats}",

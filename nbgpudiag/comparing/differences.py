@@ -12,6 +12,7 @@ from nbgpudiag.record.units import counted, duration, percent
 BATCH_TOLERANCE = 0.1  # an epoch's last, smaller batch moves the mean
 LENGTH_TOLERANCE = 0.02  # the same data in larger batches may drop a few more samples
 CROWDING_GAP = 0.05  # every shared machine takes a little
+CPU_SPEED_GAP = 0.1
 # A time is listed if it changed by both of these.
 TIME_RATIO = 1.5
 TIME_SHARE = 0.1  # of the longer loop
@@ -69,6 +70,8 @@ def _compare_work(before: Pace, after: Pace) -> Iterator[Difference]:
 def _compare_times(before: Pace, after: Pace) -> Iterator[Difference]:
     if abs(after.crowding - before.crowding) >= CROWDING_GAP and not before.from_trace and not after.from_trace:
         yield Difference("Load: held up by other processes", percent(before.crowding), percent(after.crowding))
+    if before.cpu_speed and after.cpu_speed and abs(after.cpu_speed / before.cpu_speed - 1) >= CPU_SPEED_GAP:
+        yield Difference("CPU's own speed", percent(1), percent(after.cpu_speed / before.cpu_speed))
     loop_s = max(before.main.seconds, after.main.seconds)
     step_s = max(before.main.step_s or 0.0, after.main.step_s or 0.0)
     times = {

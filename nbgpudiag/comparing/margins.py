@@ -66,6 +66,7 @@ def _drift(pace: Pace) -> float:
 def list_doubts(before: Pace, after: Pace, *, before_s: float, once_shares: tuple[float, float]) -> Iterator[Doubt]:
     """`before_s` is all of the time that counts in the earlier run, and `once_shares` each run's one-off part."""
     yield Doubt("other processes' load", _gain_without(before.crowding) - _gain_without(after.crowding))
+    yield Doubt("a change in the CPU's own speed", _cpu_speed_gain(before, after))
     yield Doubt("pauses that the shorter run missed", _missed_pauses(before, after) - _missed_pauses(after, before))
     yield Doubt("a warm file cache", _file_cache_gain(before, after, before_s))
 
@@ -87,6 +88,12 @@ def extend_if_main(doubt: Doubt, gain: float) -> Doubt:
 
 def _gain_without(share: float) -> float:
     return -math.log(1 - min(MOST_EXPLAINED, share))
+
+
+def _cpu_speed_gain(before: Pace, after: Pace) -> float:
+    if not before.cpu_speed or not after.cpu_speed:
+        return 0.0
+    return max(before.cpu_share, after.cpu_share) * math.log(after.cpu_speed / before.cpu_speed)
 
 
 def _missed_pauses(pace: Pace, other: Pace) -> float:

@@ -38,6 +38,8 @@ class Pace:
     gpu_share: float  # of the loop's time, in which the GPU was at work
     crowding: float  # the share of the time in which other processes held the loop up
     queued_share: float  # the share in which the training thread queued for a core, behind anyone
+    cpu_share: float  # the share in which the loop or its workers computed, and the GPU did not
+    cpu_speed: float | None  # of their cores meanwhile, as in `LineSample`
     storage: Storage | None
     workers: int
     file_wait_s: float  # the seconds of a step that loading waited for files, divided among its workers
@@ -64,6 +66,8 @@ def measure_pace(record: Record) -> Pace:
     trains = stage == "training"
     loader = main_loader(record)
     once_s = _after_loop_s(record) + (record.compiling.recompile_s if record.compiling else 0.0)
+    gpu_share = min(1.0, context.busy) if record.on_gpu else 0.0
+    cpu_s, cpu_speed = _cpu_use(record, stage)
     return Pace(
         stage=stage,
         main=main,
@@ -77,9 +81,11 @@ def measure_pace(record: Record) -> Pace:
         evaluation_rounds=_count_evaluation_rounds(record),
         once_s=0.0 if record.from_trace else once_s,
         before_loop_s=_before_loop_s(record, stage),
-        gpu_share=min(1.0, context.busy) if record.on_gpu else 0.0,
+        gpu_share=gpu_share,
         crowding=crowding.lost_share(context),
         queued_share=context.queued_share,
+        cpu_share=min(1 - gpu_share, cpu_s / main.seconds) if main.seconds else 0.0,
+        cpu_speed=cpu_speed,
         storage=record.storage,
         workers=loader.num_workers if loader else 0,
         file_wait_s=_file_wait_s(record),
@@ -97,6 +103,14 @@ def _with_steady_queueing(record: Record) -> Record:
         return record
     share = min(1.0, sum(span.queued_s or 0.0 for span in spans) / seconds)
     return replace(record, machine=replace(record.machine, queued_s=share * record.wall_s))
+
+
+def _cpu_use(record: Record, stage: Stage) -> tuple[float, float | None]:
+    """Return the CPU seconds of the steady loop and its workers, and their cores' mean speed."""
+    samples = [sample for sample in record.samples if sample.stage == stage or sample.worker]
+    uses = [(sample.cpu_s, sample.cpu_speed) for sample in samples if sample.cpu_s and sample.cpu_speed]
+    cpu_s = sum(seconds for seconds, _ in uses)
+    return cpu_s, sum(seconds * speed for seconds, speed in uses) / cpu_s if uses else None
 
 
 def _count_all_samples(record: Record, *, trains: bool) -> int:

@@ -103,6 +103,7 @@ class LineSample:
     operands: str | None = None  # what the line worked on: a `vocabulary.Operands`
     in_hook: bool = False  # on autograd's thread: in a hook, or in the `backward` of a custom function
     in_acting: bool = False  # its line was seen between an agent's choice of an action and the model's next call
+    cpu_speed: float | None = None  # the core's mean speed during `cpu_s`: Python's additions in a microsecond
 
 
 @dataclass(frozen=True)

@@ -242,4 +242,5 @@ def as_sample(spot: Spot, time: SampledTime, stage: Stage, cpu_known: bool = Tru
         callee=spot.callee,
         operands=str(spot.operands) if spot.operands else None,
         in_hook=spot.in_hook,
+        cpu_speed=time.cpu_work / time.cpu_s if cpu_known and time.cpu_s else None,
     )

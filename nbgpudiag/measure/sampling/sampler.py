@@ -14,6 +14,7 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import NamedTuple
 
+from nbgpudiag.measure.sampling.cpu_speed import cpu_speed
 from nbgpudiag.measure.sampling.timer import IntervalTimer, SignalHandler
 from nbgpudiag.record.model import FrameworkPart
 from nbgpudiag.runtime.guard import guarded
@@ -50,6 +51,7 @@ class SampledTime:
     seconds: float = 0.0
     cpu_s: float = 0.0
     weighted_at: float = 0.0  # each stack sample's seconds, multiplied by its time since the sampler's origin
+    cpu_work: float = 0.0  # each stack sample's CPU seconds, multiplied by the core's speed at that moment
 
     @property
     def mean_time_s(self) -> float:
@@ -63,6 +65,7 @@ class SampledTime:
             seconds=self.seconds + other.seconds,
             cpu_s=self.cpu_s + other.cpu_s,
             weighted_at=self.weighted_at + other.weighted_at,
+            cpu_work=self.cpu_work + other.cpu_work,
         )
 
     def scaled(self, share: float) -> SampledTime:
@@ -71,6 +74,7 @@ class SampledTime:
             seconds=share * self.seconds,
             cpu_s=share * self.cpu_s,
             weighted_at=share * self.weighted_at,
+            cpu_work=share * self.cpu_work,
         )
 
 
@@ -167,7 +171,9 @@ class Sampler:
                 self.tally[spot] = time
             time.seconds += weight_s
             if ran_s:
-                time.cpu_s += weight_s * ran_s / elapsed_s
+                cpu_s = weight_s * ran_s / elapsed_s
+                time.cpu_s += cpu_s
+                time.cpu_work += cpu_s * cpu_speed()
             midpoint_s = now - elapsed_s / 2 - self.origin
             time.weighted_at += weight_s * midpoint_s
         self.cost_s += min(self._clock() - now, MAX_COST_S)
