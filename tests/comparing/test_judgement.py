@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+import torch
 from made_up_steps import cell, make_run, noisy
 
+import nbgpudiag
 from nbgpudiag import Run, compare
 from nbgpudiag.record.model import Compiling, LineSample, Loader, Machine, Steps, Storage, ThreadTime
 
@@ -52,6 +54,36 @@ def test_a_neighbour_that_has_left_is_no_gain():
     assert result.verdict == "undecided"
     assert "other processes" in repr(result)
     assert result.differences.loc["Load: held up by other processes"].tolist() == ["50 %", "0 %"]
+
+
+def on_core(times, speed, *, cpu_share=1.0, worker=False):
+    seconds = sum(times)
+    sample = LineSample(
+        None, "training", "data", "python", seconds, cpu_share * seconds, worker=worker, cpu_speed=speed
+    )
+    return make_run(times, samples=(sample,))
+
+
+@pytest.mark.parametrize("worker", [False, True])
+def test_a_core_that_got_faster_is_no_gain(worker):
+    result = compare(on_core(EVEN, 40, worker=worker), on_core(FAST, 80, worker=worker))
+    assert result.verdict == "undecided"
+    assert "the CPU's own speed" in repr(result)
+    assert result.differences.loc["CPU's own speed"].tolist() == ["100 %", "200 %"]
+
+
+def test_a_faster_core_hides_no_gain_of_a_loop_that_waits():
+    assert compare(on_core(EVEN, 40, cpu_share=0.05), on_core(FAST, 80, cpu_share=0.05)).verdict == "faster"
+
+
+def test_a_real_run_measures_its_core():
+    model = torch.nn.Linear(64, 64)
+    with nbgpudiag.profile(seconds=0.3) as session:
+        while True:
+            model(torch.ones(64, 64)).sum().backward()
+    speeds = [sample.cpu_speed for sample in session.run.record.samples if sample.cpu_s]
+    assert speeds
+    assert all(0 < speed <= 1000 for speed in speeds)
 
 
 def test_samples_are_compared_where_batches_differ():
