@@ -19,6 +19,7 @@ from nbgpudiag.whatif.editing import intervals, safe_edits
 from nbgpudiag.whatif.editing.blamed import Place, UserCode
 from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, Splice
 from nbgpudiag.whatif.editing.safe_edits import Proposal
+from nbgpudiag.whatif.prediction import ACCURACY
 from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.whole_loop import evaluates_often, evaluation_share, has_short_epochs
@@ -27,6 +28,7 @@ NO_BUTTON = "No what-if"
 POSITION = 0  # under More, they come before the general what-ifs
 MOST_CONTEXT_LINES = 8  # added to a text to tell it from its copies; more would be a whole repeated block
 MOST_CALLERS = 3  # functions that are followed outwards, from a line of evaluation to the training loop
+LEAST_SHARE = 1 - 1 / ACCURACY  # of the loop, for a statement that no finding names: any less is no gain to show
 LOADING_KINDS = (
     FindingKind.SLOW_LOADING,
     FindingKind.SLOW_STORAGE,
@@ -42,13 +44,12 @@ _WHY_NONE = {
     FindingKind.COMMUNICATION: "A rerun cannot start several ranks.",
     FindingKind.SLOWDOWN: _GROWS,
     FindingKind.MEMORY_GROWTH: _GROWS,
-    FindingKind.RECOMPILING: "A rerun would time only the first compiles, and so overstate any gain.",
     FindingKind.SHARED_GPU: "A rerun would share the GPU too.",
     FindingKind.THROTTLED: "The card slows itself down, whatever your code does.",
-    FindingKind.UNEXPLAINED: "No single line or setting stands out.",
     FindingKind.TOO_SHORT: "The run shows too little to choose a change.",
 }
 _NO_LINE = "The time is not in a statement of yours that could be left out."
+_NOTHING_STANDS_OUT = "No single line or setting stands out."
 _IS_TRAINING = "This line also runs the model or the training, so it cannot be left out."
 
 
@@ -73,9 +74,11 @@ class LineButtons:
             return _none(_WHY_NONE[finding.id])
         if finding.id == FindingKind.CPU_LIMIT:
             return self._fewer_threads(finding)
-        if finding.id not in (FindingKind.DEBUG_MODE, FindingKind.EVALUATION, *_LINE_KINDS):
+        if finding.id not in (FindingKind.DEBUG_MODE, FindingKind.EVALUATION, FindingKind.UNEXPLAINED, *_LINE_KINDS):
             return None
         place = self._code.place_at(finding.location) if finding.location else None
+        if finding.id == FindingKind.UNEXPLAINED:
+            return self._for_many_lines(place)
         if finding.id == FindingKind.DEBUG_MODE:
             edit = place and self._edit(safe_edits.without_debugging(place))
             return edit or _none("A rerun cannot turn this mode off. Do so, and run the cell again.")
@@ -89,7 +92,6 @@ class LineButtons:
 
     def _for_line(self, finding: Finding, place: Place) -> LineButton:
         code = self._code
-        document = place.document
         if self._is_between_epochs(place):
             return _none("This line runs between epochs, and a rerun ends before that.")
         proposal = (
@@ -103,6 +105,37 @@ class LineButtons:
             return edit
         if finding.id not in LOADING_KINDS:
             place = self._with_inner_loops(place, may_call_model=finding.id == FindingKind.PYTHON_LOOP)
+            if isinstance(place.loop, ast.While):  # its first round alone may not be enough for what follows
+                place = self._only_caller(place) or place
+        return self._ceiling_outside_training(place)
+
+    def _for_many_lines(self, place: Place | None) -> LineButton:
+        """Take the outermost statement that leads to the longest line, if it has a large share of the time."""
+        if place is None or self._is_between_epochs(place):
+            return _none(_NOTHING_STANDS_OUT)
+        place = self._with_inner_loops(place, may_call_model=False)
+        for _ in range(MOST_CALLERS):
+            place = self._only_caller(place) or place
+        if self._code.share_of(place) < LEAST_SHARE or self._is_between_epochs(place):
+            return _none(_NOTHING_STANDS_OUT)
+        return self._ceiling_outside_training(place)
+
+    def _only_caller(self, place: Place) -> Place | None:
+        """Return the one statement that calls the place's function, with its inner loops, if it can be left out."""
+        code = self._code
+        if place.function is None or code.trains(place.document, place.function):
+            return None
+        callers = code.callers(place.function)
+        if len(callers) != 1:
+            return None
+        [caller] = callers
+        if code.trains(caller.document, caller.statement) or code.calls_model(caller.document, caller.statement):
+            return None
+        return self._with_inner_loops(caller, may_call_model=False) if caller.loop or caller.function else None
+
+    def _ceiling_outside_training(self, place: Place) -> LineButton:
+        code = self._code
+        document = place.document
         part = ast.Expr(place.statement.test) if isinstance(place.statement, ast.If) else place.statement
         part = ast.copy_location(part, getattr(place.statement, "test", place.statement))
         is_loop = isinstance(place.statement, ast.For)

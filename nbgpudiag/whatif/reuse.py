@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -36,6 +37,10 @@ class Reuse:
         self._results: dict[Hashable, Any] = {}
         self._by_shape = False
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._results)
+
     def has(self, *inputs: Any) -> bool:
         return self._key(inputs) in self._results
 
@@ -69,6 +74,12 @@ class Reuse:
             skipped = len(items) - 1 if hasattr(items, "__len__") else sum(1 for _ in remaining)  # type: ignore[arg-type]
             for one, length in lists:
                 one.extend(one[length:] * skipped)
+
+
+def has_first_result() -> bool:
+    """Whether this is the rerun of a ceiling, and its statement has been computed."""
+    results = getattr(builtins, NAME, None)
+    return results is not None and results.has_run
 
 
 def _without_graph(tensor: torch.Tensor) -> torch.Tensor:

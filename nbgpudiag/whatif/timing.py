@@ -14,6 +14,7 @@ import torch
 
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.runtime.halt import Halt
+from nbgpudiag.whatif import reuse
 from nbgpudiag.whatif.loader_overrides import Loaders
 
 BLOCK_S = 0.005  # steps are timed in blocks at least this long, so that a CUDA event costs under 0.5 %
@@ -89,6 +90,7 @@ class StepTimer:
         self._window_steps = 0
         self._latest_compile = dynamo.latest_compile()
         self._steps_to_skip = 0
+        self._reuses_result = False
         self._compiled_steps = 0  # those by which `first_s` was put off
 
     def __call__(self, training: bool, samples: int) -> None:
@@ -100,6 +102,9 @@ class StepTimer:
         if self._pace.evaluation_ends_pass:
             self._began_pass = not wanted
         self._passes = self._loaders.passes
+        if not self._reuses_result and reuse.has_first_result():  # a ceiling's statement ran in the pass so far
+            self._reuses_result = True
+            self._pass_starts.clear()
         block.compiled = self._skips_for_a_compile()
         block.clean = wanted and not self._began_pass and not block.compiled
         if wanted:

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nbgpudiag.record.model import Location
+from nbgpudiag.record.model import LineSample, Location
 from nbgpudiag.record.results import Finding
+from nbgpudiag.record.totals import main_stage
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import line_offers, offers, reuse
 from nbgpudiag.whatif.line_offers import LineButtons
@@ -99,6 +100,31 @@ def test_an_unsafe_edit_becomes_a_ceiling(notebook, kind, each, text, statement)
     button = button_for(run, kind, text)
     assert button.name == "Ceiling"
     assert button.value.startswith(statement)
+
+
+def test_a_line_in_a_while_loop_gets_the_ceiling_of_its_only_caller(notebook):
+    run = notebook.profile("""
+def descend(node):
+    while node < 9:
+        node += 1
+for x, y in loader:
+    step(x, y)
+    rows = [descend(row) for row in range(4)]
+""")
+    assert button_for(run, SYNC, "node += 1").value.startswith("rows = ")
+
+
+@pytest.mark.parametrize(("own_s", "name"), [(0.1, "Ceiling"), (0.01, line_offers.NO_BUTTON)])
+def test_many_small_lines_get_the_ceiling_of_their_caller_if_they_add_up(notebook, own_s, name):
+    run = notebook.profile("def chores():\n    a = 1\n    b = 2\nfor x, y in loader:\n    step(x, y)\n    chores()")
+    report = blaming(run, FindingKind.UNEXPLAINED, "a = 1")
+    lines = {"a = 1": own_s, "b = 2": own_s, "step(": 1.0}
+    places = {blaming(run, HOST, text).findings[0].location: seconds for text, seconds in lines.items()}
+    samples = [LineSample(place, main_stage(run.record), "other", "", seconds) for place, seconds in places.items()]
+    report = replace(report, record=replace(run.record, samples=tuple(samples)))
+    button = LineButtons(report, run.start).for_finding(report.findings[0]).button
+    assert button.name == name
+    assert button.useless or button.value.strip() == "chores()"
 
 
 def test_a_repeated_line_is_told_from_its_copy(notebook):

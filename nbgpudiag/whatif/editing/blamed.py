@@ -9,6 +9,7 @@ from functools import cached_property
 
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location
+from nbgpudiag.record.totals import main_stage
 from nbgpudiag.whatif.editing.document import Document, called_name, called_names, covers
 from nbgpudiag.whatif.source_edit import Sources
 
@@ -115,6 +116,15 @@ class UserCode:
         if line is None:
             return False
         return any(one.name == line.file and covers(node, line.line) for one, node in self.reached(document, statement))
+
+    def share_of(self, place: Place) -> float:
+        """Return the share of the loop's sampled time in a statement, and in the user's functions that it calls."""
+        stage = main_stage(self.record)
+        samples = [sample for sample in self.record.samples if sample.stage == stage and not sample.worker]
+        lines = {sample.location for sample in samples}
+        reached = {line for line in lines if self._reaches(place.document, place.statement, line)}
+        own_s = sum(sample.seconds for sample in samples if sample.location in reached)
+        return own_s / sum(sample.seconds for sample in samples) if own_s else 0.0
 
     def callers(self, function: ast.stmt) -> list[Place]:
         """Return the statements that call a function, in code that still counts."""
