@@ -37,7 +37,7 @@ from nbgpudiag.whatif.changes.base import (
 )
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.editing.call_site import CallSite
-from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
+from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH, Loaders
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
 from nbgpudiag.whatif.prediction import is_worthwhile, predict_step
 from nbgpudiag.whatif.source_edit import Code, Sources
@@ -72,7 +72,7 @@ class NumWorkers(LoaderCount):
 
     def offer(self, report: Report) -> Button:
         now = self.current(report.record) or 0
-        if now and is_worthwhile(predict_step(report.record, partial(self.predict, 0, record=report.record))):
+        if now and _gains_without_workers(report.record):
             return Button("No workers", 0, position=10, answers=(*_WAITS_FOR_BATCHES, FindingKind.WORKER_RESTARTS))
         most = most_workers(report.record)
         useless = None
@@ -229,11 +229,21 @@ class CachedBatch(Switch):
     def label(self, value: bool, record: Record) -> str:
         return self.noun if value else "loading"
 
+    def caution(self, value: bool, record: Record) -> str | None:
+        if value and _ignores_batches(record):
+            return "The gain of dropping the unused loader. If you meant to train on its batches, fix that instead."
+        return super().caution(value, record)
+
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
         return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0) if value else step
 
     def offer(self, report: Report) -> Button:
-        return Button("No loading", True, position=70)
+        answers = []
+        if _ignores_batches(report.record):
+            answers.append(FindingKind.UNUSED_BATCH)
+        if _has_too_many_workers(report) and not _gains_without_workers(report.record):
+            answers.append(FindingKind.CPU_LIMIT)
+        return Button("No loading", True, position=70, answers=tuple(answers))
 
     def apply(self, value: bool, setup: Setup) -> None:
         if not value:
@@ -241,7 +251,22 @@ class CachedBatch(Switch):
         recorded = main_loader(setup.record)
         setup.loaders.override(NumWorkers.key, 0)
         setup.loaders.rows_read = None  # one batch is read, so the unread rows are left for other reruns
-        setup.loaders.on_start.append(partial(_repeat_first_batch, recorded.batches if recorded else 0))
+        first_batches = _FirstBatches(setup.loaders, recorded.batches if recorded else 0)
+        setup.loaders.on_start.append(first_batches.repeat)
+
+
+def _ignores_batches(record: Record) -> bool:
+    loader = main_loader(record)
+    return bool(loader and loader.unused)
+
+
+def _has_too_many_workers(report: Report) -> bool:
+    commands = [finding.command or "" for finding in report.findings if finding.id == FindingKind.CPU_LIMIT]
+    return any(NumWorkers.key in command for command in commands)
+
+
+def _gains_without_workers(record: Record) -> bool:
+    return is_worthwhile(predict_step(record, lambda step: replace(step, workers=0)))
 
 
 def _workers(record: Record, changes: Changes) -> int:
@@ -329,23 +354,42 @@ def _weak_fetcher(iterator: Any) -> Callable[[], Any]:
     return fetch
 
 
-def _repeat_first_batch(recorded_batches: int, loader: Any, iterator: Any) -> None:
-    """Make the iterator yield its first batch for a whole epoch, or as long as the run if the length is unknown."""
-    fetch = _weak_fetcher(iterator)
-    left = length_of(loader) or recorded_batches or 1
-    cache: list[Any] = []
+class _FirstBatches:
+    """Each loader's first batch, which is loaded once for all epochs."""
 
-    def next_data() -> Any:
-        nonlocal left
-        if not left:
-            raise StopIteration
-        left -= 1
-        if not cache:
-            cache.append(fetch())
-        [batch] = cache
-        return batch if isinstance(batch, torch.Tensor) else copy.copy(batch)  # loops pop their labels
+    def __init__(self, loaders: Loaders, recorded_batches: int) -> None:
+        self._drawn = loaders.drawn
+        self._recorded_batches = recorded_batches
+        self._batches: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]]] = weakref.WeakKeyDictionary()
 
-    iterator._next_data = next_data
+    def repeat(self, loader: Any, iterator: Any) -> None:
+        """Make the iterator yield that batch for a whole epoch, or as long as the run if the length is unknown."""
+        fetch = _weak_fetcher(iterator)
+        reference = weakref.ref(iterator)
+        left = length_of(loader) or self._recorded_batches or 1
+
+        def next_data() -> Any:
+            nonlocal left
+            if not left:
+                raise StopIteration
+            left -= 1
+            if loader in self._batches:
+                batch, rows = self._batches[loader]
+                _draw_again(reference(), rows)
+            else:
+                earlier = len(self._drawn)
+                batch = fetch()
+                self._batches[loader] = batch, self._drawn[earlier:]
+            return batch if isinstance(batch, torch.Tensor) else copy.copy(batch)  # loops pop their labels
+
+        iterator._next_data = next_data
+
+
+def _draw_again(iterator: Any, drawn: list[Any]) -> None:
+    """The recorder counts a batch's samples by its indices. Its shape may give another count, as of a graph's nodes."""
+    if drawn:
+        iterator._sampler_iter = iter(drawn)
+        iterator._next_index()
 
 
 def _refuse_repeated_items(loader: Any, iterator: Any) -> None:

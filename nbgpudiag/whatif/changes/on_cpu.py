@@ -50,7 +50,9 @@ class OnCpu(Change):
         if not report.record.on_gpu:
             return None
         is_tiny = (report.record.model.parameters or 0) <= TINY_PARAMETERS
-        return Button("On the CPU", "cpu", position=110, answers=(FindingKind.LAUNCH_BOUND,) if is_tiny else ())
+        ignores_batches = any(loader.unused for loader in report.record.loaders)  # its speed is then beside the point
+        answers = (FindingKind.LAUNCH_BOUND,) if is_tiny and not ignores_batches else ()
+        return Button("On the CPU", "cpu", position=110, answers=answers)
 
     def apply(self, value: str, setup: Setup) -> None:
         """Wrap only the calls that name a device: a `TorchFunctionMode` would slow every operator."""
