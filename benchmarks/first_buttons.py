@@ -68,7 +68,7 @@ def press_first_button(run, seconds, save, click):
     """Runs in the workload's process."""
     offers = [offer for offer in run.offers() if offer.primary and not offer.refusal]
     if simulator.present():  # it cannot run Triton's kernels
-        offers = [offer for offer in offers if "compile" not in offer.changes]
+        offers = [offer for offer in offers if not offer.changes.get("compile")]
     offer = next(iter(offers), None)
     got = {"why_none": " ".join(offer.refusal for offer in run.offers() if offer.primary and offer.refusal)}
     if ran_out(run.record):  # the first button may be What fits, which is no offer

@@ -27,7 +27,8 @@ class Step(NamedTuple):
 class Stopwatch:
     """Notes each update of the weights, or each batch of a cell that makes none."""
 
-    def __init__(self, training, variables, most_steps):
+    def __init__(self, training, variables, most_steps, times_all):
+        self.times_all = times_all  # every step after the first, since recompiles come early and then stop
         self.most_steps = most_steps
         self.training = training
         self.variables = variables
@@ -50,7 +51,8 @@ class Stopwatch:
 
         _BaseDataLoaderIter.__next__ = fetch
         register_optimizer_step_post_hook(lambda *_: self.note_step())
-        if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo = sys.modules.get("torch._dynamo")
+        if dynamo and not self.times_all:
             dynamo.on_compile_end(lambda *_: self.steps.clear())  # compiling is no part of the steady state
 
     def note_step(self):
@@ -63,16 +65,11 @@ class Stopwatch:
         samples = self.batch_size or self.variables.get("batch_size", 1)
         self.steps.append(Step(time.perf_counter(), event, samples, self.epoch))
         is_long = len(self.steps) >= LEAST_STEPS and self.steps[-1].host_s - self.steps[0].host_s > TIMED_S
-        if is_long or len(self.steps) == self.most_steps:
+        if (is_long and not self.times_all) or len(self.steps) == self.most_steps:
             raise EnoughSteps
 
     def samples_per_s(self):
-        steps = self.steps
-        epoch_starts = [number for number in range(1, len(steps)) if steps[number].epoch != steps[number - 1].epoch]
-        if len(epoch_starts) >= LEAST_EPOCHS:
-            steps = steps[epoch_starts[0] : epoch_starts[-1] + 1]
-        else:
-            steps = steps[int(WARM_UP_SHARE * len(steps)) :]
+        steps = self.steps if self.times_all else self.steady_steps()
         first, *others = steps
         last = others[-1]
         seconds = last.host_s - first.host_s
@@ -80,6 +77,13 @@ class Stopwatch:
             last.event.synchronize()
             seconds = first.event.elapsed_time(last.event) / 1e3
         return sum(step.samples for step in others) / seconds
+
+    def steady_steps(self):
+        steps = self.steps
+        epoch_starts = [number for number in range(1, len(steps)) if steps[number].epoch != steps[number - 1].epoch]
+        if len(epoch_starts) >= LEAST_EPOCHS:
+            return steps[epoch_starts[0] : epoch_starts[-1] + 1]
+        return steps[int(WARM_UP_SHARE * len(steps)) :]
 
 
 def steady_speed(text, most_steps=None):
@@ -91,7 +95,8 @@ def _time_cell(text, local, slow, most_steps):
     expect, _, train = check.read_cells(text)
     shell = check.set_up(text, local, slow)
     shell.showtraceback = lambda *_, **__: None  # formatting a traceback takes longer than the timing
-    stopwatch = Stopwatch(training=expect.get("steps") != 0, variables=shell.user_ns, most_steps=most_steps)
+    recompiles = "recompiling" in check.accepted(expect["finding"])
+    stopwatch = Stopwatch(expect.get("steps") != 0, shell.user_ns, most_steps, times_all=recompiles)
     stopwatch.install()
     result = shell.run_cell(train)
     if not isinstance(result.error_in_exec, EnoughSteps):

@@ -7,7 +7,7 @@ from nbgpudiag.diagnose.time_forecast import forecast
 from nbgpudiag.present.what_ifs import describe_changes
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.plan import Forecast
-from nbgpudiag.record.results import Report
+from nbgpudiag.record.results import Experiment, Report
 from nbgpudiag.record.units import duration, number
 
 
@@ -50,10 +50,16 @@ def warn_of_job(report: Report) -> str | None:
 def _way_out(report: Report, needed_speedup: float) -> str:
     """A change counts if even the low end of its interval is enough."""
     faster = [experiment for experiment in report.experiments if experiment.verdict == "faster"]
-    faster = [experiment for experiment in faster if "ceiling" not in experiment.changes]  # a bound, and no fix
+    faster = [experiment for experiment in faster if not _is_a_bound(experiment)]
     enough = [experiment for experiment in faster if (experiment.low or 0.0) >= needed_speedup]
     if enough:
         best = max(enough, key=lambda experiment: (experiment.same_results is not False, experiment.speedup))
         return f"It would fit with {describe_changes(best)}, which was measured {number(best.speedup)}× as fast."
     tried = ", and no what-if has surely gained that" if faster else ""
     return f"It must get {number(needed_speedup)}× as fast{tried}. Or save checkpoints, or ask for more time."
+
+
+def _is_a_bound(experiment: Experiment) -> bool:
+    """Whether the whole run may gain less than was measured: a ceiling is no fix, and recompiles stop at a limit."""
+    changes = experiment.changes
+    return "ceiling" in changes or bool(changes.get("cached_batch")) or changes.get("compile") is False

@@ -82,6 +82,7 @@ class Sandbox:
         self._has_workers = workers or any(loader.num_workers for loader in record.loaders)
         self._should_park = plan.must_park(record, start, growth) and not parking.obstacle()
         self._parked_bytes = 0
+        self._unset: set[str] = set()
         self._blocked: str | None = None
         self._held_signals: list[int] = []
         self._exits = ExitStack()
@@ -233,7 +234,8 @@ class Sandbox:
 
     def _start_child(self) -> Child:
         namespace = self.start.cell.namespace
-        child = Child(self._launch(), self._copy.file, _environment(self._record), self.deadline)
+        environment = {name: value for name, value in _environment(self._record).items() if name not in self._unset}
+        child = Child(self._launch(), self._copy.file, environment, self.deadline)
         self._runner_exits.callback(child.close)
         manifest = self._write_copy(in_kernel=False)
         self.deadline.announce("Starting a process for the reruns")
@@ -279,6 +281,12 @@ class Sandbox:
     def restart(self) -> None:
         """Give the next rerun a new process, as after a CUDA error, which spoils the old one's context."""
         self._end_runner()
+
+    def start_without(self, variables: set[str]) -> None:
+        """Give the next rerun a process that started without these environment variables, and with all others."""
+        if variables != self._unset:
+            self._unset = variables
+            self.restart()
 
     def _end_runner(self) -> None:
         self._runner = None

@@ -77,15 +77,23 @@ def about_later_steps(runner: TrialRunner) -> list[str]:
     if runner.first_model_steps:
         models = sum(model.count for model in runner.record.models)
         return [f"This is the figure for the first of your {models} models. The others may gain more or less."]
+    if runner.times_compiles and _recompiled(runner.record):
+        return ["This is the figure for your first steps, with their recompiles. Later ones may gain less."]
     if has_finding(runner.report, FindingKind.SLOWDOWN):
         return ["This is the figure for your first steps. Later ones are slower, and may gain more or less."]
     return []
+
+
+def _recompiled(record: Record) -> bool:
+    return bool(record.compiling and record.compiling.recompiles)
 
 
 def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> list[str]:
     """Say so if the baseline was much faster or slower than the profiled run."""
     recorded = steady(runner.record)
     if not recorded.throughput or not runner.counts_samples:
+        return []
+    if _recompiled(runner.record):  # the run's steady speed leaves that out
         return []
     rates = f"{number(baseline.throughput)} samples/s, against {number(recorded.throughput)} in the run"
     if runner.waits_for_files and baseline.phases["data"] * CACHED < recorded.phases["data"] / recorded.samples:

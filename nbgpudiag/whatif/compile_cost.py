@@ -15,19 +15,19 @@ MOST_ROUNDS = 12  # about as many as fit in a usual time limit; the longer one i
 
 def has_enough_rounds(blank: Experiment, rounds: int, verdict: str) -> bool:
     """Whether a what-if that compiles should end now, although time is left and its interval could be narrower."""
-    return Compile.key in blank.changes and rounds >= MOST_ROUNDS and verdict != "undecided"
+    return bool(blank.changes.get(Compile.key)) and rounds >= MOST_ROUNDS and verdict != "undecided"
 
 
 def progress_note(blank: Experiment, round_number: int) -> str:
     """Return what to add to the progress text of a changed rerun, which is silent for as long as it compiles."""
-    if Compile.key not in blank.changes or round_number > 1:
+    if not blank.changes.get(Compile.key) or round_number > 1:
         return ""
     return f". Compiling comes first, so this may take up to {duration(blank.seconds)}"
 
 
 def with_compile_cost(runner: TrialRunner, measured: Experiment, batch: float) -> Experiment:
     """Fill in `compile_s` and `break_even_steps`, if the changes compile. `batch` is the samples in a changed step."""
-    if Compile.key not in measured.changes or not measured.before or not measured.after:
+    if not measured.changes.get(Compile.key) or not measured.before or not measured.after:
         return measured
     # The longest is the one from cold. The baseline's is what the cell takes to reach its first step anyway.
     cold_s = max(lead_s for changes, lead_s in runner.leads if Compile.key in changes)

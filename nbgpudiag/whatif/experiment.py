@@ -119,6 +119,8 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
         runner.across_epochs = True
     if changes.source_edits(blank.changes):  # an edit may be to the evaluation
         runner.include_evaluation()
+    if changes.ends_recompiles(blank.changes):
+        runner.spread_recompiles()
     deadline = runner.sandbox.deadline
     spare_s = max(0.0, deadline.left_s - most_s)
     runner.sandbox.prepare()

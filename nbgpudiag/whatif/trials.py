@@ -17,7 +17,16 @@ from nbgpudiag.sandbox.effects.file_overlay import FileView
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import failures, first_losses, obstacles
-from nbgpudiag.whatif.changes import Changes, needs_loader, reads_local_copy, source_edits, step_growth, without_values
+from nbgpudiag.whatif.changes import (
+    Changes,
+    ends_recompiles,
+    needs_loader,
+    reads_local_copy,
+    source_edits,
+    step_growth,
+    unset_at_start,
+    without_values,
+)
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.first_losses import StepLosses
@@ -25,7 +34,13 @@ from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
-from nbgpudiag.whatif.whole_loop import LEAST_MODEL_STEPS, evaluates_often, first_model_steps, has_short_epochs
+from nbgpudiag.whatif.whole_loop import (
+    LEAST_MODEL_STEPS,
+    evaluates_often,
+    first_model_steps,
+    has_short_epochs,
+    recompile_s_per_step,
+)
 
 WINDOW_S = 0.5  # of steady steps in each rerun; many short reruns in turn cancel drift better than a few long ones
 WARM_UP_S = 0.12  # the allocator grows, cuDNN chooses its algorithms, and forked pages are copied
@@ -66,10 +81,12 @@ class TrialRunner:
         self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.first_model_steps = first_model_steps(record)
+        self.times_compiles = any(finding.id == FindingKind.RECOMPILING for finding in report.findings)
         self.counts_samples = True
         self.leads: list[tuple[Changes, float]] = []  # each trial's changes, and its `RerunTiming.lead_s`
         self._source = source
         self._evaluation_ends_pass = False
+        self._recompile_s = 0.0  # added to each step that may still recompile
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
         self._rows_read = self._unread_rows()
         self._hide_after: float | None = None
@@ -84,6 +101,11 @@ class TrialRunner:
         if is_a_finding and self.training and not self.whole_passes and evaluates_often(self.record):
             self.whole_passes = True
             self._evaluation_ends_pass = True
+
+    def spread_recompiles(self) -> None:
+        """Count the run's own recompiles, spread over its steps. A rerun's first steps have too many."""
+        self.times_compiles = False
+        self._recompile_s = recompile_s_per_step(self.record)
 
     def _unread_rows(self) -> RowsRead | None:
         """Where the run waited for files and left some unread, the reruns read those, which no cache holds."""
@@ -160,6 +182,8 @@ class TrialRunner:
         restart_s = self._restart_s(min(turnovers, default=0.0), timing.record, seconds / steps)
         if self.epoch_samples:
             seconds += restart_s * samples / self.epoch_samples
+        if not ends_recompiles(task.changes):
+            seconds += steps * self._recompile_s
         return Trial(
             throughput=samples / seconds,
             error=_error(timing.blocks),
@@ -184,7 +208,7 @@ class TrialRunner:
             training=self.training,
             whole_passes=self.whole_passes,
             evaluation_ends_pass=self._evaluation_ends_pass,
-            times_compiles=any(finding.id == FindingKind.RECOMPILING for finding in self.report.findings),
+            times_compiles=self.times_compiles,
         )
 
     @staticmethod
@@ -230,6 +254,7 @@ class TrialRunner:
         if reads_local_copy(task.changes):
             storage = self.record.storage
             copy_from = storage.mount if storage and storage.mount else "/"
+        self.sandbox.start_without(unset_at_start(task.changes))
         view = FileView(hide_after=self._hide_after, copy_from=copy_from)
         return self.sandbox.run(task, view, adapts=not task.only_watches)  # a check is not worth less protection
 

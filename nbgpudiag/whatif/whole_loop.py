@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
-from nbgpudiag.record.totals import stage_totals
+from nbgpudiag.record.totals import stage_totals, whole
 
 UNLIKE_MODELS = 1.15  # steps of one model that take this many times as long as another's: beyond noise
 LEAST_MODEL_STEPS = 12  # to time a model by itself: a few of warm-up, and a window
@@ -43,6 +43,12 @@ def evaluates_often(record: Record) -> bool:
 
 def _looping_s(record: Record) -> float:
     return sum(stage_totals(record, stage).seconds for stage in ("training", "evaluation"))
+
+
+def recompile_s_per_step(record: Record) -> float:
+    """Return the run's time in recompiles, spread over all of its steps. The first compile is left out."""
+    steps = whole(record).steps
+    return record.compiling.recompile_s / steps if record.compiling and steps else 0.0
 
 
 def loop_speedup(training_speedup: float, unchanged_share: float) -> float:

@@ -43,7 +43,7 @@ def buttons(record):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"compile": "fast"}, {"compile": False}, {"channels_last": 1}, {"fused_optimizer": False}]
+    "changes", [{"compile": "fast"}, {"compile": 0}, {"channels_last": 1}, {"fused_optimizer": False}]
 )
 def test_a_bad_value_names_the_choices(changes):
     with pytest.raises(ValueError, match="must be True"):

@@ -20,7 +20,7 @@ class DebugFlag(NamedTuple):
     line_pattern: str  # a regular expression for a line of source that may have turned it on
 
 
-_CUDA_VARIABLES = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+CUDA_VARIABLES = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 _ANOMALY_DETECTION = DebugFlag("anomaly detection", r"detect_anomaly(?!\W*False)")
 _TRACEMALLOC = DebugFlag("tracemalloc", r"tracemalloc\.start")
 
@@ -29,7 +29,7 @@ def find_enabled(on_gpu: bool) -> list[DebugFlag]:
     """List the flags that are on. CUDA's environment variables count only for a model that is on a GPU."""
     flags = []
     if on_gpu:
-        for name in _CUDA_VARIABLES:
+        for name in CUDA_VARIABLES:
             if os.environ.get(name, "") not in ("", "0"):
                 flags.append(DebugFlag(name, line_pattern=name))
     if torch.is_anomaly_enabled():

@@ -22,6 +22,7 @@ from nbgpudiag.whatif.changes.ceiling import Ceiling
 from nbgpudiag.whatif.changes.channels_last import ChannelsLast
 from nbgpudiag.whatif.changes.checkpointing import Checkpointing
 from nbgpudiag.whatif.changes.compiled import Compile
+from nbgpudiag.whatif.changes.cuda_debugging import CudaDebugging
 from nbgpudiag.whatif.changes.data_loading import (
     CachedBatch,
     NumWorkers,
@@ -54,6 +55,7 @@ __all__ = [
     "caution",
     "check",
     "check_allowed",
+    "ends_recompiles",
     "kernel_obstacle",
     "label",
     "may_resize_batches",
@@ -69,6 +71,7 @@ __all__ = [
     "source_edits",
     "step_growth",
     "timed_card",
+    "unset_at_start",
     "values",
     "with_values",
     "without_values",
@@ -91,6 +94,7 @@ ALL: tuple[Change, ...] = (
     CacheFrozen(),
     SparseEmbeddings(),
     ExpandableSegments(),
+    CudaDebugging(),
     Device(),
     ChannelsLast(),
     FusedOptimizer(),
@@ -220,6 +224,15 @@ def needs_epoch_end(changes: Changes) -> bool:
 
 def may_resize_batches(changes: Changes) -> bool:
     return any(change.may_resize_batches for change, _ in selected(changes))
+
+
+def ends_recompiles(changes: Changes) -> bool:
+    return any(change.ends_recompiles for change, _ in selected(changes))
+
+
+def unset_at_start(changes: Changes) -> set[str]:
+    """Return the environment variables that the process of a rerun with these changes must not have."""
+    return {name for change, _ in selected(changes) for name in change.unset_at_start}
 
 
 def reads_local_copy(changes: Changes) -> bool:

@@ -99,6 +99,8 @@ class Change(ABC):
     training_only: ClassVar[bool] = False  # its code to keep leaves evaluation as it is
     alters_batches: ClassVar[bool] = False  # a step sees other samples, so its loss is not compared with the baseline's
     alters_random_numbers: ClassVar[bool] = False  # from the same seed, dropout draws other masks
+    ends_recompiles: ClassVar[bool] = False  # so the run's recompiles are charged to the baseline, and not timed
+    unset_at_start: ClassVar[tuple[str, ...]] = ()  # environment variables without which its process must start
     advice_on_memory: ClassVar[str | None] = None  # for a rerun that ran out of GPU memory
     advice_on_error: ClassVar[str | None] = None  # for one that raised another error
 

@@ -18,6 +18,7 @@ from nbgpudiag.record.totals import steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import NO_MODULE, Button, Change, Changes, SearchState, Setup, has_finding
 from nbgpudiag.whatif.changes.precision import VOLTA
+from nbgpudiag.whatif.changes.uncompiled import Uncompiled, is_compiled
 from nbgpudiag.whatif.editing import model_lines
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
@@ -48,19 +49,24 @@ class Compile(Change):
     alters_random_numbers = True
     kernel_obstacle = "compiling there would alter your own compile caches. Try model.compile() by hand."
 
+    def for_value(self, value: Any) -> Change:
+        return Uncompiled() if value is False else self
+
     def check(self, value: Any) -> Any:
-        if value is True or (isinstance(value, str) and value in MODES):
+        if isinstance(value, bool) or (isinstance(value, str) and value in MODES):
             return value
-        raise self.invalid(value, f"True or a mode of torch.compile ({', '.join(map(repr, MODES))})")
+        raise self.invalid(value, f"True, False or a mode of torch.compile ({', '.join(map(repr, MODES))})")
 
     def label(self, value: bool | str, record: Record) -> str:
+        if value is False:
+            return Uncompiled().label(value, record)
         return "compiled" if value is True else f"compiled ({value})"
 
     def detail(self, value: bool | str, record: Record) -> str:
-        return "" if value is True else str(value)
+        return value if isinstance(value, str) else ""
 
     def obstacle(self, value: bool | str, record: Record, changes: Changes) -> str | None:
-        if _is_compiled(record):
+        if is_compiled(record):
             return "The cell already uses torch.compile. To try another mode, use what_if(edit={...})."
         if not record.model.parts:
             return NO_MODULE
@@ -83,7 +89,7 @@ class Compile(Change):
     def predict(self, value: bool | str, step: StepModel, record: Record) -> StepModel | None:
         loop = steady(record)
         computing_s = loop.seconds_in(*COMPUTE_PHASES)
-        if not step.on_gpu or not computing_s or _is_compiled(record):
+        if not step.on_gpu or not computing_s or is_compiled(record):
             return None
         share = loop.seconds_in("forward", "backward") / computing_s
         case = 1 if step.best_case else 0
@@ -100,7 +106,9 @@ class Compile(Change):
 
     def offer(self, report: Report) -> Button | None:
         record = report.record
-        if _is_compiled(record) or not record.model.parts:
+        if is_compiled(record):
+            return Uncompiled().offer(report)
+        if not record.model.parts:
             return None
         if not any(has_finding(report, kind) for kind in (*_ANSWERS, FindingKind.PYTHON_LOOP, FindingKind.CPU_BOUND)):
             return None
@@ -144,10 +152,6 @@ class Compile(Change):
 
     def watch(self, value: bool | str, setup: Setup) -> Callable[[Record], bool]:
         return lambda record: record.compiling is not None
-
-
-def _is_compiled(record: Record) -> bool:
-    return record.model.compiled or record.compiling is not None
 
 
 def _missing_tool(record: Record) -> str | None:
