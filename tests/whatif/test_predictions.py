@@ -119,6 +119,7 @@ UNKNOWN = {
     "the share of matrix work": (HEALTHY, {"amp": True}),
     "whether TF32 is in use": (traced(1.0), {"tf32": True}),
     "whether a line grows with the batch": (SLOW_LINE, LARGER),
+    "how much the loop queues behind its workers": (SHARING_ONE_CORE, {"cached_batch": True}),
     "whether a loop does": (looping(follows_batch=None), LARGER),
     "the shapes that a larger batch compiles": (RECOMPILING, LARGER),
     "the host's speed of pinning": (copying(2**25, 0.0001), {"pin_memory": True}),

@@ -235,7 +235,12 @@ class CachedBatch(Switch):
         return super().caution(value, record)
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0) if value else step
+        if not value:
+            return step
+        if step.workers and step.best_case:  # the loop no longer queues behind them for a core
+            share = step.running_share
+            step = replace(step, launching_s=share * step.launching_s, host_s=share * step.host_s)
+        return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0)
 
     def offer(self, report: Report) -> Button:
         answers = []
