@@ -4,6 +4,7 @@
 
 "Predicted" is the gain on the button, and "Measured" the click's result. "Pasted" is the gain of the workload with
 the result's edits made, in a new process without nbgpudiag. Use an idle machine.
+A button about memory has no gain, and its result is the remark.
 --no-click only counts the workloads with a fault that have a button, and needs no idle machine.
 """
 
@@ -20,6 +21,7 @@ from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
 from nbgpudiag.diagnose.predict import ran_out
 from nbgpudiag.notebook.choices import build_choices
+from nbgpudiag.present.what_ifs import compare_throughput, describe_outcome
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS
 from nbgpudiag.whatif.whole_loop import first_model_steps
 from tests import simulator
@@ -74,7 +76,10 @@ def press_first_button(run, seconds, save, click):
     if ran_out(run.record):  # the first button may be What fits, which is no offer
         names = [one.name for one in build_choices(run) if one.primary and one.action]
         got["button"] = next((name for name in names if name != "Free memory"), "")  # that one measures nothing
-    elif offer and not click:
+        if offer and offer.name != got["button"]:
+            offer = None
+    got["is_about_memory"] = ran_out(run.record) or bool(offer and "measure" in offer.changes)
+    if offer and not click:
         got["button"] = f"{offer.name} {offer.detail}".strip()
     elif offer:
         began = time.perf_counter()
@@ -119,7 +124,9 @@ def judge(path, args):
         result.button = got.get("button", "")
         if not result.button and "offer" not in got:
             result.remark = got["why_none"]
-        if "offer" in got:
+        if "offer" in got and got["is_about_memory"]:
+            note_memory_click(result, got["offer"], got["experiment"], got["click_s"])
+        elif "offer" in got:
             note_click(result, got["offer"], got["experiment"], got["click_s"])
             note_paste(result, text, got["experiment"], got["most_steps"])
     except (RuntimeError, ValueError) as error:
@@ -140,6 +147,15 @@ def note_click(result, offer, experiment, click_s):
     if experiment.speedup is None:
         result.broken = True
         result.remark += f": {experiment.reason}"
+
+
+def note_memory_click(result, offer, experiment, click_s):
+    """It promises no speed. That the cell still runs out, or still grows, is a measurement too."""
+    result.button = f"{offer.name} {offer.detail}".strip()
+    result.click_s = click_s
+    result.remark = f"{describe_outcome(experiment)}, {compare_throughput(experiment) or experiment.reason}"
+    still_runs_out = experiment.verdict == "failed" and "memory" in experiment.reason
+    result.broken = experiment.verdict not in ("fits", "grows-less", "grows") and not still_runs_out
 
 
 def note_paste(result, text, experiment, most_steps):

@@ -164,6 +164,7 @@ class Run:
 
         `seconds` is a hard limit. Without it, the limit is 25 s, or more where the cell needs that.
         After the cell ran out of GPU memory, the question is whether it fits with the changes, as in `fit_batch`.
+        `leftovers=False` then leaves out what earlier cells left. `measure="memory"` compares the growth of memory.
         """
         from nbgpudiag.whatif.experiment import what_if
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from nbgpudiag.present.edit_box import EditOffer
+from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.run import Run
 from nbgpudiag.whatif.offers import refusal, sandbox_cautions
 from nbgpudiag.whatif.source_edit import Facts, Sources
@@ -34,6 +35,9 @@ def _measure(run: Run, start: Start, statement: BlamedStatement, typed: str) -> 
         edit = statement.edit_to(typed, _sources(run, start))
     except ValueError as error:
         return f"Nothing was run. {error}"
+    blaming = next(finding for finding in run.findings if finding.location)
+    if blaming.id == FindingKind.MEMORY_GROWTH:
+        return run.what_if(edit=edit, measure="memory")
     return run.what_if(edit=edit)
 
 

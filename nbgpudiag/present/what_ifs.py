@@ -17,7 +17,7 @@ WIDE_INTERVAL_RATIO = 2
 # The larger a speedup, the wider its interval and the fewer of its decimals mean anything.
 TWO_DECIMALS_BELOW = 1.5
 ONE_DECIMAL_BELOW = 20
-WITH_CODE = ("faster", "fits")  # the verdicts whose code is shown
+WITH_CODE = ("faster", "fits", "grows-less")  # the verdicts whose code is shown
 ACCUMULATION = "Or, to keep your effective batch, accumulate gradients (a sketch, not run):"
 MAX_CODE_CHARS = 5000  # about 100 lines; ten experiments with more would not fit in a saved report
 
@@ -75,6 +75,10 @@ def describe_outcome(experiment: Experiment) -> str:
 
 def _describe_speed(experiment: Experiment) -> str:
     verdict = experiment.verdict
+    if growth := experiment.growth:
+        if verdict == "grows":
+            return "still grows"
+        return "grows less" if growth.after_bytes else "no longer grows"
     if experiment.speedup is None or verdict in ("failed", "refused"):
         return "no measurable difference" if verdict == "no-difference" else verdict
 
@@ -103,9 +107,11 @@ def _choose_decimals(speedup: float) -> int:
 
 
 def compare_throughput(experiment: Experiment) -> str:
-    """Such as "84 → 437 samples/s, an epoch 10 min → 115 s", or the peak of a change that fits."""
+    """Such as "84 → 437 samples/s, an epoch 10 min → 115 s", or the peak of a change that fits, or the growth."""
     before = experiment.before
     after = experiment.after
+    if experiment.growth:
+        return str(experiment.growth)
     if experiment.verdict == "fits":
         return f"with a peak of {size(experiment.peak_bytes)}, of the {size(experiment.room_bytes)} that it can have"
     if not before or not after:

@@ -10,7 +10,7 @@ from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
 
-Verdict = Literal["faster", "slower", "no-difference", "undecided", "fits", "failed", "refused"]
+Verdict = Literal["faster", "slower", "no-difference", "undecided", "fits", "grows-less", "grows", "failed", "refused"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,19 @@ class Arm:
     phases: dict[str, float] = field(default_factory=dict)  # seconds per sample
     bottleneck: str | None = None  # the first finding's title
     epoch_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The bytes that a step adds to one memory, in the baseline and with the changes."""
+
+    memory: Literal["GPU", "host"]
+    before_bytes: int
+    after_bytes: int
+
+    def __str__(self) -> str:
+        now = size(self.after_bytes) if self.after_bytes else "flat"
+        return f"{self.memory} memory grew {size(self.before_bytes)} a step; now {now}"
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,7 @@ class Experiment:
     same_results: bool | None = None  # the first losses agree with the baseline's; None if they cannot be compared
     compile_s: float | None = None  # with `compile`: what the first compile took, which `speedup` leaves out
     break_even_steps: int | None = None  # after which that has paid; None unless it is faster
+    growth: Growth | None = None  # for the verdicts `grows-less` and `grows`
 
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"
@@ -99,6 +113,8 @@ class Experiment:
             text += f", {self.speedup:.2f}× ({self.low:.2f}–{self.high:.2f})"
         if self.verdict == "fits":
             text += f", with a peak of {size(self.peak_bytes)}"
+        if self.growth:
+            text += f", {self.growth}"
         if self.reason:
             text += f". {self.reason}"
         return f"<{text}>"

@@ -25,11 +25,13 @@ from nbgpudiag.whatif.changes import Changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource, values_of
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.fitting.memory_trials import MemoryTrials, prepare_report
-from nbgpudiag.whatif.fitting.remedy import try_remedy
+from nbgpudiag.whatif.fitting.remedy import LEFTOVERS, NO_LEFTOVERS, try_remedy, try_without_leftovers
+from nbgpudiag.whatif.growth import NO_GROWTH, compare_growth
+from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak
 from nbgpudiag.whatif.interval import NOTICEABLE, Estimate, estimate
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
-from nbgpudiag.whatif.offers import refusal
+from nbgpudiag.whatif.offers import growth_limit_s, refusal
 from nbgpudiag.whatif.same_results import compare_results
 from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.start import Start
@@ -59,11 +61,28 @@ class Round(NamedTuple):
 
 def what_if(report: Report, start: Start | None, asked: Changes, seconds: float | None, watcher: Watcher) -> Experiment:
     """Raises ValueError for a bad change or time limit. Without `seconds`, the limit is the one that suits the cell."""
+    options = {key: value for key, value in asked.items() if key in (MEASURE, LEFTOVERS)}
+    if options not in ({}, {MEASURE: MEMORY}, {LEFTOVERS: False}):
+        raise ValueError(f"Besides the changes, give either {MEASURE}={MEMORY!r} or {LEFTOVERS}=False, not {options}.")
+    checked = changes.check({key: value for key, value in asked.items() if key not in options})
+    result = _what_if(report, start, checked, options, seconds, watcher)
+    return replace(result, changes={**result.changes, **options})
+
+
+def _what_if(
+    report: Report, start: Start | None, asked: Changes, options: Changes, seconds: float | None, watcher: Watcher
+) -> Experiment:
     record = report.record
-    asked = changes.check(asked)
     if seconds is not None:
         seconds = time_limit.check(seconds)
-    blank = Experiment(asked, "refused", label=changes.label(record, asked))
+    blank = Experiment(dict(asked), "refused", label=changes.label(record, asked))
+    if LEFTOVERS in options:
+        blank = replace(blank, label=f"{blank.label}, without leftovers" if asked else "without leftovers")
+        if not ran_out(record):
+            return replace(blank, reason=NO_LEFTOVERS)
+    leak = find_leak(record) if MEASURE in options else None
+    if MEASURE in options and leak is None:
+        return replace(blank, reason=NO_GROWTH)
     if reason := refusal(record, start, asked):
         return replace(blank, reason=reason)
     assert start
@@ -71,7 +90,9 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
     growth = changes.step_growth(record, asked)
     deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
     deadline.seconds = seconds or time_limit.for_changes(record, start, asked)
-    if ran_out(record):
+    if leak:
+        deadline.seconds = seconds or growth_limit_s(record, start)
+    elif ran_out(record):
         deadline.seconds = seconds or time_limit.for_fitting(record, start)
     else:
         blank = replace(blank, predicted=changes.predict(record, asked))
@@ -84,6 +105,10 @@ def what_if(report: Report, start: Start | None, asked: Changes, seconds: float 
         report = prepare_report(report)
         with Sandbox(record, start, deadline, values=values, spare=spare, growth=growth, workers=workers) as box:
             _check_are_read(values, box)
+            if leak:
+                return compare_growth(TrialRunner(report, box, source), blank, leak)
+            if LEFTOVERS in options:
+                return try_without_leftovers(MemoryTrials(report, box, source), blank)
             if ran_out(record):
                 return try_remedy(MemoryTrials(report, box, source), blank)
             return compare(TrialRunner(report, box, source), blank, deadline.seconds)

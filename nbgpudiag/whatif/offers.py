@@ -15,14 +15,16 @@ from nbgpudiag.record.results import Finding, Offer, Report
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox import parking, plan, sandbox
-from nbgpudiag.whatif import time_limit
+from nbgpudiag.whatif import memory_offers, time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, kernel_obstacle, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.changes.data_loading import CachedBatch
+from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak, steps_to_show
 from nbgpudiag.whatif.line_offers import LOADING_KINDS, LineButtons
 from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
+GROWTH_RERUNS = 3  # as it is, with the change, and with the code to keep
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
 ROOM_UP_FRONT = 1  # what-ifs that fit in one row of any usual width, beside Tune and By layer or Trace kernels
 
@@ -32,6 +34,7 @@ class _Candidate(NamedTuple):
     button: Button
     expected: Prediction | None
     finding: int | None  # for a button that is shown up front, the rank of the first finding that it answers
+    measures_growth: bool = False
 
     @property
     def gain(self) -> float | None:
@@ -95,7 +98,8 @@ def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Star
             if rank == 0:
                 candidates[candidates.index(no_loading)] = no_loading._replace(finding=rank)
             continue
-        made = line_buttons.for_finding(finding)
+        grows = finding.id == FindingKind.MEMORY_GROWTH
+        made = memory_offers.button_for(finding, report, start) if grows else line_buttons.for_finding(finding)
         if made is None or (made.button.useless and own):
             continue
         if made.button.useless and rank > 0:
@@ -104,7 +108,7 @@ def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Star
             needs_room = rank > 0 or can_press or bool(made.button.useless)
             if not needs_room:  # it takes the place of the others, so that the row does not grow
                 candidates = [one._replace(button=replace(one.button, needs_room=True)) for one in candidates]
-            candidates.append(_Candidate(made.change, replace(made.button, needs_room=needs_room), None, rank))
+            candidates.append(_Candidate(made.change, replace(made.button, needs_room=needs_room), None, rank, grows))
     return candidates
 
 
@@ -153,17 +157,25 @@ def _offer(candidate: _Candidate, record: Record, start: Start | None) -> Offer:
     assert start
     growth = step_growth(record, changes)
     seconds = time_limit.for_changes(record, start, changes)
+    if candidate.measures_growth:
+        seconds = growth_limit_s(record, start)
     if seconds > time_limit.for_what_if(record, start, 1.0):
         notes.append(f"Takes up to {duration(seconds)}.")
     return Offer(
         button.name,
-        changes,
+        {**changes, MEASURE: MEMORY} if candidate.measures_growth else changes,
         detail=button.detail or change.detail(button.value, record),
         predicted=candidate.gain,
         caution=_joined([*notes, *sandbox_cautions(record, start, growth)]),
         primary=primary,
         seconds=seconds,
     )
+
+
+def growth_limit_s(record: Record, start: Start) -> float:
+    """The time limit of a what-if that measures the growth of memory."""
+    leak = find_leak(record)
+    return time_limit.for_reruns(record, start, GROWTH_RERUNS, steps_to_show(leak, record) if leak else 0)
 
 
 def sandbox_cautions(record: Record, start: Start, growth: float = 1.0) -> list[str]:

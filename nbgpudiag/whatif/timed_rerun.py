@@ -18,6 +18,7 @@ from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
 from nbgpudiag.whatif.editing.edited_source import TRAINS, EditedSource
 from nbgpudiag.whatif.first_losses import FirstLosses, StepLosses
+from nbgpudiag.whatif.growth_levels import GrowthCourse, GrowthMeter, Rises
 from nbgpudiag.whatif.loader_overrides import Loaders, RowsRead
 from nbgpudiag.whatif.timing import Block, Pace, StepTimer
 
@@ -40,6 +41,7 @@ class RerunTiming:
     in_effect: bool  # false if it only watched, and a change was not made
     lead_s: float  # until its first step ended, and in later steps that compiled
     losses: tuple[StepLosses, ...]  # of the first steps
+    rises: Rises | None = None  # if it followed memory
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class TimedRerun:
     source: EditedSource | None = None
     only_watches: bool = False  # the changes are not applied, as `source` is meant to make them
     reseeds: bool = False  # PyTorch draws other random numbers after the first step
+    growth: GrowthCourse | None = None  # it follows memory, and ends with this course
 
     def __call__(self, rerun: Rerun) -> RerunTiming:
         if rerun.in_kernel and (reason := changes.kernel_obstacle(self.changes)):
@@ -64,6 +67,7 @@ class TimedRerun:
         loaders.replay = self.replay or []
         loaders.rows_read = self.rows_read
         packages: set[str] = set()
+        meter = GrowthMeter(self.growth) if self.growth else None
         try:
             with ExitStack() as stack:
                 setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
@@ -91,6 +95,8 @@ class TimedRerun:
                         first_losses.end_step(samples)
                     if timer.steps or not setup.is_preparing():
                         timer(training, samples)
+                    if meter:
+                        meter.on_step()
 
                 record = rerun.run(on_step, setup.pinned)
                 losses = () if rerun.failure else first_losses.read()
@@ -116,6 +122,7 @@ class TimedRerun:
             in_effect=in_effect,
             lead_s=timer.first_s - timer.began_s,
             losses=losses,
+            rises=meter.rises if meter else None,
         )
 
 

@@ -30,6 +30,7 @@ from nbgpudiag.whatif.changes import (
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.first_losses import StepLosses
+from nbgpudiag.whatif.growth_levels import GrowthCourse, Rises
 from nbgpudiag.whatif.loader_overrides import RowsRead
 from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
@@ -64,6 +65,7 @@ class Trial:
     cached: bool  # it had to read files that were read before
     in_effect: bool = True  # false if edited source was to make the changes, and did not
     losses: tuple[StepLosses, ...] = ()  # of the first steps
+    rises: Rises | None = None  # after `follow_memory`
 
 
 class TrialRunner:
@@ -94,6 +96,13 @@ class TrialRunner:
         self._turnovers: dict[str, list[float]] = {}  # by the changes
         self._copied: dict[float, RerunTiming] = {}  # by the growth of a batch: the rerun that filled the local copy
         self._latest: RerunTiming | None = None
+        self._growth: GrowthCourse | None = None
+
+    def follow_memory(self, course: GrowthCourse) -> None:
+        """From here on, trials go through this course whatever their timing, and report what a step adds."""
+        self._growth = course
+        self.whole_passes = False
+        self.across_epochs = False
 
     def include_evaluation(self) -> None:
         """Time from one evaluation to a later one, where it is a finding and comes often enough."""
@@ -157,7 +166,10 @@ class TrialRunner:
         if self.first_model_steps:
             steps = self.first_model_steps / step_growth(self.record, changes)
             pace = replace(pace, most_steps=max(LEAST_MODEL_STEPS, steps))
-        return TimedRerun(self._small_record, without_values(changes), pace, self._rows_read, source=source)
+        if self._growth:
+            pace = replace(pace, window_s=math.inf, most_s=math.inf, most_steps=math.inf)
+        asked = without_values(changes)
+        return TimedRerun(self._small_record, asked, pace, self._rows_read, source=source, growth=self._growth)
 
     def _timed(self, task: TimedRerun) -> Trial:
         if reads_local_copy(task.changes):
@@ -193,6 +205,7 @@ class TrialRunner:
             cached=bool(timing.rows_read and timing.rows_read.ran_out),
             in_effect=timing.in_effect,
             losses=timing.losses,
+            rises=timing.rises,
         )
 
     def _pace(self, most_s: float) -> Pace:

@@ -1,4 +1,4 @@
-"""The most that fixing one statement could gain: it runs once, and its result is reused."""
+"""The most that fixing one statement could gain: it runs once and its result is reused, or it keeps nothing new."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from nbgpudiag.whatif import reuse
 from nbgpudiag.whatif.changes.base import Change, Setup
 from nbgpudiag.whatif.changes.text_edit import find_text, shortened
 from nbgpudiag.whatif.editing.document import Document, Rewrite, called_name
+from nbgpudiag.whatif.editing.kept_value import kept_by
 from nbgpudiag.whatif.source_edit import Code, Sources
+
+KEEPS = "keeps"  # `ceiling={"keeps": text}` is about memory
+_FIRST = "_nbgpudiag_first"  # the builtin that such a statement passes its value through
 
 
 class Ceiling(Change):
@@ -21,32 +25,62 @@ class Ceiling(Change):
     alters_batches = True
     keeps_no_code = True
 
-    def check(self, value: Any) -> str:
+    def for_value(self, value: Any) -> Change:
+        return _KeepsNothingNew() if isinstance(value, dict) else self
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, dict) and list(value) == [KEEPS] and isinstance(value[KEEPS], str):
+            return {KEEPS: self.check(value[KEEPS])}
         if not isinstance(value, str) or not value.strip():
             raise self.invalid(value, "the text with which a statement of yours begins, such as 'score = metric('")
         return value.lstrip()
 
-    def label(self, value: str, record: Record) -> str:
-        return f"ceiling for {shortened(value)}"
+    def label(self, value: Any, record: Record) -> str:
+        return f"ceiling for {shortened(value[KEEPS] if isinstance(value, dict) else value)}"
 
-    def caution(self, value: str, record: Record) -> str:
+    def caution(self, value: Any, record: Record) -> str:
         return "A ceiling, not a fix: the most that fixing this statement could gain."
 
-    def code(self, value: str, sources: Sources) -> Code:
+    def code(self, value: Any, sources: Sources) -> Code:
         """Raises ValueError for text that is missing, is in several places, or has no result to reuse."""
-        found = find_text(value, value, sources)
-        document = found.document
-        offset = found.splices[0].start
-        statements = [statement for block in document.blocks() for statement in block]
-        around = [one for one in statements if document.start(one) <= offset < document.end(one)]
-        rewrite = made_free(document, around[-1]) if around else None
+        document, statement = _find_statement(value, sources)
+        rewrite = made_free(document, statement) if statement else None
         if rewrite is None:
             raise ValueError(f"A ceiling needs an assignment, a call, an `if` or a `for`, not {shortened(value)}.")
         return [rewrite]
 
-    def apply(self, value: str, setup: Setup) -> None:
+    def apply(self, value: Any, setup: Setup) -> None:
         setattr(builtins, reuse.NAME, reuse.Reuse())
         setup.stack.callback(delattr, builtins, reuse.NAME)
+
+
+class _KeepsNothingNew(Ceiling):
+    """The statement still computes its value, but always keeps the first one. So a list has its usual length."""
+
+    def caution(self, value: Any, record: Record) -> str:
+        return "A ceiling, not a fix: this statement keeps only its first value."
+
+    def code(self, value: Any, sources: Sources) -> Code:
+        document, statement = _find_statement(value[KEEPS], sources)
+        kept = kept_by(statement) if statement else None
+        if kept is None:
+            raise ValueError(f"{shortened(value[KEEPS])} does not add to a list, a dict or a sum.")
+        return [document.replacing(kept.value, f"({_FIRST}(({document.segment(kept.value)})))")]
+
+    def apply(self, value: Any, setup: Setup) -> None:
+        kept: dict[None, Any] = {}
+        setattr(builtins, _FIRST, lambda item: kept.setdefault(None, item))
+        setup.stack.callback(delattr, builtins, _FIRST)
+
+
+def _find_statement(text: str, sources: Sources) -> tuple[Document, ast.stmt | None]:
+    """Return the innermost statement in which a text begins."""
+    found = find_text(text, text, sources)
+    document = found.document
+    offset = found.splices[0].start
+    statements = [statement for block in document.blocks() for statement in block]
+    around = [one for one in statements if document.start(one) <= offset < document.end(one)]
+    return document, around[-1] if around else None
 
 
 def made_free(document: Document, statement: ast.stmt) -> Rewrite | None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from time import perf_counter
 
 from nbgpudiag.runtime.halt import Halt
+from nbgpudiag.whatif.growth_levels import rise_a_step
 
 SHORT_PASS = 4  # batches: an update, `STEPS_FROM_UPDATE`, and one to spare
 # The step that makes the optimizer's state, one that runs beside it, and one that also has accumulated gradients.
 STEPS_FROM_UPDATE = 3
 EVALUATION_S = 1.5  # its batches are much alike, so a long evaluation is not followed to its end
 UPDATE_S = 10.0  # the longest wait for the first update
+RISE_S = 10.0  # how long memory that still rises is followed
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Course:
     awaits_update: bool = True
     evaluation_wait_s: float = 2.0  # how long training goes on in the hope of an evaluation
     least_samples: int = 0
+    settled_bytes: float = math.inf  # it goes on while a step adds more than this to the GPU's memory
 
 
 class Progress:
@@ -32,8 +36,9 @@ class Progress:
         self.largest_step = 0  # in samples
         self.first_update: int | None = None  # the number of the step that made it
         self.has_evaluated = False  # after training had begun
+        self.samples = 0  # of training and evaluation
+        self.levels: list[int] = []  # of the GPU's memory, between steps
         self._course = course
-        self._samples = 0
         self._began_s: float | None = None
         self._evaluating_s = 0.0
         self._latest_s = 0.0
@@ -50,7 +55,7 @@ class Progress:
     def __call__(self, training: bool, samples: int) -> None:
         now_s = perf_counter()
         self._began_s = self._began_s or now_s
-        self._samples += max(1, samples)
+        self.samples += max(1, samples)
         if training:
             self.steps += 1
             self.largest_step = max(self.largest_step, samples)
@@ -59,8 +64,14 @@ class Progress:
             self.has_evaluated = self.steps > 0
             self._evaluating_s += now_s - (self._latest_s or now_s)
         self._latest_s = now_s
-        if self._samples >= self._course.least_samples and self._is_complete(now_s - self._began_s):
+        elapsed_s = now_s - self._began_s
+        has_come_through = self.samples >= self._course.least_samples and self._is_complete(elapsed_s)
+        if has_come_through and (elapsed_s > RISE_S or not self.still_rises):
             raise Halt
+
+    @property
+    def still_rises(self) -> bool:
+        return (rise_a_step(self.levels) or 0) > self._course.settled_bytes
 
     def _is_complete(self, elapsed_s: float) -> bool:
         if not self.steps:  # it only evaluates, or does that first

@@ -40,6 +40,7 @@ class MemoryTrial:
     loader_names: list[str]
     loader_made_at: Location | None
     in_effect: bool  # false if it only watched, and a change was not made
+    is_whole_cell: bool  # it ran to the cell's end, and no epoch was cut short
 
     @property
     def ran_out(self) -> bool:
@@ -87,6 +88,7 @@ class MemoryRerun:
                             callback()
                     if not torch.cuda.is_current_stream_capturing():
                         torch.cuda.synchronize(self.room.gpu)  # or queued steps would outlast the course
+                    progress.levels.append(torch.cuda.memory_allocated(self.room.gpu))
                     progress(training, samples)
 
                 record = rerun.run(on_step, setup.pinned)
@@ -111,6 +113,7 @@ class MemoryRerun:
             loader_names=[name for name, loader in rerun.loaders if id(loader) == loaders.fed_id],
             loader_made_at=loaders.made_at,
             in_effect=in_effect,
+            is_whole_cell=record.outcome == "finished" and not (self.course.pass_batches and record.loaders),
         )
 
     def _limit_memory(self, rerun: Rerun) -> int:

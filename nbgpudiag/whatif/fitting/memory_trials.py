@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,12 +28,14 @@ from nbgpudiag.whatif.fitting.course import SHORT_PASS, STEPS_FROM_UPDATE, Cours
 from nbgpudiag.whatif.fitting.memory_rerun import MemoryRerun, MemoryTrial
 from nbgpudiag.whatif.fitting.room import measure_room
 from nbgpudiag.whatif.fitting.short_passes import Longest
+from nbgpudiag.whatif.growth_levels import rise_a_step
 from nbgpudiag.whatif.keep_check import Checked, with_code_checked_by
 from nbgpudiag.whatif.source_edit import Facts
 
 LONG_PASS = 70  # batches, for a loop that accumulates gradients: 64 to an update is about the most in use
 EVALUATION_WAIT_S = 8.0  # once a rerun has shown that an evaluation comes
 BEYOND_FAILURE = 2  # times the samples that the run got through, for an error that only a long rerun meets
+SETTLED_SHARE = 0.1  # of the unchanged cell's rise a step; with more, a change may only put the error off
 NOTABLE_SHARE = 0.05  # of the room; less would not change the answer by more than its margin
 ENDS_DEBUG = "Frees the failed step first, which ends %debug."
 FREED = "The failed step's tensors were freed first, which ended %debug."
@@ -60,6 +63,7 @@ class MemoryTrials:
         self.sandbox = sandbox
         self.room = measure_room(plan.gpu_of(self.record) or 0, sandbox.start)
         self.needs_deletion = False  # the kernel's old results must go before the answer fits
+        self.failed: MemoryTrial | None = None  # the unchanged rerun that ran out
         self._source = source
         self._small_record = replace(self.record, steps=Steps(), samples=(), readings=(), kernels=None)
         self._course = Course()
@@ -79,15 +83,34 @@ class MemoryTrials:
     def meets_the_error(self) -> bool:
         """Whether the unchanged cell runs out again. If a short rerun does not, all from here on are long."""
         self.sandbox.deadline.announce("As it is")
-        if self.trial({}).ran_out:
+        if self._runs_out_unchanged():
             return True
         if find_cause(self.record) in (MemoryCause.LEFTOVERS, MemoryCause.OTHER_PROCESS):  # they have gone since
             return False
-        samples = sum(max(span.samples, span.steps) for span in self.record.spans)
-        self._course = Course(pass_batches=None, evaluation_wait_s=0.0, least_samples=BEYOND_FAILURE * samples)
-        self._knows_course = True
+        self.go_beyond_the_run()
         self.sandbox.deadline.announce("As it is, up to where it failed")
-        return self.trial({}).ran_out
+        return self._runs_out_unchanged()
+
+    def _runs_out_unchanged(self) -> bool:
+        trial = self.trial({})
+        self.failed = trial if trial.ran_out else None
+        return trial.ran_out
+
+    @property
+    def samples_of_run(self) -> int:
+        return sum(max(span.samples, span.steps) for span in self.record.spans)
+
+    def go_beyond_the_run(self) -> None:
+        """From here on, trials have whole epochs, and go well past the point where the profiled run failed."""
+        least_samples = BEYOND_FAILURE * self.samples_of_run
+        self._course = Course(pass_batches=None, evaluation_wait_s=0.0, least_samples=least_samples)
+        self._knows_course = True
+
+    def go_beyond(self, failed: MemoryTrial) -> None:
+        """From here on, trials go well past the point where this one ran out, and on while memory rises as it did."""
+        least_samples = max(self._course.least_samples, BEYOND_FAILURE * failed.progress.samples)
+        settled_bytes = SETTLED_SHARE * (rise_a_step(failed.progress.levels) or math.inf)
+        self._course = replace(self._course, least_samples=least_samples, settled_bytes=settled_bytes)
 
     def trial(self, asked: Changes, *, holds_old_results: bool = False) -> MemoryTrial:
         """Raises Failed for any error of the cell's but running out of memory, and what `Sandbox.run` raises."""
@@ -104,7 +127,8 @@ class MemoryTrials:
                 return trial
         first_update = trial.progress.first_update
         batches = max(SHORT_PASS, (first_update or 0) + STEPS_FROM_UPDATE)
-        self._course = Course(
+        self._course = replace(
+            self._course,
             pass_batches=batches if self._course.pass_batches else None,
             awaits_update=first_update is not None,
             evaluation_wait_s=EVALUATION_WAIT_S if trial.progress.has_evaluated else 0.0,
@@ -208,6 +232,8 @@ class MemoryTrials:
 
 def _describe_course(trial: MemoryTrial) -> str:
     """Say what the rerun included, and what it did not."""
+    if trial.is_whole_cell:
+        return "The rerun ran the whole cell."
     parts = {"the optimizer's step": trial.progress.first_update is not None}
     if trial.progress.steps:
         parts["evaluation"] = trial.progress.has_evaluated
