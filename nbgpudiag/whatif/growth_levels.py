@@ -20,7 +20,7 @@ from nbgpudiag.runtime.halt import Halt
 MEASURE = "measure"  # the argument of `what_if` that asks for growth in the place of speed, with the value:
 MEMORY = "memory"
 FEWEST_LEVELS = 8  # two for each quarter
-GPU_STEPS = 16  # the allocator's figures are exact
+GPU_STEPS = 24  # the allocator's figures are exact, but in the first quarter the rerun itself keeps the losses
 HOST_STEPS = 96  # twice the steps that the host's allocator may take to settle
 HOST_RISE_BYTES = 96 * 2**20  # well above the few MB by which host memory varies
 LONGEST_S = 8.0  # of steps in a rerun, unless that is fewer than `FEWEST_LEVELS`
@@ -105,7 +105,9 @@ class GrowthMeter(HostMemoryMonitor):
             self._gpu_levels.append(stats.allocated_bytes)
         if self._steps % self._steps_apart == 0 and (reading := self._read_processes(0.0)):
             self._host_levels.append(reading.job_bytes)
-        is_filling = _fills(self._gpu_levels, course.gpu_free_bytes) or _fills(self._host_levels, course.host_free_bytes)
+        is_filling = _fills(self._gpu_levels, course.gpu_free_bytes) or _fills(
+            self._host_levels, course.host_free_bytes
+        )
         if self._steps >= course.steps or is_filling:
             raise Halt
 

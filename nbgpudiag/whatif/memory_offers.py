@@ -31,8 +31,7 @@ def button_for(finding: Finding, report: Report, start: Start) -> LineButton:
     record = report.record
     leak = find_leak(record)
     if leak and leak.holder is Holder.WORKERS_COPIES:
-        caution = "Loading may be slower: time that with what_if(num_workers=0)."
-        return LineButton(NumWorkers(), Button("No workers", 0, POSITION, caution=caution))
+        return _no_workers(record)
     code = UserCode(Sources(Facts.of(report, start)))
     place = code.place_at(finding.location) if finding.location else None
     if find_cause(record) == MemoryCause.EVALUATION_GRAPH:
@@ -49,6 +48,15 @@ def button_for(finding: Finding, report: Report, start: Start) -> LineButton:
     elif _holds_graphs(kept, finding, record):
         proposal = memory_edits.detached(place, kept)
     return _edit(proposal, code) or _ceiling(place, code)
+
+
+def _no_workers(record: Record) -> LineButton:
+    """A rerun needs about as much host memory as the kernel holds."""
+    memory = record.host_memory
+    if memory and memory.readings and memory.readings[-1].own_bytes > memory.room.free_bytes:
+        return _none("A rerun needs a copy of the data set too, and host memory has no room for one.")
+    caution = "Loading may be slower: time that with what_if(num_workers=0)."
+    return LineButton(NumWorkers(), Button("Without workers", 0, POSITION, caution=caution))
 
 
 def _holds_graphs(kept: Kept, finding: Finding, record: Record) -> bool:

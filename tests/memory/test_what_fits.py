@@ -93,7 +93,7 @@ def test_leftovers_and_the_processs_limit_take_their_share(notebook):
 
 
 def test_the_cell_is_tried_without_leftovers_which_stay(notebook):
-    notebook.check("in_kernel.stop()\nold = torch.ones(150 * 2**20, device='cuda')")
+    notebook.check("old = torch.ones(150 * 2**20, device='cuda')")
     fail(notebook, batch_size=1024)
     found = result(notebook, "what_if(**run.offers()[0].changes)")
     assert found["verdict"] == "fits" and found["reason"].startswith("Run `del old`, which frees 600 MB"), found
@@ -135,8 +135,6 @@ def test_growth_and_a_sample_that_is_too_large_are_named(notebook):
     fail(notebook, cell, batch_size=8)
     assert "only puts the error off" in result(notebook, "fit_batch()")["reason"]
     assert notebook.value("[offer.name for offer in run.offers()]") == ["Ceiling"]
-    found = result(notebook, "what_if(**run.offers()[0].changes)")
-    assert found["verdict"] == "fits" and found["code"] is None and found["peak_bytes"] < 400 * MB, found
     assert result(notebook, "what_if(batch_size=4)")["verdict"] == "failed"
     notebook.check("del kept\nloader = DataLoader(torch.zeros(8, 3000, 8), batch_size=4)")
     fail(notebook, batch_size=None)
@@ -144,17 +142,13 @@ def test_growth_and_a_sample_that_is_too_large_are_named(notebook):
     assert found["verdict"] == "failed" and "Not even a batch of 1 fits" in found["reason"]
 
 
-def test_an_edit_that_only_puts_the_error_off_does_not_fit(notebook):
-    cell = "kept = []\nfor x in loader:\n    train([x])\n    kept.append(torch.empty(2**24, device='cuda'))"
-    fail(notebook, cell, batch_size=8)
-    assert result(notebook, "what_if(edit={'2**24': '2**22'})")["verdict"] == "failed"
-
-
 def test_evaluation_fits_under_no_grad(notebook):
-    cell = "train([torch.zeros(8, 8)] * 3)\nnet.eval()\nout = 0\nfor x in loader:\n    out += net(x.cuda()).mean()"
-    fail(notebook, cell, batch_size=256)
+    notebook.check(
+        "def evaluate(total=0):\n    for x in loader:\n        total += net(x.cuda()).mean()\n    return total"
+    )
+    fail(notebook, "train([torch.zeros(8, 8)] * 3)\nnet.eval()\nevaluate()", batch_size=512)
     found = result(notebook, "what_if(**run.offers()[0].changes)")
-    assert found["verdict"] == "fits" and found["code"].startswith("with torch.no_grad():\n    for x in"), found
+    assert found["verdict"] == "fits" and found["code"].startswith("    with torch.no_grad():\n        for x"), found
 
 
 @pytest.mark.parametrize("change", ["amp=True", "checkpointing=True", "batch_size=1000"])

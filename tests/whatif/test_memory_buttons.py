@@ -8,7 +8,9 @@ from nbgpudiag.diagnose.memory_forecast import Holder
 from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.whatif import experiment, memory_offers, offers
+from nbgpudiag.whatif.fitting import course
 from nbgpudiag.whatif.growth_levels import Leak, rise_a_step
 
 MB = 2**20
@@ -53,6 +55,16 @@ def test_the_rise_leaves_out_warm_up_and_memory_that_is_freed_again():
     assert rise_a_step([1, 2, 3]) is None
 
 
+def test_a_rerun_after_a_failure_goes_on_while_memory_rises(monkeypatch):
+    monkeypatch.setattr(course, "RISE_S", 900)
+    progress = course.Progress(course.Course(None, False, 0.0, least_samples=16, settled_bytes=5))
+    with pytest.raises(Halt):
+        for step in range(999):
+            progress.levels.append(10 * min(step, 40))
+            progress(training=True, samples=1)
+    assert 40 < progress.steps < 100 and not progress.still_rises
+
+
 def test_without_growth_or_a_failure_the_options_are_refused(notebook):
     run = notebook.loop()
     assert "no steady growth" in run.what_if(num_workers=0, measure="memory").reason
@@ -63,6 +75,7 @@ def test_without_growth_or_a_failure_the_options_are_refused(notebook):
 
 @pytest.mark.gpu
 def test_growth_is_measured_on_both_sides(notebook, quick, monkeypatch):
+    notebook.run("loader = DataLoader(data, batch_size=2)")
     run = notebook.loop(each="kept.append(torch.empty(2**18, device=DEVICE))", before="kept = []")
     monkeypatch.setattr(experiment, "find_leak", lambda record: Leak(Holder.GPU, MB))
     ceiling = run.what_if(ceiling={"keeps": "kept.append("}, measure="memory")
@@ -73,4 +86,4 @@ def test_growth_is_measured_on_both_sides(notebook, quick, monkeypatch):
     assert run.what_if(edit={"2**18": "3 * 2**16"}, measure="memory").verdict == "grows"
     monkeypatch.setattr(experiment, "find_leak", lambda record: Leak(Holder.GPU, 9 * MB))
     assert run.what_if(edit={"2**18": "2**16"}, measure="memory").verdict == "undecided"
-    assert len(notebook["kept"]) == 24
+    assert len(notebook["kept"]) == 48

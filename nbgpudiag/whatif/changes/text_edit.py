@@ -52,7 +52,7 @@ def _describe(old: str, new: str) -> str:
     old, new = (" ".join(text.split()) for text in (old, new))
     shared = os.path.commonprefix([old, new])  # noqa: RUF071 (these are no paths)
     if max(len(old), len(new)) > LONGEST_TEXT and len(shared) > LONGEST_TEXT // 2:
-        skipped = len(re.sub(r"\w*\W?\w*$", "", shared))  # keeps a word before the difference
+        skipped = len(re.sub(r"\w*[^\w\s]*\s?\w*$", "", shared))  # keeps a word before the difference
         if skipped:
             old, new = f"…{old[skipped:]}", f"…{new[skipped:]}"
     return f"{shortened(old)} → {shortened(new)}"

@@ -26,7 +26,9 @@ def kept_by(statement: ast.stmt) -> Kept | None:
             return Kept(holder, value)
         case ast.AugAssign(holder, ast.Add(), value):
             return Kept(holder, value, is_sum=not isinstance(value, ast.List | ast.ListComp | ast.Tuple))
-        case ast.Assign([holder], ast.BinOp(left, ast.Add(), value)) if ast.unparse(holder) in ast.unparse(left).split():
+        case ast.Assign([holder], ast.BinOp(left, ast.Add(), value)) if (
+            ast.unparse(holder) in ast.unparse(left).split()
+        ):
             return Kept(holder, value, is_sum=not isinstance(value, ast.List))
         case ast.Assign([ast.Subscript(holder)], value):
             return Kept(holder, value)

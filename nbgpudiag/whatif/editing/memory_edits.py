@@ -64,12 +64,12 @@ def feeds_backward(place: Place, code: UserCode, callers_left: int = MOST_CALLER
         if not derived & _read_by(statement):
             if isinstance(statement, ast.Assign):
                 derived -= {ast.unparse(target) for target in statement.targets}
-        elif code.names_called(place.document, statement) & _DIFFERENTIATING:
+            continue
+        if code.names_called(place.document, statement) & _DIFFERENTIATING:
             return True
-        elif isinstance(statement, ast.Return) and _callers_differentiate(place, code, callers_left):
+        if isinstance(statement, ast.Return) and _callers_differentiate(place, code, callers_left):
             return True
-        else:
-            derived |= _written_by(statement)
+        derived |= _written_by(statement)
     return False
 
 

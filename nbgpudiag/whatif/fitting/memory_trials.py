@@ -36,6 +36,7 @@ LONG_PASS = 70  # batches, for a loop that accumulates gradients: 64 to an updat
 EVALUATION_WAIT_S = 8.0  # once a rerun has shown that an evaluation comes
 BEYOND_FAILURE = 2  # times the samples that the run got through, for an error that only a long rerun meets
 SETTLED_SHARE = 0.1  # of the unchanged cell's rise a step; with more, a change may only put the error off
+STALE_SHARE = 0.2  # of the room; so much from earlier reruns is worth the seconds that a new process takes
 NOTABLE_SHARE = 0.05  # of the room; less would not change the answer by more than its margin
 ENDS_DEBUG = "Frees the failed step first, which ends %debug."
 FREED = "The failed step's tensors were freed first, which ended %debug."
@@ -71,6 +72,7 @@ class MemoryTrials:
         self._longest: Longest | None = None
         self._hide_after: float | None = None
         self._not_parked: str | None = None
+        self._copy_bytes: int | None = None  # on the GPU, as the process's first rerun began
 
     def prepare(self) -> None:
         """Start the sandbox, and clear the GPU for it: an answer near the limit needs all of the room."""
@@ -177,10 +179,23 @@ class MemoryTrials:
         trial = self.sandbox.run(task, FileView(hide_after=self._hide_after), adapts=not task.only_watches)
         if self.sandbox.in_kernel != was_in_kernel:  # it has moved there, and its figures include the kernel's
             return self._once(task)
+        if self._began_beside_an_earlier_copy(task, trial):
+            self.sandbox.restart()
+            self._copy_bytes = None
+            return self._once(task)
         self._longest = self._longest or trial.longest
         if failures.spoils_cuda_context(trial.record.failure):
             self.sandbox.restart()
         return trial
+
+    def _began_beside_an_earlier_copy(self, task: MemoryRerun, trial: MemoryTrial) -> bool:
+        """A library may keep an earlier rerun's model alive, with all that it had gathered. Lightning does."""
+        start_bytes = trial.record.memory.start_bytes if trial.record.memory else None
+        if start_bytes is None or self.sandbox.in_kernel or task.holds_old_results:
+            return False
+        if self._copy_bytes is None:
+            self._copy_bytes = start_bytes
+        return start_bytes - self._copy_bytes > STALE_SHARE * self.room.bytes
 
     def describe_failure(self, trial: MemoryTrial) -> str:
         """Say where a trial ran out, and what took room from it."""
