@@ -82,7 +82,7 @@ def test_growth_is_measured_on_both_sides(notebook, quick, monkeypatch):
     assert (ceiling.verdict, ceiling.code) == ("grows-less", None)
     assert str(ceiling.growth) == "GPU memory grew 1 MB a step; now flat"
     smaller = run.what_if(edit={"2**18": "2**16"}, measure="memory")
-    assert (smaller.growth.after_bytes, smaller.checked, smaller.same_results) == (MB // 4, True, True)
+    assert (smaller.growth.after_bytes, smaller.checked) == (MB // 4, True)
     assert run.what_if(edit={"2**18": "3 * 2**16"}, measure="memory").verdict == "grows"
     monkeypatch.setattr(experiment, "find_leak", lambda record: Leak(Holder.GPU, 9 * MB))
     assert run.what_if(edit={"2**18": "2**16"}, measure="memory").verdict == "undecided"

@@ -148,8 +148,7 @@ def _about_growth(trials: MemoryTrials, step_bytes: float | None) -> list[str]:
 def _still_runs_out(trials: MemoryTrials, blank: Experiment, trial: MemoryTrial) -> Experiment:
     sentences = ["The GPU still runs out of memory.", trials.describe_failure(trial)]
     if smaller_step_helps(trials.record):
-        can_search = offers.refusal(trials.record, trials.sandbox.start, {"batch_size": 1}) is None
-        search = ": `fit_batch()` finds the largest that fits" if can_search else ""
+        search = ": `fit_batch()` finds the largest that fits" if trials.record.loaders else ""
         sentences.append(f"Try it with a smaller batch{search}.")
     return replace(blank, verdict="failed", reason=" ".join([*sentences, FREED]))
 
