@@ -76,7 +76,8 @@ def press_first_button(run, seconds, save, click):
     if ran_out(run.record):  # the first button may be What fits, which is no offer
         names = [one.name for one in build_choices(run) if one.primary and one.action]
         got["button"] = next((name for name in names if name != "Free memory"), "")  # that one measures nothing
-        if offer and offer.name != got["button"]:
+        lacks_segments = offer and "expandable_segments" in offer.changes and simulator.present()
+        if offer and (offer.name != got["button"] or lacks_segments):
             offer = None
     got["is_about_memory"] = ran_out(run.record) or bool(offer and "measure" in offer.changes)
     if offer and not click:
