@@ -210,5 +210,5 @@ def test_the_benchmark_pastes_an_edit_into_its_own_cell():
     ],
 )
 def test_the_benchmark_fails_on_any_broken_promise(figures, passes):
-    kept = Result("kept", button="More workers", predicted=2.0, measured=2.0)
-    assert summarize([kept, kept, Result("other", button="More workers", **figures)]) == passes
+    kept = Result("kept", button="More workers", click_s=9.0, predicted=2.0, measured=2.0)
+    assert summarize([kept, kept, Result("other", button="More workers", click_s=9.0, **figures)]) == passes
