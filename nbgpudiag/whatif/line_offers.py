@@ -15,11 +15,11 @@ from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Change
 from nbgpudiag.whatif.changes.ceiling import Ceiling, made_free
 from nbgpudiag.whatif.changes.text_edit import TextEdit, find_text
-from nbgpudiag.whatif.editing import intervals, safe_edits
-from nbgpudiag.whatif.editing.blamed import Place, UserCode
 from nbgpudiag.whatif.editing.document import MAGIC, Document, Rewrite, Splice
-from nbgpudiag.whatif.editing.safe_edits import Proposal
 from nbgpudiag.whatif.prediction import ACCURACY
+from nbgpudiag.whatif.proposals import intervals, safe_edits
+from nbgpudiag.whatif.proposals.blamed import Place, UserCode
+from nbgpudiag.whatif.proposals.safe_edits import Proposal
 from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.whole_loop import evaluates_often, evaluation_share, has_short_epochs
@@ -43,7 +43,6 @@ _WHY_NONE = {
     FindingKind.STRAGGLER: "A rerun cannot start several ranks.",
     FindingKind.COMMUNICATION: "A rerun cannot start several ranks.",
     FindingKind.SLOWDOWN: _GROWS,
-    FindingKind.MEMORY_GROWTH: _GROWS,
     FindingKind.SHARED_GPU: "A rerun would share the GPU too.",
     FindingKind.THROTTLED: "The card slows itself down, whatever your code does.",
     FindingKind.TOO_SHORT: "The run shows too little to choose a change.",

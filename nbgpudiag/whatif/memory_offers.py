@@ -12,12 +12,12 @@ from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.changes.ceiling import KEEPS, Ceiling
 from nbgpudiag.whatif.changes.data_loading import NumWorkers
 from nbgpudiag.whatif.changes.text_edit import TextEdit, find_text
-from nbgpudiag.whatif.editing import memory_edits
-from nbgpudiag.whatif.editing.blamed import Place, UserCode
 from nbgpudiag.whatif.editing.kept_value import Kept, kept_by
-from nbgpudiag.whatif.editing.safe_edits import Proposal
 from nbgpudiag.whatif.growth_levels import find_leak
 from nbgpudiag.whatif.line_offers import NO_BUTTON, POSITION, LineButton, as_text_edit
+from nbgpudiag.whatif.proposals import memory_edits
+from nbgpudiag.whatif.proposals.blamed import Place, UserCode
+from nbgpudiag.whatif.proposals.safe_edits import Proposal
 from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
 

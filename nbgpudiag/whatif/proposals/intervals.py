@@ -10,9 +10,9 @@ from typing import NamedTuple
 from nbgpudiag.diagnose.framework_advice import times_rarer
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.results import Finding
-from nbgpudiag.whatif.editing.blamed import LOOPS, Place, UserCode, names_in
 from nbgpudiag.whatif.editing.document import Splice, called_name, called_names
-from nbgpudiag.whatif.editing.safe_edits import Proposal, nested, replacing
+from nbgpudiag.whatif.proposals.blamed import LOOPS, Place, UserCode, names_in
+from nbgpudiag.whatif.proposals.safe_edits import Proposal, nested, replacing
 
 # Functions of libraries that only write out or show what they are given, and need no other call to complete that.
 _OUTPUT = re.compile(

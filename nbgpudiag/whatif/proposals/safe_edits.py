@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbgpudiag.whatif.editing.blamed import Place, UserCode, names_in
 from nbgpudiag.whatif.editing.document import Document, Splice, called_name, called_names, last_line
+from nbgpudiag.whatif.proposals.blamed import Place, UserCode, names_in
 
 _FREEING: tuple[str, ...] = ("torch.cuda.empty_cache", "cuda.empty_cache", "gc.collect")
 _WAITING = ("torch.cuda.synchronize", "cuda.synchronize")

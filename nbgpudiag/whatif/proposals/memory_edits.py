@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from nbgpudiag.whatif.editing import safe_edits
-from nbgpudiag.whatif.editing.blamed import Place, UserCode
 from nbgpudiag.whatif.editing.document import called_name, called_names, is_compound
 from nbgpudiag.whatif.editing.kept_value import Kept, kept_by
-from nbgpudiag.whatif.editing.safe_edits import Proposal, replacing
+from nbgpudiag.whatif.proposals import safe_edits
+from nbgpudiag.whatif.proposals.blamed import Place, UserCode
+from nbgpudiag.whatif.proposals.safe_edits import Proposal, replacing
 
 MOST_CALLERS = 3  # functions that a result is followed out of
 _DIFFERENTIATING = {"backward", "manual_backward", "grad"}

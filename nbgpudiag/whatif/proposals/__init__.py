@@ -1,0 +1,1 @@
+"""The edits that a button proposes for a blamed line."""
