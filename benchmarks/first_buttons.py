@@ -68,11 +68,11 @@ def error_of(gain, true_gain):
 
 def press_first_button(run, seconds, save, click):
     """Runs in the workload's process."""
-    offers = [offer for offer in run.offers() if offer.primary and not offer.refusal]
+    offers = [offer for offer in run.offers(edits=True) if offer.primary and not offer.refusal]
     if simulator.present():  # it cannot run Triton's kernels
         offers = [offer for offer in offers if not offer.changes.get("compile")]
     offer = next(iter(offers), None)
-    got = {"why_none": " ".join(offer.refusal for offer in run.offers() if offer.primary and offer.refusal)}
+    got = {"why_none": " ".join(offer.refusal for offer in run.offers(edits=True) if offer.primary and offer.refusal)}
     if ran_out(run.record):  # the first button may be What fits, which is no offer
         names = [one.name for one in build_choices(run) if one.primary and one.action]
         got["button"] = next((name for name in names if name != "Free memory"), "")  # that one measures nothing

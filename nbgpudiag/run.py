@@ -149,15 +149,18 @@ class Run:
 
         return dataframes.models(self.record)
 
-    def offers(self) -> list[Offer]:
-        """Return the what-ifs that suit this run, sized to the machine, with their predicted gains."""
+    def offers(self, *, edits: bool = False) -> list[Offer]:
+        """Return the what-ifs that suit this run, sized to the machine, with their predicted gains.
+
+        `edits` adds those that edit a line of yours or measure its ceiling, as the panel does.
+        """
         from nbgpudiag.diagnose.predict import ran_out
         from nbgpudiag.whatif.fitting.remedy import offer_remedies
         from nbgpudiag.whatif.offers import offers
 
         if ran_out(self.record):
-            return offer_remedies(self.report, self.start)
-        return offers(self.report, self.start)
+            return offer_remedies(self.report, self.start, edits=edits)
+        return offers(self.report, self.start, edits=edits)
 
     def what_if(self, *, seconds: float | None = None, **changes: Any) -> Experiment:
         """Rerun a few steps on a copy, with and without `changes`, and compare samples per second.

@@ -79,7 +79,7 @@ def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
 
 
 def _what_if_buttons(run: Run) -> list[Choice]:
-    offers = run.offers()
+    offers = run.offers(edits=True)
     recommended = _choose_recommended(offers)
     buttons = []
     for offer in offers:

@@ -68,13 +68,13 @@ def refusal(record: Record, start: Start | None, changes: Changes) -> str | None
     return None
 
 
-def offers(report: Report, start: Start | None) -> list[Offer]:
+def offers(report: Report, start: Start | None, *, edits: bool = True) -> list[Offer]:
     """Return the run's buttons in the order to show them. This never initializes CUDA.
 
     The primary ones answer a finding. They come in the findings' order, and then by their predicted gain.
     """
     candidates = [_candidate(change, button, report) for change in ALL if (button := change.offer(report))]
-    if start:
+    if start and edits:
         with suppress(Exception):  # source that cannot be analysed costs only these buttons
             candidates = _with_line_buttons(candidates, report, start)
     return [_offer(candidate, report.record, start) for candidate in sorted(_within_room(candidates), key=_place)]

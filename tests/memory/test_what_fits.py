@@ -95,7 +95,7 @@ def test_leftovers_and_the_processs_limit_take_their_share(notebook):
 def test_the_cell_is_tried_without_leftovers_which_stay(notebook):
     notebook.check("old = torch.ones(150 * 2**20, device='cuda')")
     fail(notebook, batch_size=1024)
-    found = result(notebook, "what_if(**run.offers()[0].changes)")
+    found = result(notebook, "what_if(**run.offers(edits=True)[0].changes)")
     assert found["verdict"] == "fits" and found["reason"].startswith("Run `del old`, which frees 600 MB"), found
     assert notebook.value("old.is_cuda and old.numel()") == 150 * 2**20
 
@@ -134,7 +134,7 @@ def test_growth_and_a_sample_that_is_too_large_are_named(notebook):
     cell = "kept = []\nfor x in loader:\n    train([x])\n    kept.append(torch.empty(2**25, device='cuda'))"
     fail(notebook, cell, batch_size=8)
     assert "only puts the error off" in result(notebook, "fit_batch()")["reason"]
-    assert notebook.value("[offer.name for offer in run.offers()]") == ["Ceiling"]
+    assert notebook.value("[offer.name for offer in run.offers(edits=True)]") == ["Ceiling"]
     assert result(notebook, "what_if(batch_size=4)")["verdict"] == "failed"
     notebook.check("del kept\nloader = DataLoader(torch.zeros(8, 3000, 8), batch_size=4)")
     fail(notebook, batch_size=None)
@@ -147,7 +147,7 @@ def test_evaluation_fits_under_no_grad(notebook):
         "def evaluate(total=0):\n    for x in loader:\n        total += net(x.cuda()).mean()\n    return total"
     )
     fail(notebook, "train([torch.zeros(8, 8)] * 3)\nnet.eval()\nevaluate()", batch_size=512)
-    found = result(notebook, "what_if(**run.offers()[0].changes)")
+    found = result(notebook, "what_if(**run.offers(edits=True)[0].changes)")
     assert found["verdict"] == "fits" and found["code"].startswith("    with torch.no_grad():\n        for x"), found
 
 

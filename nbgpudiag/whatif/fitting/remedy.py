@@ -32,12 +32,12 @@ _WHY_NONE = {
 }
 
 
-def offer_remedies(report: Report, start: Start | None) -> list[Offer]:
+def offer_remedies(report: Report, start: Start | None, *, edits: bool) -> list[Offer]:
     """Return the buttons of a run that ran out of memory. A change that only makes steps faster has none."""
     record = report.record
     buttons = [(change.key, button) for change in changes.ALL if (button := change.remedy(report))]
     found = []
-    if start:
+    if start and edits:
         with suppress(Exception):  # source that cannot be analysed costs only this button
             found += _for_the_cause(report, start)
     for key, button in sorted(buttons, key=lambda entry: entry[1].position):
