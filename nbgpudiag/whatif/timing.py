@@ -44,6 +44,7 @@ class Pace:
     evaluation_ends_pass: bool = False  # those passes reach from one evaluation to the next, whatever the loader does
     most_steps: float = math.inf
     times_compiles: bool = False  # the loop keeps compiling, so that is part of its steady state
+    period_steps: int = 1  # the loop does something every so many steps, so only whole periods give a fair rate
 
 
 @dataclass
@@ -185,7 +186,7 @@ class StepTimer:
             self._window_steps += block.steps
         if pace.whole_passes or (late and self._window_steps < FEWEST_STEPS):
             return elapsed_s > OVERRUN_MEASURING * pace.most_s and self.steps > FEWEST_STEPS + WARM_UP_STEPS
-        window_is_full = self._window_s >= pace.window_s and self._window_steps >= LEAST_STEPS
+        window_is_full = self._window_s >= pace.window_s and self._window_steps >= max(LEAST_STEPS, pace.period_steps)
         return late or (window_is_full and self._window_steps % self._wave == 0)
 
     def _warm_up(self, elapsed_s: float) -> None:
@@ -204,7 +205,7 @@ class StepTimer:
                 return
         self._warm_from = len(self._blocks)
         self.warm_s = self._blocks[-1].host_s
-        if step_s < BLOCK_S:
+        if step_s < BLOCK_S and self._pace.period_steps == 1:
             waves = math.ceil(BLOCK_S / max(step_s, SHORTEST_STEP_S) / self._wave)
             self._block_steps = waves * self._wave
 
@@ -219,7 +220,8 @@ class StepTimer:
             else:
                 block.seconds = block.host_s - before.host_s
         if len(self._pass_starts) > 1:
-            return self._blocks[self._pass_starts[0] : self._pass_starts[-1]]
+            warming_up = (len(self._pass_starts) - 1) // 4
+            return self._blocks[self._pass_starts[warming_up] : self._pass_starts[-1]]
         after_first = [block for block in self._blocks if block.steps][1:]
         if self._pace.evaluation_ends_pass and self._pass_starts:
             return self._around_only_evaluation()
@@ -227,6 +229,9 @@ class StepTimer:
         warm: list[Block] = []
         if self._warm_from is not None:
             warm = [block for block in self._blocks[self._warm_from :] if block.clean]
+        period = self._pace.period_steps
+        if 1 < period <= len(clean):  # each block is one step
+            return clean[-period * max(1, len(warm) // period) :]
         # A few warm blocks are too noisy to prefer if warm-up took over two thirds of the cell.
         if len(warm) >= LEAST_STEPS or len(warm) >= max(FEWEST_STEPS, len(clean) / 3):
             return self._whole_waves(warm)

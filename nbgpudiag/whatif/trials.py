@@ -27,6 +27,7 @@ from nbgpudiag.whatif.changes import (
     unset_at_start,
     without_values,
 )
+from nbgpudiag.whatif.changes.text_edit import TextEdit, period_of
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.first_losses import StepLosses
@@ -162,7 +163,7 @@ class TrialRunner:
         return self._once(replace(task, pace=pace, rows_read=None, reseeds=reseeds)).losses
 
     def _task(self, changes: Changes, source: EditedSource | None, most_s: float) -> TimedRerun:
-        pace = self._pace(most_s)
+        pace = replace(self._pace(most_s), period_steps=period_of(changes.get(TextEdit.key, {})))
         if self.first_model_steps:
             steps = self.first_model_steps / step_growth(self.record, changes)
             pace = replace(pace, most_steps=max(LEAST_MODEL_STEPS, steps))

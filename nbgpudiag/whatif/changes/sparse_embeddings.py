@@ -78,6 +78,7 @@ class SparseEmbeddings(Change):
                 if dense_weight(table) is not None:
                     table.sparse = True
                     table.weight.grad = None  # a sparse gradient that is added to a dense one becomes dense
+                    table.weight.data.mul_(1)  # else each first write to a page of the copy would be timed
 
         setup.on_first_call(make_sparse)
         updates = SparseUpdates()
