@@ -29,7 +29,9 @@ def test_a_double_click_reruns_once_on_the_main_thread(kernel):
     reply = kernel.check(f"%%gpudiag -o run\n{body}")
     again = kernel.check("%gpudiag")
     kernel.click("No loading", times=2)
-    kernel.until(lambda: all(re.search(r"\d× \(", each.twin["text/plain"]) for each in (reply, again)))
+    [label] = kernel.until(lambda: kernel.value("[experiment.label for experiment in run.experiments]"))
+    result = rf"(?is){label}.*\d× \("  # the change since the last run is written in the same way
+    kernel.until(lambda: all(re.search(result, each.twin["text/plain"]) for each in (reply, again)))
     kernel.until(lambda: kernel.button("No loading"))
     assert kernel.value("[bool(e.speedup) for e in run.experiments]") == [True]
 
