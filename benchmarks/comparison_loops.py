@@ -1,8 +1,9 @@
-"""The loops of benchmarks/comparisons.py. Each takes about two seconds, and `WASTE` of that more."""
+"""The loops of benchmarks/comparisons.py. Each wastes `WASTE` of its time on top."""
 
 from typing import NamedTuple
 
 GAIN = 0.15
+LONGER = "--seconds 8"  # for a loop that the CPU limits: a shared host's speed swings for seconds at a time
 
 
 class Loop(NamedTuple):
@@ -53,7 +54,7 @@ class Spectra(Dataset):
         return 100_000
     def __getitem__(self, index):
         began = now()
-        row = np.abs(np.fft.rfft(np.sin(np.arange(16_384) * index)))[:64]
+        row = np.abs(np.fft.rfft(np.sin(np.arange(16_384) * (index % 100))))[:64]  # large sines are slower
         if self.wasteful:
             waste(began)
         return (torch.tensor(row / 1e4, dtype=torch.float32),)
@@ -84,12 +85,13 @@ ON_CARD = "prepare(large(), DEVICE); loader = rows(20, 32, 64)"
 
 LOOPS = {
     "gpu_bound": Loop(ON_CARD, EVERY_STEP),
-    "launch_bound": Loop(f"prepare({SMALL}, DEVICE); loader = rows(500, 8, 64)", EVERY_STEP),
-    "cpu_bound": Loop(f"prepare({CONVOLUTIONS}, 'cpu'); loader = rows(50, 16, 3, 32, 32)", EVERY_STEP),
-    "loading": Loop(f"prepare({SMALL}, DEVICE); loader = DataLoader(Spectra(False), 32)", EVERY_STEP),
+    "launch_bound": Loop(f"prepare({SMALL}, DEVICE); loader = rows(500, 8, 64)", EVERY_STEP, LONGER),
+    "cpu_bound": Loop(f"prepare({CONVOLUTIONS}, 'cpu'); loader = rows(50, 16, 3, 32, 32)", EVERY_STEP, LONGER),
+    "loading": Loop(f"prepare({SMALL}, DEVICE); loader = DataLoader(Spectra(False), 32)", EVERY_STEP, LONGER),
     "worker": Loop(
         f"prepare({SMALL}, DEVICE); loader = DataLoader(Spectra(True), 32, num_workers=1)",
         "for (x,) in loader:\n    step(x)\n",
+        LONGER,
     ),
     "waiting": Loop(
         f"prepare({SMALL}, 'cpu'); loader = rows(50, 8, 64); delays = np.random.default_rng()",
