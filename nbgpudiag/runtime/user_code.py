@@ -305,10 +305,11 @@ def search(pattern: str, filenames: list[str]) -> Location | None:
     return location(search_line(pattern, filenames))
 
 
-def search_line(pattern: str, filenames: list[str]) -> Line | None:
-    """As `search`, but with the name under which the file was compiled."""
+def search_line(pattern: str, filenames: list[str], *, last: bool = False) -> Line | None:
+    """As `search`, but with the name under which the file was compiled. `last` searches each file from its end."""
     for filename in [*filenames, *reversed(_cell_labels)]:
-        for number, text in enumerate(linecache.getlines(filename), 1):
+        lines = list(enumerate(linecache.getlines(filename), 1))
+        for number, text in reversed(lines) if last else lines:
             if ".run_cell_magic(" in text:  # IPython's translation of a magic, which quotes the whole cell
                 continue
             without_comment, _, _ = text.partition("#")

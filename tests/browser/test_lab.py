@@ -242,6 +242,7 @@ rows = torch.rand(2048, 4, device=device)"""
         tab.button("By layer").click()
         picture = tab.panel.locator(".nbg-layers")
         expect(picture.locator("details[open] > summary").last).to_contain_text("1.0 to 1.3 4 × Sequential")
+        expect(picture).to_contain_text("model = nn.Sequential(")  # and not the cell's earlier `model`
         expect(tab.panel).to_contain_text(re.compile(r"uses \d+ % of this GPU's arithmetic speed"))
         expect(tab.button("By layer")).to_be_enabled()
         times = picture.locator(".nbg-layer > .nbg-share + span:visible").all()

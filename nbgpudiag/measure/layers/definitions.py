@@ -94,11 +94,11 @@ def _class_line(kind: type) -> Line | None:
 
 
 def _assigned_at(target: str | None) -> Line | None:
-    """The latest cell's assignment to a variable, other than one such as `model = model.cuda()`."""
+    """The latest assignment to a variable, other than one such as `model = model.cuda()`."""
     if target is None:
         return None
     name = re.escape(target)
-    return user_code.search_line(rf"^\s*{name}\s*=(?!=)(?!.*(?<![\w.]){name}\b)", [])
+    return user_code.search_line(rf"^\s*{name}\s*=(?!=)(?!.*(?<![\w.]){name}\b)", [], last=True)
 
 
 def _assignments(filename: str) -> dict[int, ast.expr]:
