@@ -36,13 +36,14 @@ LOADING_KINDS = (
     FindingKind.WORKER_RESTARTS,
 )
 _LINE_KINDS = (FindingKind.HOST_CODE, FindingKind.SYNC_STALL, FindingKind.PYTHON_LOOP, *LOADING_KINDS)
-_GROWS = "It grows over many steps, and a rerun makes only a few. Make the edit, and run the cell again."
 _WHY_NONE = {
     FindingKind.MEMORY_LIMIT: "The limit is your job's, which a rerun cannot change.",
     FindingKind.UNUSED_BATCH: "Only you know which data the model should see.",
     FindingKind.STRAGGLER: "A rerun cannot start several ranks.",
     FindingKind.COMMUNICATION: "A rerun cannot start several ranks.",
-    FindingKind.SLOWDOWN: _GROWS,
+    FindingKind.SLOWDOWN: (
+        "It grows over many steps, and a rerun makes only a few. Make the edit, and run the cell again."
+    ),
     FindingKind.SHARED_GPU: "A rerun would share the GPU too.",
     FindingKind.THROTTLED: "The card slows itself down, whatever your code does.",
     FindingKind.TOO_SHORT: "The run shows too little to choose a change.",

@@ -220,8 +220,8 @@ class StepTimer:
             else:
                 block.seconds = block.host_s - before.host_s
         if len(self._pass_starts) > 1:
-            warming_up = (len(self._pass_starts) - 1) // 4
-            return self._blocks[self._pass_starts[warming_up] : self._pass_starts[-1]]
+            warm_up_passes = (len(self._pass_starts) - 1) // 4  # the first quarter, as with steps
+            return self._blocks[self._pass_starts[warm_up_passes] : self._pass_starts[-1]]
         after_first = [block for block in self._blocks if block.steps][1:]
         if self._pace.evaluation_ends_pass and self._pass_starts:
             return self._around_only_evaluation()
@@ -231,7 +231,8 @@ class StepTimer:
             warm = [block for block in self._blocks[self._warm_from :] if block.clean]
         period = self._pace.period_steps
         if 1 < period <= len(clean):  # each block is one step
-            return clean[-period * max(1, len(warm) // period) :]
+            whole_periods = max(1, len(warm) // period)
+            return clean[-period * whole_periods :]
         # A few warm blocks are too noisy to prefer if warm-up took over two thirds of the cell.
         if len(warm) >= LEAST_STEPS or len(warm) >= max(FEWEST_STEPS, len(clean) / 3):
             return self._whole_waves(warm)
