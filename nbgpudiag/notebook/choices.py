@@ -7,8 +7,8 @@ from functools import partial
 
 from nbgpudiag.diagnose.predict import ran_out, smaller_step_helps
 from nbgpudiag.freeing import free_and_describe
+from nbgpudiag.present.what_if_buttons import Choice
 from nbgpudiag.present.what_ifs import describe_changes, describe_offer
-from nbgpudiag.present.widgets import Choice
 from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.results import Offer
 from nbgpudiag.record.units import duration

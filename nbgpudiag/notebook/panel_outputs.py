@@ -73,7 +73,7 @@ class PanelOutputs:
     def enable_buttons(self, enabled: bool) -> None:
         """Enable or disable the what-if buttons."""
         if self.view:
-            self.view.enable(enabled)
+            self.view.buttons.enable(enabled)
 
     @contextmanager
     def surviving_clear_output(self) -> Iterator[None]:

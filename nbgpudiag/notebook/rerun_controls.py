@@ -13,7 +13,7 @@ from nbgpudiag.notebook.edit_offer import build_edit_offer, find_statement
 from nbgpudiag.notebook.panel_outputs import PanelOutputs
 from nbgpudiag.notebook.rerun_watcher import RerunWatcher
 from nbgpudiag.notebook.stop_button import StopButton
-from nbgpudiag.present.widgets import Choice
+from nbgpudiag.present.what_if_buttons import Choice
 from nbgpudiag.run import Run
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.plan import kernel_reason
@@ -90,7 +90,7 @@ class RerunControls:
             buttons = build_choices(run)
             introduction = invitation(run.record, run.start) if run.start else ""
             self._statement = self._statement or find_statement(run)
-            view.offer(buttons, introduction, self._click, build_edit_offer(run, self._statement))
+            view.buttons.offer(buttons, introduction, self._click, build_edit_offer(run, self._statement))
             self._has_warned_of_kernel = run.start is not None and bool(kernel_reason(run.record, run.start))
         except Exception as error:
             view.show_message(f"What-ifs cannot be offered ({describe_error(error)}).")

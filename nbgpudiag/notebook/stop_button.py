@@ -31,9 +31,9 @@ class StopButton:
         view = self._outputs.view
         if not view:
             return
-        self._listener = ipykernel_link.ClickListener(self._kernel, view.stop_id, self._press)
+        self._listener = ipykernel_link.ClickListener(self._kernel, view.stop.comm_id, self._press)
         if self._listener.works:
-            view.show_stop(stops)
+            view.stop.show(stops)
         else:
             view.show_message("To stop, interrupt the kernel.")
 
@@ -43,7 +43,7 @@ class StopButton:
             self._listener.close()
         self._listener = None
         if view := self._outputs.view:
-            view.hide_stop()
+            view.stop.hide()
 
     def poll(self) -> None:
         """Look for a click, on a kernel that does not read its messages while it is busy."""
@@ -60,4 +60,4 @@ class StopButton:
         self._on_press()
         with unsilenced(), suppress(Exception):
             if view := self._outputs.view:
-                view.show_stopping()
+                view.stop.show_stopping()

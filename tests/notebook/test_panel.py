@@ -107,13 +107,16 @@ sorted(flushers)"""
     assert kernel.value(f"%%gpudiag\n{body}") == []
 
 
-@pytest.mark.parametrize("place", ["show_stop", "hide_stop", "draw", "draw_details", "offer"])
+@pytest.mark.parametrize(
+    "place",
+    ["StopWidget.show", "StopWidget.hide", "PanelWidgets.draw", "PanelWidgets.draw_details", "WhatIfButtons.offer"],
+)
 def test_an_interrupt_in_our_own_code_leaves_nothing_behind(kernel, place):
     kernel.check(f"""import nbgpudiag.present.widgets
 def once(*args, **kwargs):
     fault.stop()
     raise KeyboardInterrupt
-fault = mock.patch('nbgpudiag.present.widgets.PanelWidgets.{place}', once)
+fault = mock.patch('nbgpudiag.present.widgets.{place}', once)
 fault.start()""")
     assert kernel.run("%%gpudiag\npass").error == "KeyboardInterrupt"
     left = "[t.name for t in threading.enumerate() if 'nbgpudiag' in t.name and 'turn' not in t.name]"
