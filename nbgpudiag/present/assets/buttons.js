@@ -1,0 +1,12 @@
+// Answers a click in the browser, as the kernel may not read it until a running cell has ended.
+// When it does, it takes over the class (what_if_buttons.py), and later removes it. buttons.css shows it.
+document.addEventListener(
+  "click",
+  (event) => {
+    const button = event.target.closest?.(".nbg-live button.widget-button");
+    if (!button) return;
+    if (button.classList.contains("nbg-waiting")) event.stopPropagation(); // the kernel has been asked already
+    button.classList.add("nbg-waiting");
+  },
+  { capture: true },
+);
