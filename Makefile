@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 HUB := .venv-hub
+COLAB := .venv-colab
 SIMGPU := tests/simgpu/simgpu
 # One more than the cores of a small machine, since tests also wait: for sleeps, servers and simulated kernels.
 WORKERS ?= 3
@@ -17,7 +18,7 @@ CORE_TESTS := --ignore=tests/browser --ignore=tests/test_notebooks.py
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs layers comparisons first-buttons forecasts card-profiles memory case-studies overhead binder-check
+.PHONY: help demo demo-simulated install quick test test-frameworks test-places test-oldest test-newest lint format workloads accuracy what-ifs layers comparisons first-buttons forecasts card-profiles memory case-studies overhead gpu-check binder-check
 
 help:  ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -28,14 +29,14 @@ demo: $(VENV)/has-demo  ## open the quick start in JupyterLab
 demo-simulated: $(VENV)/has-test  ## the same on the simulated GPU
 	$(SIMGPU) $(LAB)
 
-install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed  ## install all that tests and linters need
+install: $(VENV)/has-test $(VENV)/has-lint $(HUB)/installed $(COLAB)/installed  ## install all that tests and linters need
 
 quick: $(VENV)/has-test  ## run the tests that are neither slow nor for the GPU
 	$(PYTEST) -m "not slow and not gpu and not frameworks" -n 2
 
 # With a real card, its tests run one at a time, and the simulator takes only those that need its faults or counters.
 # Status 5 is pytest's for a selection with no test.
-test: $(VENV)/has-test $(HUB)/installed  ## run the tests; ARGS goes to pytest
+test: $(VENV)/has-test $(HUB)/installed $(COLAB)/installed  ## run the tests; ARGS goes to pytest
 	@status=0; run() { "$$@"; code=$$?; [ $$code = 0 ] || { [ $$code = 5 ] && [ -n "$(ARGS)" ]; } || status=1; }; \
 	run $(PYTEST) -n $(WORKERS) -m "not gpu and not frameworks"; \
 	simulated=gpu; \
@@ -99,6 +100,11 @@ case-studies: $(VENV)/has-test  ## hold the notebooks to what their text says
 overhead: $(VENV)/has-test  ## measure what profiling costs, beside four other profilers
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
+# It uses the main environment if there is one, and else the active Python.
+gpu-check:  ## on a real card, test all that the simulator cannot; installs only if this Python lacks a need
+	@$(PYTHON) -c "import cloudpickle, jinja2, pandas, psutil, pynvml, torch, wrapt" 2>/dev/null || $(MAKE) $(VENV)/has-test
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
 binder-check:  ## follow Binder's steps in a clean environment, and run the notebooks there
 	$(PYTHON) binder/check.py $(ARGS)
 
@@ -120,6 +126,13 @@ $(HUB)/installed:
 		npm install --global --prefix $(HUB) --no-fund --no-audit configurable-http-proxy && \
 		touch $@; \
 	fi
+
+# The packages of Colab's kernel, which tests put in front of the main environment's.
+COLAB_KERNEL := ipykernel ipython ipywidgets jupyter-client traitlets backcall decorator entrypoints ipython-genutils nest-asyncio pickleshare
+$(COLAB)/installed: tests/colab.txt | $(VENV)/has-test
+	rm -rf $(COLAB)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(COLAB)/site-packages -c tests/colab.txt $(COLAB_KERNEL)
+	touch $@
 
 # conda-forge has every Python, and CPU builds of PyTorch that are a tenth the size of PyPI's.
 CONDA_oldest := python=3.10 "pytorch=2.3=cpu*" "torchvision=0.18=cpu*" "numpy<2"

@@ -14,9 +14,11 @@ import slowfs
 
 TESTS = Path(__file__).resolve().parent
 HUB = TESTS.parent / ".venv-hub"
+COLAB = TESTS.parent / ".venv-colab"
 NEEDS = {
     "cc": lambda: shutil.which("cc"),
     "chromium": lambda: shutil.which("chromium") or shutil.which("chromium-browser"),
+    "colab": lambda: (COLAB / "installed").exists() and COLAB / "site-packages",
     "fuse": slowfs.usable,
     "hub": lambda: (HUB / "installed").exists() and HUB,
     "npm": lambda: shutil.which("npm"),
@@ -104,7 +106,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def need():
-    """`need("chromium")` gives the program's path ("hub": the server's environment), or skips the test."""
+    """`need("chromium")` gives the program's path (for "hub" and "colab", a folder), or skips the test."""
     return lambda name: NEEDS[name]() or lack(name)
 
 

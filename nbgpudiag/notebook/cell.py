@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import ast
+import io
 import linecache
+import tokenize
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
-
 from nbgpudiag.notebook.cell_identity import identify_cell
 from nbgpudiag.notebook.quiet import quiet
+from nbgpudiag.runtime.shell_cells import cell_numbers
 from nbgpudiag.sandbox.program import Program
 
 MAGIC_CALL = "get_ipython().run_cell_magic('gpudiag', "  # how IPython rewrites a profiled cell
 
-_body_filenames: set[str] = set()
+_body_numbers: dict[str, int] = {}  # the prompt number of each profiled cell, by its body's file name
 
 
 def is_profiled_body(filename: str) -> bool:
     """Whether code with this file name is the body of a `%%gpudiag` cell."""
-    return filename in _body_filenames
+    return filename in _body_numbers
 
 
 class Cell:
@@ -37,7 +38,7 @@ class Cell:
         running = shell.displayhook.exec_result
         number = running.execution_count if running else shell.execution_count
         self.filename = shell.compile.cache(self.source, number)
-        _body_filenames.add(self.filename)
+        _body_numbers[self.filename] = number
         tree = shell.compile.ast_parse(self.source, self.filename)
         statements = shell.transform_ast(tree).body
         self.program = Program(self._compile(statements))
@@ -45,7 +46,7 @@ class Cell:
     def _compile(self, statements: list[ast.stmt]) -> tuple[CodeType, ...]:
         """Compile one statement at a time, as IPython does."""
         interactivity = self._shell.ast_node_interactivity  # which statements show their values
-        if self.source.strip() and DisplayHook.semicolon_at_end_of_expression(self.source):
+        if _ends_in_semicolon(self.source):
             interactivity = "none"
         if interactivity == "last_expr_or_assign":
             _append_assigned_name(statements)
@@ -87,7 +88,7 @@ class Cell:
 
     def names(self) -> dict[str, str]:
         """A name such as "Cell 7" for each cell run so far, by its file name."""
-        numbers = self._shell.compile._filename_map
+        numbers = cell_numbers(self._shell) | _body_numbers
         return {filename: f"Cell {number}" for filename, number in numbers.items()}
 
     def sources(self) -> dict[str, str]:
@@ -117,6 +118,13 @@ def _count_lines_above_code(shell: Any, body: str) -> int:
     lines_before_magic = before_magic.count("\n") if magic else 0
     leading_space = body.removesuffix(body.lstrip())
     return lines_before_magic + 1 + leading_space.count("\n")
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    """Whether a semicolon follows the last statement, which hides its value."""
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return code[-1:] == [";"]
 
 
 def _append_assigned_name(statements: list[ast.stmt]) -> None:

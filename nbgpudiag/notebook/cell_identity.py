@@ -23,12 +23,22 @@ def running_cell_id(shell: Any) -> str | None:
     """The front end's id for the running cell, which stays the same when the cell is edited or run again.
 
     JupyterLab sends it as `cellId` in the execute request's metadata, and ipykernel hands it to IPython, which keeps
-    it as `ExecutionInfo.cell_id`. It is None in a terminal, and with a front end that sends none.
+    it as `ExecutionInfo.cell_id`. Colab sends it under a key of its own. It is None in a terminal, and with a front end
+    that sends none.
     """
+    request = getattr(shell, "parent_header", None) or {}  # despite its name, the whole message
     info = getattr(shell.displayhook.exec_result, "info", None)
-    cell_id = getattr(info, "cell_id", None)
+    cell_id = getattr(info, "cell_id", None) or requested_cell_id(request.get("metadata"))
     if isinstance(cell_id, str) and cell_id:  # nothing on the way checks what the front end sent
         return cell_id
+    return None
+
+
+def requested_cell_id(metadata: object) -> str | None:
+    """The cell's id in the metadata of an execute request, as JupyterLab or Colab sends it."""
+    match metadata:
+        case {"cellId": str(cell_id)} | {"colab": {"cell_id": str(cell_id)}}:
+            return cell_id
     return None
 
 

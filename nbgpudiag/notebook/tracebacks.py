@@ -66,6 +66,7 @@ def show_as_plain(shell: Any, error: BaseException) -> None:
 def _trim_tracebacks_until_cell_ends(shell: Any) -> None:
     patches = Patches()
     original = shell.showtraceback
+    original_handler = shell.CustomTB
 
     def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         _, error, _ = sys.exc_info()
@@ -77,6 +78,12 @@ def _trim_tracebacks_until_cell_ends(shell: Any) -> None:
                 kwargs["running_compiled_code"] = False
         original(exc_tuple, *args, **kwargs)
 
+    def handle_custom(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> Any:
+        """For the errors that `set_custom_exc` has claimed, as Colab does with every ImportError."""
+        if error is _pending_error:
+            traceback = _trim_traceback(error)
+        return original_handler(kind, error, traceback)
+
     def undo() -> None:
         global _pending_error
         _pending_error = None  # its frames may hold tensors
@@ -84,6 +91,7 @@ def _trim_tracebacks_until_cell_ends(shell: Any) -> None:
         shell.events.unregister("post_execute", undo)
 
     shell.events.register("post_execute", undo)
+    patches.set(shell, "CustomTB", handle_custom)
     patches.set(shell, "showtraceback", showtraceback)
 
 

@@ -1,4 +1,4 @@
-"""Owns our use of the private parts of ipywidgets 8. Importing this module does not import ipywidgets."""
+"""Owns our use of the private parts of ipywidgets 7 and 8. Importing this module does not import ipywidgets."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from typing import Any
 def open_widgets() -> dict[str, Any]:
     """A snapshot of the widgets that are open in this process, by model id."""
     module = sys.modules.get("ipywidgets.widgets.widget")
-    return dict(getattr(module, "_instances", {}))
+    if module is None:
+        return {}
+    if hasattr(module, "_instances"):
+        return dict(module._instances)
+    return dict(module.Widget.widgets)  # ipywidgets 7
 
 
 def is_capturing_output() -> bool:
@@ -29,7 +33,7 @@ def set_css_classes(widget: Any, css_classes: Sequence[str]) -> None:
 
 
 def create_html_style() -> Any:
-    """Create the style of an `HTML` widget, whose class ipywidgets does not export."""
-    from ipywidgets.widgets.widget_string import HTMLStyle
+    """Create the style of an `HTML` widget, whose class differs between versions and is not exported."""
+    import ipywidgets
 
-    return HTMLStyle()
+    return ipywidgets.HTML.style.klass()

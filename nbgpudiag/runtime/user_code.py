@@ -25,6 +25,7 @@ from typing import Any
 
 from nbgpudiag.record.model import Location
 from nbgpudiag.runtime import autoreload, passive
+from nbgpudiag.runtime.shell_cells import cell_numbers
 
 # A compiled file name and a line number. A plain tuple, since probes make one at every step; `location` names it later.
 Line = tuple[str, int]
@@ -292,12 +293,8 @@ def _label(filename: str) -> str:
     if not hasattr(builtins, "get_ipython"):
         return filename
     # A cell that calls profile(), without the magic, is known only to IPython.
-    code_name = builtins.get_ipython().compile.format_code_name(filename)
-    if not code_name:
-        return filename
-    _, prompt = code_name  # such as ("Cell", "In[7]")
-    number = re.search(r"\d+", prompt)
-    return f"Cell {number[0]}" if number else filename
+    number = cell_numbers(builtins.get_ipython()).get(filename)
+    return filename if number is None else f"Cell {number}"
 
 
 def search(pattern: str, filenames: list[str]) -> Location | None:

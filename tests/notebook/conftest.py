@@ -1,3 +1,5 @@
+import os
+
 import front_end
 import pytest
 from browser.servers import old_packages
@@ -35,13 +37,30 @@ fresh()
 RERUN_IN_KERNEL = "mock.patch('nbgpudiag.sandbox.plan.kernel_reason', lambda *_: 'This test asks for it').start();"
 
 
-@pytest.fixture(scope="session", params=["new", "old"])
-def kernel(request, tmp_path_factory):
-    """ipykernel 7 with IPython 9, and ipykernel 6 with IPython 8. Tests share them. The old one reruns in itself."""
-    old = request.param == "old"
-    with front_end.started(tmp_path_factory.mktemp("kernel"), *[old_packages()] if old else []) as started:
+# Colab's shell claims every ImportError, and formats it by itself.
+LIKE_COLAB = """
+def show_import_error(shell, kind, error, traceback, tb_offset=None):
+    shell._showtraceback(kind, error, shell.InteractiveTB.structured_traceback(kind, error, traceback))
+get_ipython().set_custom_exc((ImportError,), show_import_error)
+"""
+
+
+@pytest.fixture(scope="session", params=os.environ.get("KERNELS", "new old").split())
+def kernel(request, tmp_path_factory, need):
+    """A kernel that tests share: "new" has ipykernel 7 and IPython 9, "old" 6 and 8, and "colab" Colab's versions.
+
+    The old one reruns in itself.
+    """
+    in_front = []
+    if request.param == "old":
+        in_front.append(old_packages())
+    if request.param == "colab":
+        in_front.append(need("colab"))
+    with front_end.started(tmp_path_factory.mktemp("kernel"), *in_front) as started:
         started.check(SETUP + front_end.UNHURRIED)
-        if old:
+        if request.param == "old":
             assert started.value("sys.modules['ipykernel'].version_info[0]") == 6
             started.check(RERUN_IN_KERNEL)
+        if request.param == "colab":
+            started.check(LIKE_COLAB)
         yield started

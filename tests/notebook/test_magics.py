@@ -36,7 +36,8 @@ def seen(reply):
     places = re.findall(r"^\s*(?:Cell In\[\d+\], line \d+|File \S+)", reply.traceback, re.MULTILINE)
     places = [place for place in places if "module.py" not in place]  # our probe stands in for one of these frames
     others = [content["data"] for kind, content in reply.outputs if kind == "display_data"]
-    return reply.status, reply.error, reply.values, reply.printed, others, [re.sub(r"\[\d+\]", "", p) for p in places]
+    places = [re.sub(r"\[\d+\]|/\d+\.py", "", place) for place in places]  # a cell's number, or its file in IPython 7
+    return reply.status, reply.error, reply.values, reply.printed, others, places
 
 
 @pytest.mark.parametrize("body", CELLS.values(), ids=CELLS)
@@ -52,7 +53,8 @@ def test_a_profiled_cell_behaves_as_a_plain_one(kernel, body):
 def test_lines_and_cells_are_numbered_as_in_the_editor(kernel):
     failed = kernel.run("\n%%gpudiag -o run\n\n\ntime.sleep(0.3)\n1 / 0")
     number = kernel.value("len(In) - 2")
-    assert f"Cell In[{number}], line 6" in failed.traceback
+    assert "----> 6 1 / 0" in failed.traceback
+    assert f"Cell In[{number}], line 6" in failed.traceback or kernel.value("sys.modules['IPython'].__version__") < "8"
     assert kernel.value("run.lines.loc[0, ['file', 'line']].astype(str).tolist()") == [f"Cell {number}", "5"]
     assert kernel.value(f"run.start.cell.sources()['Cell {number}'].splitlines()[4]") == "time.sleep(0.3)"
 

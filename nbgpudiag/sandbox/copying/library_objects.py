@@ -228,6 +228,7 @@ _REDUCERS: dict[str, Reducer] = {
     "wandb.sdk.lib.preinit.PreInitObject": _inert,
     "ipywidgets.widgets.widget.Widget": _widget,
     "IPython.core.display_functions.DisplayHandle": _inert,
+    "IPython.core.display.DisplayHandle": _inert,  # in IPython 7
 }
 _LOGGER_PACKAGES = ("comet_ml.", "neptune.", "clearml.", "aim.")
 
