@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from nbgpudiag.comparing.pace import Pace
 from nbgpudiag.record.comparison import BATCH_SIZE, SET_UP, Difference
+from nbgpudiag.record.speedups import times
 from nbgpudiag.record.units import counted, duration, percent
 
 BATCH_TOLERANCE = 0.1  # an epoch's last, smaller batch moves the mean
@@ -71,13 +72,13 @@ def _compare_times(before: Pace, after: Pace) -> Iterator[Difference]:
     if abs(after.crowding - before.crowding) >= CROWDING_GAP and not before.from_trace and not after.from_trace:
         yield Difference("Load: held up by other processes", percent(before.crowding), percent(after.crowding))
     if before.cpu_speed and after.cpu_speed and abs(after.cpu_speed / before.cpu_speed - 1) >= CPU_SPEED_GAP:
-        yield Difference("CPU's own speed", percent(1), percent(after.cpu_speed / before.cpu_speed))
+        yield Difference("CPU's own speed", times(1), times(after.cpu_speed / before.cpu_speed))
     loop_s = max(before.main.seconds, after.main.seconds)
     step_s = max(before.main.step_s or 0.0, after.main.step_s or 0.0)
-    times = {
+    durations = {
         "File cache: a step's wait for files": (before.file_wait_s, after.file_wait_s, step_s),
         SET_UP: (before.before_loop_s, after.before_loop_s, loop_s),
     }
-    for what, (old_s, new_s, whole_s) in times.items():
+    for what, (old_s, new_s, whole_s) in durations.items():
         if max(old_s, new_s) > TIME_RATIO * min(old_s, new_s) and abs(new_s - old_s) > TIME_SHARE * whole_s:
             yield Difference(what, duration(old_s), duration(new_s))

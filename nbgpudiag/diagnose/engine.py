@@ -16,11 +16,12 @@ from nbgpudiag.errors import describe_error
 from nbgpudiag.record import ranks
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
-from nbgpudiag.record.units import percent
-from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
+from nbgpudiag.record.units import duration, percent
+from nbgpudiag.record.vocabulary import FAILURE_KINDS, HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
 
 MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
 MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
+SHORT_LOOP_SHARE = 0.5  # of the run; no fix in a shorter loop can make the run twice as fast
 
 # Where two findings claim the same time, the deeper cause should lead, so a cause is ranked by its share times its
 # weight. The sizes are a judgement: further from 1, they would also reorder causes that have nothing in common.
@@ -38,8 +39,8 @@ _ALWAYS_MAJOR = (
     FindingKind.NEEDLESS_CHECKPOINTING,
 )
 _ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
-# These would say that nothing is wrong, that nothing is known, or that memory is going to run out.
-_MOOT_AFTER_FAILURE = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
+# After a lack of memory, these would say that nothing is wrong, that nothing is known, or that memory will run out.
+_MOOT_OUT_OF_MEMORY = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
 _URGENT = (FindingKind.MEMORY_LIMIT, FindingKind.MEMORY_GROWTH)
 _MOST_OF_A_STALL = 0.75  # minor host work that makes up this much of a stall leaves little for the stall itself
 _LISTING_ORDER = list(FindingKind)
@@ -52,6 +53,15 @@ def diagnose(record: Record) -> list[Finding]:
     """
     context = Context(record, slowest_rank_findings=_diagnose_slowest_rank(record))
     runner = _RuleRunner()
+    first, *others = findings = _find_all(context, runner)
+    remarks = sorted(runner.failures)
+    if first.id not in FAILURE_KINDS:
+        remarks += _remark_on_run(context, findings)
+    evidence = " ".join([first.evidence, *remarks])
+    return [replace(first, evidence=evidence), *others]
+
+
+def _find_all(context: Context, runner: _RuleRunner) -> list[Finding]:
     findings = runner.apply(Tier.MISTAKE, context)
     only_verdict = check_preconditions(context)
     if not only_verdict:
@@ -59,20 +69,28 @@ def diagnose(record: Record) -> list[Finding]:
     elif not _is_short_for_recompiles(only_verdict, findings):
         findings.append(only_verdict)
     if failures := runner.apply(Tier.FAILURE, context):
-        findings = failures + [finding for finding in findings if finding.id not in _MOOT_AFTER_FAILURE]
+        moot = _MOOT_OUT_OF_MEMORY if failures[0].id == FindingKind.OUT_OF_MEMORY else INCONCLUSIVE_KINDS
+        findings = failures + [finding for finding in findings if finding.id not in moot]
     if not findings:
         findings = [_rules_failed()]
-    if record.outcome == "running":  # the panel's first screen has one finding, and this one cannot wait
+    if context.record.outcome == "running":  # the panel's first screen has one finding, and this one cannot wait
         findings.sort(key=lambda finding: finding.id not in _URGENT)
-    findings = in_frameworks_terms(context, findings)
+    return in_frameworks_terms(context, findings)
 
-    remarks = sorted(runner.failures)
-    if not failures and _is_crowded_unexplained(context, findings):
+
+def _remark_on_run(context: Context, findings: list[Finding]) -> list[str]:
+    """Return what to know about the whole run, to read the first finding's figures rightly."""
+    record = context.record
+    remarks = []
+    loop_s = context.loop.seconds
+    is_of_steady_loop = findings[0].share is not None and findings[0].id != FindingKind.RECOMPILING
+    if is_of_steady_loop and record.outcome != "running" and 0 < loop_s < SHORT_LOOP_SHARE * record.wall_s:
+        run = duration(record.wall_s)
+        remarks.append(f"After its warm-up, the loop takes only {duration(loop_s)} of the run's {run}.")
+    if _is_crowded_unexplained(context, findings):
         queued = percent(context.queued_share)
-        remarks.append(f"The loop also queued for a core {queued} of the time: the machine is crowded.")
-    first, *others = findings
-    evidence = " ".join([first.evidence, *remarks])
-    return [replace(first, evidence=evidence), *others]
+        remarks.append(f"The loop also queued for a core {queued} of the whole run: the machine is crowded.")
+    return remarks
 
 
 class _RuleRunner:
@@ -102,7 +120,7 @@ def _diagnose_slowest_rank(record: Record) -> tuple[Finding, ...]:
     slowest = ranks.slowest(record.ranks)
     if slowest is None or slowest.record is None:
         return ()
-    return tuple(diagnose(slowest.record))
+    return tuple(_find_all(Context(slowest.record), _RuleRunner()))
 
 
 def _is_short_for_recompiles(verdict: Finding, mistakes: list[Finding]) -> bool:

@@ -38,7 +38,7 @@ def mixed_precision(kernels: Kernels) -> PrecisionAdvice | None:
         return _advise_against(f"would gain little: {evidence}")
     if kernels.utilization < MIN_BUSY_SHARE:
         busy = percent(kernels.utilization)
-        return _advise_against(f"can wait: the GPU is busy only {busy} of the time. Fix that first")
+        return _advise_against(f"can wait: the GPU is busy only {busy} of the traced time. Fix that first")
     return PrecisionAdvice(
         worth_a_try=True,
         reason=f"Mixed precision is worth a try: {evidence}. Use torch.autocast; it changes the numerics.",

@@ -52,16 +52,18 @@ def finding(context: Context) -> Finding | None:
     if not compiling:
         return None
     share = _recompile_share(context)
+    evidence = _describe_recompiles(compiling)
     if compiling.limit_reached:
         title = "torch.compile compiled again and again, and then gave up"
     elif compiling.recompiles >= MIN_RECOMPILES and share >= MIN_SHARE:
-        title = f"torch.compile compiles again and again, which takes {percent(share)} of the time"
+        title = f"torch.compile compiles again and again, which takes {percent(share)} of the loop's time"
+        evidence += " The share leaves out the first compile."
     else:
         return None
     return Finding(
         FindingKind.RECOMPILING,
         title=title,
-        evidence=_describe_recompiles(compiling),
+        evidence=evidence,
         advice=_EXPLANATIONS[compiling.cause].advice,
         share=share + (1 - share) * compile_gain.launching_share(context) or None,
         location=compiling.called_at or context.record.model.called_at,

@@ -81,7 +81,8 @@ def _sending_costs_more(source: Supply) -> WorkerAdvice:
 
 
 def _compare_sending(source: Supply) -> str:
-    return f"sending a batch from one takes longer than making it (about {duration(sum(hand_over(source.loader)))})"
+    sending = duration(sum(hand_over(source.loader)))
+    return f"sending a batch from one takes about {sending}, which is longer than making it"
 
 
 def _name_limit(machine: Machine, source: Supply, loader: Loader) -> str:

@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-from nbgpudiag.errors import describe_error
+from nbgpudiag.errors import MAX_CHARS, QuotedError, describe_error, find_quoted, message_of
 from nbgpudiag.record.model import Failure, Location
 from nbgpudiag.runtime import passive, user_code
 
@@ -43,6 +43,7 @@ _PHASE_OF_MODULE = (
     ("torch.optim.", "optimizer"),
 )
 _MODULE_FILE = "torch.nn.modules.module"
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 
 
 class AllocatorFigures(NamedTuple):
@@ -60,18 +61,28 @@ def describe_failure(error: BaseException) -> Failure:
 
     If the error wraps a lack of GPU memory, the place and the size are those of the wrapped error.
     """
-    type_name = type(error).__name__
+    message = message_of(error)
+    quoted = find_quoted(message)
     cause = find_out_of_memory(error)
     frames = frames_of(error, cause)
     return Failure(
-        type=type_name,
-        message=describe_error(error).removeprefix(type_name).removeprefix(": "),
+        type=type(error).__name__,
+        message=(quoted.message if quoted else message)[:MAX_CHARS],
         phase=_phase(frames),
-        location=user_code.raised_at(cause or error) or user_code.raised_at(error),
+        location=_quoted_line(quoted) or user_code.raised_at(cause or error) or user_code.raised_at(error),
         requested_bytes=_read_size(_REQUESTED, describe_error(cause or error)),
         out_of_memory=cause is not None,
         called_at=_find_model_call(cause or error),
     )
+
+
+def _quoted_line(quoted: QuotedError | None) -> Location | None:
+    """The innermost line of the user's in a worker's traceback."""
+    frames = _QUOTED_FRAME.findall(quoted.frames) if quoted else []
+    for filename, number in reversed(frames):
+        if user_code.is_users_file(filename):
+            return user_code.location((filename, int(number)))
+    return None
 
 
 def find_out_of_memory(error: BaseException, *, card_is_full: bool = False) -> BaseException | None:

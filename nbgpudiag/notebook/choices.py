@@ -5,19 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
 from nbgpudiag.diagnose.predict import ran_out, smaller_step_helps
 from nbgpudiag.freeing import free_and_describe
 from nbgpudiag.present.what_if_buttons import Choice
 from nbgpudiag.present.what_ifs import describe_changes, describe_offer
 from nbgpudiag.record.memory import OwnerKind
-from nbgpudiag.record.results import Offer
+from nbgpudiag.record.results import Experiment
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.run import Run
 from nbgpudiag.whatif import layer_profiling, time_limit, tracing
 from nbgpudiag.whatif.fitting import largest_batch
 from nbgpudiag.whatif.fitting.memory_trials import ENDS_DEBUG
-from nbgpudiag.whatif.offers import refusal, sandbox_cautions
+from nbgpudiag.whatif.offers import recommend, refusal, sandbox_cautions
 from nbgpudiag.whatif.start import Start
 
 LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
@@ -51,7 +52,8 @@ def _what_fits_buttons(run: Run, start: Start) -> list[Choice]:
         return [Choice(largest_batch.LABEL, [reason], action=None)] if failed else []
     purpose = f"Finds the largest batch, in up to {duration(time_limit.for_fitting(record, start))}"
     caution = " ".join([ENDS_DEBUG if failed else "", *sandbox_cautions(record, start)]).strip()
-    return [Choice(largest_batch.LABEL, [purpose, caution], run.fit_batch, primary=failed, recommended=failed)]
+    is_the_fix = find_cause(record) == MemoryCause.TOO_LARGE  # for other causes, the verdict advises something else
+    return [Choice(largest_batch.LABEL, [purpose, caution], run.fit_batch, primary=failed, recommended=is_the_fix)]
 
 
 def _free_memory_buttons(run: Run) -> list[Choice]:
@@ -80,7 +82,7 @@ def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
 
 def _what_if_buttons(run: Run) -> list[Choice]:
     offers = run.offers(edits=True)
-    recommended = _choose_recommended(offers)
+    recommended = recommend(run.report, offers)
     buttons = []
     for offer in offers:
         if offer.refusal:
@@ -95,12 +97,6 @@ def _what_if_buttons(run: Run) -> list[Choice]:
             )
         buttons.append(button)
     return buttons
-
-
-def _choose_recommended(offers: list[Offer]) -> Offer | None:
-    """The first primary offer that can be pressed, if it has a predicted gain."""
-    first = next((offer for offer in offers if offer.primary and not offer.refusal), None)
-    return first if first and first.predicted else None
 
 
 def _tune_button(run: Run, start: Start, caution: str) -> Choice:
@@ -135,7 +131,7 @@ def _trace_button(run: Run, start: Start, caution: str) -> Choice:
 
 def _measure_longer_buttons(run: Run, start: Start) -> list[Choice]:
     undecided = run.experiments[-1] if run.experiments else None
-    if not undecided or undecided.verdict != "undecided" or not undecided.seconds or refusal(run.record, start, {}):
+    if not undecided or not _is_open(undecided) or not undecided.seconds or refusal(run.record, start, {}):
         return []
     limit_s = LONGER_FACTOR * undecided.seconds
     if undecided.label == "Tune":  # the search ended before it had found anything to compare
@@ -146,3 +142,9 @@ def _measure_longer_buttons(run: Run, start: Start) -> list[Choice]:
         action = partial(run.what_if, seconds=limit_s, **undecided.changes)
     purpose = f"{describe_changes(undecided)}, for up to {duration(limit_s)}"
     return [Choice("Measure longer", [purpose, " ".join(sandbox_cautions(run.record, start))], action=action)]
+
+
+def _is_open(experiment: Experiment) -> bool:
+    """Whether more time would settle it: it is undecided, or it is the best so far of a Tune that was stopped."""
+    is_best_so_far = experiment.verdict == "stopped" and experiment.label.startswith("Tune: ")
+    return experiment.verdict == "undecided" or is_best_so_far

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from nbgpudiag.present.table import Table
 from nbgpudiag.present.what_ifs import ArmBar
 from nbgpudiag.record.comparison import BATCH_SIZE, EVALUATION, ONCE, SET_UP, PastRun, RunChange
+from nbgpudiag.record.speedups import COMPARED_DIGITS, compare_rates, times, with_interval
 from nbgpudiag.record.units import duration, number
 
-TWO_DECIMALS_BELOW = 1.5  # as for a what-if
 LEAST_PART_OF_CHANGE = 0.4  # a phase is named as the cause only if it holds this much of the change
 LEAST_SHOWN_SHARE = 0.005  # of the slower run's time
 # Words that can be the subject of "fell".
@@ -37,7 +37,7 @@ def describe(change: RunChange) -> str:
                 return f"The loop is as fast as {change.baseline}; set-up went from {row.before} to {row.after}"
         return f"No measurable change from {change.baseline}"
     if change.verdict == "undecided" and change.doubt:
-        return f"Undecided: {_ratio(change.speedup)} the speed of {change.baseline}, maybe from {change.doubt}"
+        return f"Undecided: {times(change.speedup)} the speed of {change.baseline}, maybe from {change.doubt}"
     if change.verdict == "undecided":
         return f"Undecided: too noisy to tell it from {change.baseline}"
     speed = f"{_describe_speedup(change.speedup)} than {change.baseline}"
@@ -45,12 +45,8 @@ def describe(change: RunChange) -> str:
     return f"{speed}; {cause}" if cause else speed
 
 
-def _ratio(value: float) -> str:
-    return f"{value:.2f}×" if value < TWO_DECIMALS_BELOW else f"{value:,.1f}×"
-
-
 def _describe_speedup(speedup: float) -> str:
-    return f"{_ratio(speedup)} faster" if speedup > 1 else f"{_ratio(1 / speedup)} slower"
+    return f"{times(speedup)} faster" if speedup > 1 else f"{times(1 / speedup)} slower"
 
 
 def _phase_times(change: RunChange) -> tuple[str, dict[str, tuple[float, float]]]:
@@ -68,12 +64,12 @@ def _phase_times(change: RunChange) -> tuple[str, dict[str, tuple[float, float]]
 
 
 def _describe_main_cause(change: RunChange) -> str | None:
-    unit, times = _phase_times(change)
-    saved_s = sum(old - new for old, new in times.values())
+    unit, by_phase = _phase_times(change)
+    saved_s = sum(old - new for old, new in by_phase.values())
     if not saved_s:
         return None
-    name = max(times, key=lambda name: (times[name][0] - times[name][1]) / saved_s)
-    old_s, new_s = times[name]
+    name = max(by_phase, key=lambda name: (by_phase[name][0] - by_phase[name][1]) / saved_s)
+    old_s, new_s = by_phase[name]
     if (old_s - new_s) / saved_s < LEAST_PART_OF_CHANGE:
         return None
     old = duration(old_s)
@@ -91,33 +87,33 @@ def explain(change: RunChange) -> list[str]:
     after = change.after
     if not before or not after or not before.unit_s or not after.unit_s or not change.low or not change.high:
         return list(change.remarks)
-    rates = f"{number(1 / before.unit_s)} → {number(1 / after.unit_s)} {change.unit}s/s"
+    rates = compare_rates(1 / before.unit_s, 1 / after.unit_s, change.unit)
     extras = [_SUBJECTS[name] for name, *_ in list_phases(change) if name in (EVALUATION, ONCE)]
     if extras:
         rates += f", counting {' and '.join(extras)}"
-    interval = f"{_ratio(change.low)[:-1]}–{_ratio(change.high)[:-1]}"
-    return [f"Speed-up {_ratio(before.unit_s / after.unit_s)} ({interval}): {rates}.", *change.remarks]
+    speedup = with_interval(before.unit_s / after.unit_s, change.low, change.high)
+    return [f"Speed-up {speedup}: {rates}.", *change.remarks]
 
 
 def build_bars(change: RunChange) -> list[ArmBar]:
     """The bars for before and after, as shares of the slower run's time; none if the comparison was refused."""
-    unit, times = _phase_times(change)
-    sides = [{name: pair[index] for name, pair in times.items()} for index in (0, 1)]
+    unit, by_phase = _phase_times(change)
+    sides = [{name: pair[index] for name, pair in by_phase.items()} for index in (0, 1)]
     longest_s = max(sum(side.values()) for side in sides)
     if not longest_s:
         return []
     bars = []
     for label, side in zip(("before", "after"), sides):
         shares = {name: seconds / longest_s for name, seconds in side.items()}
-        bars.append(ArmBar(label, shares, f"{duration(sum(side.values()))} a {unit}"))
+        bars.append(ArmBar(label, shares, f"{duration(sum(side.values()), COMPARED_DIGITS)} a {unit}"))
     return bars
 
 
 def list_phases(change: RunChange) -> list[tuple[str, str, str]]:
     """The name of each phase that is large enough to show, with its time before and after."""
-    _, times = _phase_times(change)
-    longest_s = max(map(sum, zip(*times.values())), default=0.0)
-    shown = {name: pair for name, pair in times.items() if max(pair) > LEAST_SHOWN_SHARE * longest_s}
+    _, by_phase = _phase_times(change)
+    longest_s = max(map(sum, zip(*by_phase.values())), default=0.0)
+    shown = {name: pair for name, pair in by_phase.items() if max(pair) > LEAST_SHOWN_SHARE * longest_s}
     return [(name, duration(old_s), duration(new_s)) for name, (old_s, new_s) in shown.items()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from nbgpudiag.present.phases import VISIBLE_SHARE
@@ -9,27 +10,28 @@ from nbgpudiag.present.summary import gpus_in_use, model_is_on_cpu
 from nbgpudiag.present.tokens import main_rate
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.ranks import throughput
-from nbgpudiag.record.totals import steady
+from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.record.units import UNKNOWN, duration, number, percent, size
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A formatted value and its name. Only HTML shows the `hint`, in small print."""
+    """A formatted value and its name. Only HTML shows the `hint`, in small print; text has `scope` instead."""
 
     value: str
     name: str
     hint: str = ""
+    scope: str = ""
 
     def __str__(self) -> str:
-        return f"{self.value} {self.name}"
+        return f"{self.value} {self.name} {self.scope}".rstrip()
 
 
 def build_figures(record: Record) -> list[Figure]:
     """The figures in the order shown. Without a GPU, the CPU's use takes the place of the GPU's two figures."""
     rate = Figure(number(throughput(record)), "samples/s", main_rate(record) or "after the warm-up")
     step_time = Figure(duration(steady(record).step_s), "a step", "one batch, on average")
-    if record.outcome == "failed" and len(record.steps.training) == 1:  # the error may have cut it short
+    if record.outcome == "failed" and whole(record).steps == 1:  # the error may have cut it short
         rate = Figure(UNKNOWN, rate.name, "the cell failed too early")
         step_time = Figure(UNKNOWN, step_time.name, "the cell failed too early")
     if not record.cards:
@@ -45,11 +47,11 @@ def _gpu_use(record: Record) -> Figure:
         return Figure(value, "GPU busy", hint)
     if record.utilization_estimated:
         value = f"≈ {value}"
-        hint = "estimated from CUDA events"
+        hint = "whole run, estimated from CUDA events"
     did_some_work = share > 0 or record.on_gpu  # NVML rounds a small load down to zero
     if did_some_work and share < VISIBLE_SHARE:
         value = "< 1 %"
-    return Figure(value, "GPU busy", hint)
+    return Figure(value, "GPU busy", hint, scope="over the whole run")
 
 
 def _gpu_memory(record: Record) -> Figure:
@@ -83,8 +85,10 @@ def _cpu_use(record: Record) -> Figure:
 
     value = UNKNOWN
     if covered_s:
-        value = number(core_seconds / covered_s)
+        value = number(min(core_seconds / covered_s, record.machine.cores or math.inf))
         if record.machine.cores:
             value += f" of {number(record.machine.cores)}"
     hint = "there is no GPU here" if model_is_on_cpu(record) else "no readings from this GPU"
+    if record.machine.no_cuda_reason:
+        hint = "PyTorch cannot use the GPU"
     return Figure(value, "CPU cores busy", hint)

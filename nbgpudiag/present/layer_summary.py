@@ -33,7 +33,7 @@ def describe_costliest(models: Sequence[Row], outside: Sequence[Row], whole_s: f
             f"The largest part of a step is outside the layers: {other.label} ({other.kind}) takes "
             f"{percent(other.seconds / whole_s)}. Among the layers, {_name(layer, layer.path)} leads with {share}."
         )
-    sentence = f"The largest part of a step is {_name(layer, layer.path)}, with {share} of the time."
+    sentence = f"The largest part of a step is {_name(layer, layer.path)}, with {share} of its time."
     if inner := layer.costliest_child:
         inner = _skip_wrappers(inner)
         inner_share = inner.seconds / whole_s
@@ -95,6 +95,11 @@ def describe_use(profile: LayerProfile) -> str:
     elif profile.share_of_matmul_rate is None:
         reason = profile.no_rate_reason or "Its best speed was not measured."
         sentence = f"{unknown} {reason} The step does {arithmetic(profile.flops_per_s)}/s."
+    elif profile.share_of_matmul_rate > 1:
+        sentence = (
+            f"The step uses all of this {device}'s arithmetic speed: {arithmetic(profile.flops_per_s)}/s, which is "
+            f"more than the {arithmetic(profile.matmul_flops_per_s)}/s that a large matrix product reached on it."
+        )
     else:
         bound = "at least " if profile.uncounted else ""
         precision = f" in {profile.dtype}" if profile.dtype else ""

@@ -81,7 +81,7 @@ def _describe_layers(record: Record) -> list[str]:
 
 def _list_facts(report: Report) -> list[str]:
     record = report.record
-    early_end = summary.describe_early_end(record) or ""
+    early_end = summary.describe_early_end(report) or ""
     facts = [
         f"{describe_run(record)} {early_end}",
         ", ".join(map(str, build_figures(record))),

@@ -71,7 +71,10 @@ def build_bar(memory: GpuMemory) -> MemoryBar:
 def _summarize(memory: GpuMemory) -> str:
     if memory.allocated_bytes is None and not memory.owners:
         return f"none known to be in use, of {size(memory.total_bytes)}"
-    return f"{size(memory.used_bytes)} in use, of {size(memory.total_bytes)}"
+    summary = f"{size(memory.used_bytes)} in use, of {size(memory.total_bytes)}"
+    if memory.moment != "now" and memory.peak_bytes and size(memory.peak_bytes) != size(memory.used_bytes):
+        summary += f"; the run's tensors peaked at {size(memory.peak_bytes)}"  # which is the headline figure
+    return summary
 
 
 def _remark(owners: list[MemoryOwner]) -> str:

@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Literal
 
 from nbgpudiag.record.model import Gpu, Record
-from nbgpudiag.record.results import Finding
+from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.record.units import counted, duration, number
-from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS
+from nbgpudiag.record.vocabulary import FAILURE_KINDS, HEALTHY_KINDS, INCONCLUSIVE_KINDS
 
 _STATUS_OPENINGS = {
     "running": "Running:",
@@ -41,10 +41,12 @@ def describe_status(record: Record) -> str:
     return f"{opening} {duration(record.wall_s)}, {counted(steps, 'step')}"
 
 
-def describe_early_end(record: Record) -> str | None:
+def describe_early_end(report: Report) -> str | None:
     """What an early end means for the user's model and for this report; None if the run did not end early."""
+    record = report.record
     cause = ""
-    if record.error:
+    is_the_verdict = any(finding.id in FAILURE_KINDS for finding in report.findings)
+    if record.error and not is_the_verdict:
         cause = record.error.rstrip(".") + ". "
     if record.outcome == "stopped":
         return f"{cause}The weights keep their updates, and later statements did not run."
@@ -98,7 +100,7 @@ def _name_accelerators(record: Record) -> list[str]:
         counts = Counter(gpu.name for gpu in record.cards)
         return [name if count == 1 else f"{count} × {name}" for name, count in counts.items()]
     if model_is_on_cpu(record):
-        return ["no GPU"]
+        return ["no usable GPU" if record.machine.no_cuda_reason else "no GPU"]
     return [str(record.model.device)]
 
 
@@ -112,6 +114,8 @@ def describe_overhead(record: Record) -> str | None:
     """What measuring cost, as a sentence; None if that is unknown."""
     if record.overhead_s is None or not record.wall_s:
         return None
+    if record.overhead_s >= record.wall_s:  # some of the cost lies outside the run's own time
+        return f"Measuring cost about {duration(record.overhead_s)}."
     percentage = 100 * (record.overhead_s / record.wall_s)
     if percentage < SMALLEST_OVERHEAD_PERCENT:
         return f"Measuring cost under {SMALLEST_OVERHEAD_PERCENT} % of the run."

@@ -49,7 +49,7 @@ def render(report: Report) -> str:
         _format_finding(verdict),
         memory if ran_out else [],
         _wrap(warn_of_job(report)),
-        _format_overview(record),
+        _format_overview(report),
         _format_breakdown(record),
         _format_comparison(report.since_last, report.history) if report.since_last else [],
         [] if ran_out else memory,
@@ -101,9 +101,10 @@ def describe_run(record: Record) -> str:
     return f"{summary.describe_status(record)} ({summary.describe_hardware(record)})."
 
 
-def _format_overview(record: Record) -> list[str]:
+def _format_overview(report: Report) -> list[str]:
+    record = report.record
     figures = "   ".join(map(str, build_figures(record)))
-    return _wrap(describe_run(record), summary.describe_early_end(record), figures, describe_rates(record))
+    return _wrap(describe_run(record), summary.describe_early_end(report), figures, describe_rates(record))
 
 
 def _format_breakdown(record: Record) -> list[str]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nbgpudiag.record.comparison import EVALUATION
 from nbgpudiag.record.model import PHASES
 from nbgpudiag.record.results import Arm, Edit, Experiment, Offer
+from nbgpudiag.record.speedups import COMPARED_DIGITS, compare_rates, is_too_wide, with_interval
 from nbgpudiag.record.units import duration, number, size
 
 MAX_EXPERIMENTS = 10  # the latest are shown; `run.experiments` has them all
@@ -14,9 +17,7 @@ NEGLIGIBLE_GAIN = 0.05  # a prediction is too rough to promise less
 # A run saved in format 1 may have the verdict `no-difference` for an interval whose ends differ by more than this
 # factor. Such an interval does not show that there is no difference, so it is worded as undecided.
 WIDE_INTERVAL_RATIO = 2
-# The larger a speedup, the wider its interval and the fewer of its decimals mean anything.
-TWO_DECIMALS_BELOW = 1.5
-ONE_DECIMAL_BELOW = 20
+AGREEING = 0.01  # the two speeds are shown only if their ratio is this near to the speed-up
 WITH_CODE = ("faster", "fits", "grows-less")  # the verdicts whose code is shown
 ACCUMULATION = "Or, to keep your effective batch, accumulate gradients (a sketch, not run):"
 MAX_CODE_CHARS = 5000  # about 100 lines; ten experiments with more would not fit in a saved report
@@ -43,13 +44,13 @@ def select_latest(experiments: Sequence[Experiment]) -> tuple[Experiment, ...]:
 
 
 def describe_offer(offer: Offer) -> str:
-    """Such as "0 → 6, about 5.2×"."""
+    """Such as "0 → 6, about 5.2×". It is never empty, so that no button is a bare name."""
     parts = []
     if offer.detail:
         parts.append(offer.detail)
     if offer.predicted is not None:
         parts.append(_describe_prediction(offer.predicted))
-    return ", ".join(parts)
+    return ", ".join(parts) or "gain unknown until measured"
 
 
 def _describe_prediction(speedup: float) -> str:
@@ -82,54 +83,59 @@ def _describe_speed(experiment: Experiment) -> str:
     if experiment.speedup is None or verdict in ("failed", "refused"):
         return "no measurable difference" if verdict == "no-difference" else verdict
 
-    decimals = _choose_decimals(experiment.speedup)
-    speedup = f"{experiment.speedup:.{decimals}f}×"
     low = experiment.low
     high = experiment.high
-    if low is not None and high is not None:
-        speedup += f" ({low:.{decimals}f}–{high:.{decimals}f})"
-        is_wide = high > WIDE_INTERVAL_RATIO * low
-        if verdict == "undecided" or (verdict == "no-difference" and is_wide):
-            return f"undecided, {speedup}"
-    if verdict == "faster":
-        return speedup
-    if verdict == "slower":
-        return f"slower, {speedup}"
-    return f"no measurable difference, {speedup}"
-
-
-def _choose_decimals(speedup: float) -> int:
-    if speedup < TWO_DECIMALS_BELOW:
-        return 2
-    if speedup < ONE_DECIMAL_BELOW:
-        return 1
-    return 0
+    speedup = with_interval(experiment.speedup, low, high)
+    is_wide = low is not None and high is not None and high > WIDE_INTERVAL_RATIO * low
+    if verdict == "no-difference":
+        return f"undecided, {speedup}" if is_wide else f"no measurable difference, {speedup}"
+    return speedup if verdict == "faster" else f"{verdict}, {speedup}"
 
 
 def compare_throughput(experiment: Experiment) -> str:
     """Such as "84 → 437 samples/s, an epoch 10 min → 115 s", or the peak of a change that fits, or the growth."""
-    before = experiment.before
-    after = experiment.after
     if experiment.growth:
         return str(experiment.growth)
     if experiment.verdict == "fits":
         return f"with a peak of {size(experiment.peak_bytes)}, of the {size(experiment.room_bytes)} that it can have"
-    if not before or not after:
-        return ""
-    text = f"{number(before.throughput)} → {number(after.throughput)} samples/s"
-    if after.epoch_s:
-        text += f", an epoch {duration(before.epoch_s)} → {duration(after.epoch_s)}"
-    if experiment.peak_bytes:
-        text += f", peak {size(experiment.peak_bytes)}"
-    return text
+    parts = []
+    if arms := _shown_arms(experiment):
+        before, after = arms
+        parts.append(compare_rates(_loop_throughput(before), _loop_throughput(after)))
+        if EVALUATION in after.phases:
+            parts.append("counting evaluation")
+        if after.epoch_s:
+            epochs = [duration(arm.epoch_s, COMPARED_DIGITS) for arm in arms]
+            parts.append(f"an epoch {' → '.join(epochs)}")
+    if experiment.after and experiment.peak_bytes:
+        parts.append(f"peak {size(experiment.peak_bytes)}")
+    return ", ".join(parts)
+
+
+def _shown_arms(experiment: Experiment) -> tuple[Arm, Arm] | None:
+    """Both sides, unless their speeds would stand in for a figure that is too noisy, or contradict the figure.
+
+    They can contradict it in a run that an earlier version saved.
+    """
+    before = experiment.before
+    after = experiment.after
+    if not before or not after or not experiment.speedup or is_too_wide(experiment.low, experiment.high):
+        return None
+    ratio = _loop_throughput(after) / _loop_throughput(before)
+    return (before, after) if math.isclose(ratio, experiment.speedup, rel_tol=AGREEING) else None
+
+
+def _loop_throughput(arm: Arm) -> float:
+    """Training samples per second, with the evaluation that the speed-up counts."""
+    return 1 / (1 / arm.throughput + arm.phases.get(EVALUATION, 0.0))
 
 
 def compare_phases(experiment: Experiment) -> list[ArmBar]:
-    """The bars for before and after; none unless both arms were measured."""
-    before = experiment.before
-    after = experiment.after
-    if not before or not after:
+    """The bars for before and after, if their speeds are shown."""
+    arms = _shown_arms(experiment)
+    if arms is None:
         return []
+    before, after = arms
     longest_s = max(_sample_s(before), _sample_s(after))
     if not longest_s:
         return []
@@ -144,8 +150,8 @@ def _sample_s(arm: Arm) -> float:
 
 
 def _arm_bar(name: str, arm: Arm, longest_s: float) -> ArmBar:
-    shares = {phase: arm.phases.get(phase, 0.0) / longest_s for phase in PHASES}
-    return ArmBar(name, shares, f"{duration(_sample_s(arm))} a sample")
+    shares = {phase: arm.phases.get(phase, 0.0) / longest_s for phase in (*PHASES, EVALUATION)}
+    return ArmBar(name, shares, f"{duration(_sample_s(arm), COMPARED_DIGITS)} a sample")
 
 
 def list_code(experiment: Experiment) -> list[CodeBlock]:

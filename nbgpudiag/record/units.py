@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 UNKNOWN = "n/a"
+MAX_SHARE = 1.0
 
 
 class _TimeUnit(NamedTuple):
@@ -23,34 +24,37 @@ _TIME_UNITS = (
 _SHORTEST_SHOWN_S = 1e-7  # anything shorter is rounding error
 _BYTES_IN_UNIT = {"GB": 2**30, "MB": 2**20, "KB": 2**10}  # largest first
 _FLOPS_IN_UNIT = {"PFLOP": 1e15, "TFLOP": 1e12, "GFLOP": 1e9, "MFLOP": 1e6, "kFLOP": 1e3}  # largest first
-_ROUNDS_TO_TEN = 9.95
 
 
 def percent(share: float | None) -> str:
-    """Format a share from 0 to 1 as a whole percentage, such as "42 %"."""
+    """Format a share from 0 to 1 as a whole percentage, such as "42 %".
+
+    A part and its whole may come from different clocks, so that the part is a little the larger. It is shown as all.
+    """
     if share is None:
         return UNKNOWN
-    return f"{100 * share:.0f} %"
+    return f"{100 * min(share, MAX_SHARE):.0f} %"
 
 
-def number(value: float | None) -> str:
-    """Format a value with two significant digits below 10, and as a whole number from there."""
+def number(value: float | None, digits: int = 2) -> str:
+    """Format a value with this many significant digits, or as a whole number if that has as many."""
     if value is None:
         return UNKNOWN
-    if abs(value) >= _ROUNDS_TO_TEN:
+    rounded = f"{value:.{digits}g}"
+    if abs(float(rounded)) >= 10 ** (digits - 1):
         return f"{value:,.0f}"
-    return f"{value:.2g}"
+    return rounded
 
 
-def duration(seconds: float | None) -> str:
-    """Format a length of time in the unit that suits it, from µs to hours."""
+def duration(seconds: float | None, digits: int = 2) -> str:
+    """Format a length of time in the unit that suits it, from µs to hours. `digits` is as for `number`."""
     if seconds is None:
         return UNKNOWN
     for unit in _TIME_UNITS:
         if seconds >= unit.used_from_s:
-            return f"{number(seconds / unit.seconds)} {unit.symbol}"
+            return f"{number(seconds / unit.seconds, digits)} {unit.symbol}"
     if seconds >= _SHORTEST_SHOWN_S:
-        return f"{number(seconds * 1e6)} µs"
+        return f"{number(seconds * 1e6, digits)} µs"
     return "0 s"
 
 

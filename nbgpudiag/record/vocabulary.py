@@ -33,6 +33,7 @@ class FindingKind(PlainStrEnum):
 
     # The run ended in an error
     OUT_OF_MEMORY = "out-of-memory"
+    ERROR = "error"
     # The run may be killed
     MEMORY_LIMIT = "memory-limit"
     # Mistakes
@@ -73,6 +74,7 @@ class FindingKind(PlainStrEnum):
     TOO_SHORT = "too-short"  # also any other run that cannot be judged, such as one on an unsupported device
 
 
+FAILURE_KINDS = frozenset({FindingKind.OUT_OF_MEMORY, FindingKind.ERROR})
 HEALTHY_KINDS = frozenset({FindingKind.GPU_BOUND, FindingKind.CPU_BOUND})
 INCONCLUSIVE_KINDS = frozenset({FindingKind.NO_TRAINING, FindingKind.TOO_SHORT})
 

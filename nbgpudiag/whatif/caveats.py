@@ -7,6 +7,7 @@ import time
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Arm
+from nbgpudiag.record.speedups import times
 from nbgpudiag.record.totals import stage_totals, steady
 from nbgpudiag.record.units import duration, number, percent
 from nbgpudiag.record.vocabulary import FindingKind
@@ -60,7 +61,7 @@ def about_evaluation(runner: TrialRunner, in_training: Estimate, result: Estimat
     """Say how the result treats evaluation, which the reruns do not time, if there is much of it."""
     if result != in_training:
         return [
-            f"Training steps alone run {number(in_training.speedup)}× as fast. The figure also counts evaluation, "
+            f"Training steps alone run {times(in_training.speedup)} as fast. The figure also counts evaluation, "
             f"{percent(evaluation_share(runner.record))} of the loop, as unchanged."
         ]
     if not runner.training or runner.whole_passes:

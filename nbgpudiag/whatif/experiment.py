@@ -28,7 +28,7 @@ from nbgpudiag.whatif.fitting.memory_trials import MemoryTrials, prepare_report
 from nbgpudiag.whatif.fitting.remedy import LEFTOVERS, NO_LEFTOVERS, try_remedy, try_without_leftovers
 from nbgpudiag.whatif.growth import NO_GROWTH, compare_growth
 from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak
-from nbgpudiag.whatif.interval import NOTICEABLE, Estimate, estimate
+from nbgpudiag.whatif.interval import NOTICEABLE, Estimate, estimate, middle_rounds
 from nbgpudiag.whatif.keep import Facts, code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
 from nbgpudiag.whatif.offers import growth_limit_s, refusal
@@ -36,7 +36,7 @@ from nbgpudiag.whatif.same_results import compare_results
 from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
-from nbgpudiag.whatif.whole_loop import loop_speedup
+from nbgpudiag.whatif.whole_loop import loop_speedup, with_evaluation
 
 MOST_ROUNDS = 100  # only a backstop: the time limit or a clear answer ends the rounds long before
 PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
@@ -57,6 +57,10 @@ class Round(NamedTuple):
 
     before: Trial
     after: Trial
+
+    @property
+    def speedup(self) -> float:
+        return self.after.throughput / self.before.throughput
 
 
 def what_if(report: Report, start: Start | None, asked: Changes, seconds: float | None, watcher: Watcher) -> Experiment:
@@ -155,8 +159,9 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     result = _for_the_loop(runner, blank.changes, in_training)
     baselines = [one.before for one in rounds]
     changed = [one.after for one in rounds]
-    before = _arm(runner, baselines)
-    after = _arm(runner, changed)
+    before, after = _arms(runner, rounds)
+    if result != in_training:
+        before, after = with_evaluation(before, after, changes.unchanged_share(runner.record, blank.changes))
     agreement = compare_results(runner, {}, baselines, blank.changes, changed)
     notes = _notes(runner, blank, result, rounds[0].before.record, before, after)
     notes = [*caveats.about_evaluation(runner, in_training, result), *notes]
@@ -274,7 +279,7 @@ def _check_took_effect(runner: TrialRunner, asked: Changes, first: Round) -> Non
 
 
 def _estimate(rounds: list[Round]) -> Estimate:
-    ratios = [after.throughput / before.throughput for before, after in rounds]
+    ratios = [one.speedup for one in rounds]
     return estimate(ratios, [math.hypot(before.error, after.error) for before, after in rounds])
 
 
@@ -287,6 +292,12 @@ def _for_the_loop(runner: TrialRunner, asked: Changes, in_training: Estimate) ->
     low = loop_speedup(in_training.low, share)
     high = loop_speedup(in_training.high, share)
     return replace(in_training, speedup=speedup, low=low, high=high)
+
+
+def _arms(runner: TrialRunner, rounds: list[Round]) -> tuple[Arm, Arm]:
+    """Sum up both sides from the rounds that the speed-up counts, so that it is the ratio of their speeds."""
+    counted = [rounds[index] for index in middle_rounds([one.speedup for one in rounds])]
+    return _arm(runner, [one.before for one in counted]), _arm(runner, [one.after for one in counted])
 
 
 def _arm(runner: TrialRunner, trials: list[Trial]) -> Arm:

@@ -59,16 +59,23 @@ def estimate(ratios: Sequence[float], errors: Sequence[float]) -> Estimate:
 
     From five rounds on, the outer fifths count only as their neighbours (Yuen), since a shared machine has bad moments.
     """
-    logs = sorted(math.log(ratio) for ratio in ratios)
+    logs = [math.log(ratio) for ratio in ratios]
     rounds = len(logs)
-    trimmed = rounds // TRIMMED_ONE_IN
-    middle = logs[trimmed : rounds - trimmed]
+    middle = [logs[index] for index in middle_rounds(ratios)]
+    trimmed = (rounds - len(middle)) // 2
     mean = fmean(middle)
 
     has_spread = rounds >= LEAST_ROUNDS_FOR_SPREAD
     margin = _trimmed_margin(middle, trimmed) if has_spread else _margin_of_few_rounds(logs, errors)
     margin = min(margin, WIDEST_MARGIN)
     return Estimate(speedup=math.exp(mean), low=math.exp(mean - margin), high=math.exp(mean + margin), rounds=rounds)
+
+
+def middle_rounds(ratios: Sequence[float]) -> list[int]:
+    """Return the indices of the rounds whose mean is the speed-up, from the lowest ratio to the highest."""
+    ordered = sorted(range(len(ratios)), key=lambda index: ratios[index])
+    trimmed = len(ordered) // TRIMMED_ONE_IN
+    return ordered[trimmed : len(ordered) - trimmed]
 
 
 def _trimmed_margin(middle: list[float], trimmed: int) -> float:

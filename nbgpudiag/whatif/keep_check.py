@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nbgpudiag import frameworks
 from nbgpudiag.record.results import Experiment, Report
-from nbgpudiag.record.units import number
+from nbgpudiag.record.speedups import times
 from nbgpudiag.sandbox.exceptions import Crashed, MovedToHost, OutOfTime, Refused, StoppedByUser
 from nbgpudiag.sandbox.state.cell_start import CellStart
 from nbgpudiag.whatif import changes
@@ -144,7 +144,7 @@ def _is_about_as_fast(trial: Trial, measured: Experiment) -> bool:
 def _slower(trial: Trial, measured: Experiment) -> str:
     assert measured.before
     gain = trial.throughput / measured.before.throughput
-    return f"The edited source ran {number(gain)}× as fast as yours, which falls short of the gain that was measured."
+    return f"The edited source ran {times(gain)} as fast as yours, which falls short of the gain that was measured."
 
 
 def _reason_for(error: Exception) -> str:

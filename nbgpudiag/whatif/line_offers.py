@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.results import Finding, Report
-from nbgpudiag.record.units import number
+from nbgpudiag.record.speedups import times
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Change
 from nbgpudiag.whatif.changes.ceiling import Ceiling, made_free
@@ -172,7 +172,7 @@ class LineButtons:
     def _for_evaluation(self, place: Place | None) -> LineButton:
         share = evaluation_share(self._record)
         if not has_short_epochs(self._record) and not evaluates_often(self._record):
-            most = f" Without it, the loop is at most {number(1 / (1 - share))}× as fast." if share else ""
+            most = f" Without it, the loop is at most {times(1 / (1 - share))} as fast." if share else ""
             return _none(f"A rerun ends before it has evaluated twice.{most}")
         if place is None or self._code.trains(place.document, place.statement):
             return _none(_NO_LINE)

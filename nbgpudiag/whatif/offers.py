@@ -13,20 +13,31 @@ from nbgpudiag.diagnose.predict import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding, Offer, Report
 from nbgpudiag.record.units import duration
-from nbgpudiag.record.vocabulary import FindingKind
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind
 from nbgpudiag.sandbox import parking, plan, sandbox
 from nbgpudiag.whatif import memory_offers, time_limit
-from nbgpudiag.whatif.changes import ALL, Change, Changes, caution, kernel_obstacle, obstacle, prediction, step_growth
+from nbgpudiag.whatif.changes import (
+    ALL,
+    Change,
+    Changes,
+    caution,
+    kernel_obstacle,
+    obstacle,
+    prediction,
+    selected,
+    step_growth,
+)
 from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.changes.data_loading import CachedBatch
 from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak, steps_to_show
 from nbgpudiag.whatif.line_offers import LOADING_KINDS, LineButtons
-from nbgpudiag.whatif.prediction import Prediction, is_worthwhile
+from nbgpudiag.whatif.prediction import ACCURACY, Prediction, is_worthwhile
 from nbgpudiag.whatif.start import Start
 
 GROWTH_RERUNS = 3  # as it is, with the change, and with the code to keep
 NOTICEABLE_S = 1.0  # a longer wait before each rerun's first step is worth a warning
 ROOM_UP_FRONT = 1  # what-ifs that fit in one row of any usual width, beside Tune and By layer or Trace kernels
+_NO_GAIN = ("slower", "no-difference", "failed", "refused")
 
 
 class _Candidate(NamedTuple):
@@ -78,6 +89,22 @@ def offers(report: Report, start: Start | None, *, edits: bool = True) -> list[O
         with suppress(Exception):  # source that cannot be analysed costs only these buttons
             candidates = _with_line_buttons(candidates, report, start)
     return [_offer(candidate, report.record, start) for candidate in sorted(_within_room(candidates), key=_place)]
+
+
+def recommend(report: Report, shown: list[Offer]) -> Offer | None:
+    """Return the offer to highlight: the first up front, if the verdict advises it and it is expected to gain.
+
+    A healthy loop has nothing to fix, and a measurement that found no gain overrules the prediction.
+    """
+    verdict = report.findings[0]
+    first = next((offer for offer in shown if offer.primary and not offer.refusal), None)
+    if first is None or (first.predicted or 0.0) < ACCURACY or verdict.id in HEALTHY_KINDS:
+        return None
+    buttons = [change.offer(report) for change, _ in selected(first.changes)]
+    if not any(button and verdict.id in button.answers and verdict.id not in button.unadvised for button in buttons):
+        return None
+    verdicts = [experiment.verdict for experiment in report.experiments if experiment.changes == first.changes]
+    return None if verdicts and verdicts[-1] in _NO_GAIN else first
 
 
 def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Start) -> list[_Candidate]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 
+from nbgpudiag.record.comparison import EVALUATION
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
+from nbgpudiag.record.results import Arm
 from nbgpudiag.record.totals import stage_totals, whole
 
 UNLIKE_MODELS = 1.15  # steps of one model that take this many times as long as another's: beyond noise
@@ -54,6 +57,17 @@ def recompile_s_per_step(record: Record) -> float:
 def loop_speedup(training_speedup: float, unchanged_share: float) -> float:
     """Amdahl's law."""
     return 1 / (unchanged_share + (1 - unchanged_share) / training_speedup)
+
+
+def with_evaluation(before: Arm, after: Arm, unchanged_share: float) -> tuple[Arm, Arm]:
+    """Add the same evaluation to the phases and the epoch of both sides, as `loop_speedup` counts it."""
+    evaluation_s = unchanged_share / (1 - unchanged_share) / before.throughput  # for each training sample
+
+    def extend(arm: Arm) -> Arm:
+        epoch_s = arm.epoch_s and arm.epoch_s * (1 + evaluation_s * arm.throughput)
+        return replace(arm, phases={**arm.phases, EVALUATION: evaluation_s}, epoch_s=epoch_s)
+
+    return extend(before), extend(after)
 
 
 def first_model_steps(record: Record) -> int | None:

@@ -69,7 +69,7 @@ def test_a_core_that_got_faster_is_no_gain(worker):
     result = compare(on_core(EVEN, 40, worker=worker), on_core(FAST, 80, worker=worker))
     assert result.verdict == "undecided"
     assert "the CPU's own speed" in repr(result)
-    assert result.differences.loc["CPU's own speed"].tolist() == ["100 %", "200 %"]
+    assert result.differences.loc["CPU's own speed"].tolist() == ["1.00×", "2.0×"]
 
 
 def test_a_faster_core_hides_no_gain_of_a_loop_that_waits():

@@ -56,6 +56,7 @@ def test_every_finding_has_a_recording():
     found = {kinds(recorded(name))[0] for name in NAMES}
     for name in JOBS:
         found.update(kinds(recorded_job(name)))
+    found.update(kinds(replace(recorded("two_steps"), outcome="failed")))
     assert found == set(FindingKind)
 
 

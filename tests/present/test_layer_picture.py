@@ -128,7 +128,7 @@ def test_the_picture_says_in_words_what_is_frozen_or_recomputed_and_where_it_is_
 @every_form
 def test_each_form_says_where_the_time_goes_and_how_much_of_the_card_is_used(show):
     shown = " ".join(show(report(profile(transformer()))).replace("`", "").split())
-    assert "The largest part of a step is 12 × Block (layers.0 to layers.11), with 92 % of the time." in shown
+    assert "The largest part of a step is 12 × Block (layers.0 to layers.11), with 92 % of its time." in shown
     assert "Within that, mlp (Linear) takes 69 % of the step." in shown
     assert "By kind of layer: Linear 71 %, Attention 23 %." in shown
     assert "uses 17 % of this GPU's arithmetic speed: 167 GFLOP/s, against the 1 TFLOP/s" in shown

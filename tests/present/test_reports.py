@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-from array import array
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -14,7 +13,7 @@ from markdown_it import MarkdownIt
 
 from nbgpudiag.present import charts, html, markdown, phases, summary, text, what_ifs
 from nbgpudiag.present.sections import build_sections
-from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span, Steps
+from nbgpudiag.record.model import Gpu, LineSample, Location, Record, Span
 from nbgpudiag.record.results import Experiment, Offer
 
 MARKUP = '</code></pre><img src=x onerror="f()"> <script>f()</script> {{ 7 * 7 }} **b** [a](b) _i_ ```'
@@ -60,7 +59,7 @@ def test_each_form_says_what_is_special(show, changes, said, unsaid):
 
 @every_form
 def test_a_step_that_failed_gives_no_speed(show):
-    record = replace(sample_reports.record(), outcome="failed", steps=Steps(array("b", [1])))
+    record = sample_reports.record(outcome="failed", spans=(Span("warm-up", 0, 1.0, 1, 32),))
     shown = show(sample_reports.report(record))
     assert "n/a samples/s" in shown and "n/a a step" in shown
 
@@ -78,8 +77,12 @@ def test_a_record_with_nothing_in_it_can_be_shown(show):
         ("faster", (31.4, 29.0, 33.3), "31× (29–33)"),
         ("slower", (0.8, 0.75, 0.85), "slower, 0.80× (0.75–0.85)"),
         ("no-difference", (1.0, 0.97, 1.03), "no measurable difference, 1.00× (0.97–1.03)"),
-        ("no-difference", (3.4, 0.9, 12.5), "undecided, 3.4× (0.9–12.5)"),
-        ("undecided", (1.59, 0.67, 3.73), "undecided, 1.6× (0.7–3.7)"),
+        ("no-difference", (3.4, 0.9, 12.5), "undecided, too uncertain for a figure"),
+        ("undecided", (1.59, 0.87, 2.9), "undecided, 1.6× (0.9–2.9)"),
+        ("undecided", (1.29, 0.01, 191.17), "undecided, too uncertain for a figure"),
+        ("faster", (12.0, 1.3, 110.0), "at least 1.30×"),
+        ("slower", (0.2, 0.05, 0.8), "slower, at most 0.80×"),
+        ("slower", (0.004, 0.0031, 0.0052), "slower, 0.004× (0.0031–0.0052)"),
         ("undecided", (), "undecided"),
         ("refused", (), "refused"),
         ("failed", (), "failed"),

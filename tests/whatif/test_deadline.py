@@ -118,7 +118,7 @@ def test_a_bad_limit_is_an_error(notebook, seconds):
 def test_an_undecided_result_gets_a_button_that_measures_longer(notebook):
     run = notebook.loop()
     assert "Measure longer" not in [choice.name for choice in build_choices(run)]
-    run.experiments.append(Experiment({"batch_size": 8}, "undecided", 1.59, 0.67, 3.73, label="batch", seconds=25))
+    run.experiments.append(Experiment({"batch_size": 8}, "undecided", 1.59, 0.87, 2.9, label="batch", seconds=25))
     button = build_choices(run)[-1]
     assert (button.name, button.action.keywords) == ("Measure longer", {"seconds": 75, "batch_size": 8})
-    assert "undecided, 1.6× (0.7–3.7)" in run.to_markdown()
+    assert "undecided, 1.6× (0.9–2.9)" in run.to_markdown()

@@ -43,7 +43,7 @@ def communication(context: Context) -> Finding | None:
         evidence = f"This rank {waits} Without their records it is unknown whether one is slow, or the exchange."
     return Finding(
         FindingKind.COMMUNICATION,
-        title=f"The ranks spend {percent(share)} of the time exchanging data and waiting for each other",
+        title=f"The ranks spend {percent(share)} of the loop's time exchanging data and waiting for each other",
         evidence=evidence,
         advice=(
             "Give each rank more work for each exchange: a larger batch, or gradient accumulation under "

@@ -7,6 +7,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.supply import supply
 from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
+from nbgpudiag.diagnose.wording import busy_to_state
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, percent
 from nbgpudiag.record.vocabulary import FindingKind
@@ -46,7 +47,7 @@ def _too_many_workers(context: Context, cores: float) -> Finding | None:
 
     evidence = (
         f"The workers spend {percent(workers_queued_share)} of their working time queueing for a core, "
-        f"and the loop waits {percent(source.share)} of the time for them."
+        f"and the loop waits {percent(source.share)} of its time for them."
     )
     count = _whole_cores(cores / computing_share)
     queued_while_idle = min(context.queued_share, _gpu_idle_share(context))
@@ -72,7 +73,7 @@ def _too_many_threads(context: Context, cores: float) -> Finding | None:
     if threads <= cores or lost_share < MIN_LOST_SHARE:
         return None
     queued = percent(context.queued_share)
-    evidence = f"The threads hold each other up: the loop queues for a core {queued} of the time."
+    evidence = f"The threads hold each other up: the loop queues for a core {queued} of the whole run."
     count = _whole_cores(cores)
     return Finding(
         FindingKind.CPU_LIMIT,
@@ -114,9 +115,9 @@ def _crowded_machine(context: Context) -> Finding | None:
         command = "torch.set_num_threads(1)"
     return Finding(
         FindingKind.CPU_LIMIT,
-        title=f"The machine is crowded, and the GPU is busy only {percent(context.busy)} of the time",
+        title=f"The machine is crowded, and the GPU is busy only {percent(busy_to_state(context))} of the loop's time",
         evidence=(
-            f"Other processes hold the job up for as much as {percent(lost_share)} of the time, and it gets "
+            f"Other processes hold the job up for as much as {percent(lost_share)} of its time, and it gets "
             f"{used:.1f} cores out of {record.machine.cores:g}. That alone may be why the GPU waits."
         ),
         advice=advice,
@@ -147,7 +148,7 @@ def _is_often_paused(context: Context) -> bool:
 
 
 def _describe_pauses(context: Context) -> str:
-    return f"The quota paused the job for {percent(_paused_share(context))} of the time."
+    return f"The quota paused the job for {percent(_paused_share(context))} of the whole run."
 
 
 def _add_pauses(context: Context, evidence: str) -> str:

@@ -25,7 +25,7 @@ def dense_embedding(context: Context) -> Finding | None:
     subject = "a whole embedding table" if len(embeddings.tables) == 1 else "whole embedding tables"
     return Finding(
         FindingKind.DENSE_EMBEDDING,
-        title=f"Updating {subject} for the few rows that a batch uses takes {percent(share)} of the time",
+        title=f"Updating {subject} for the few rows that a batch uses takes {percent(share)} of the loop's time",
         evidence=_describe(context, embeddings),
         advice=f"{_advise(embeddings.optimizer)} {_CLIPPING}",
         share=share,

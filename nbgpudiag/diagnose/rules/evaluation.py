@@ -53,7 +53,7 @@ def evaluation(context: Context) -> Finding | None:
         advice = _advise_on_cost(context, loader)
     return Finding(
         FindingKind.EVALUATION,
-        title=f"Evaluation takes {percent(evaluation_share)} of the time",
+        title=f"Evaluation takes {percent(evaluation_share)} of the loop's time",
         evidence=evidence,
         advice=advice,
         share=context.share(excess_s),

@@ -42,7 +42,7 @@ def _finding(context: Context) -> Finding | None:
     repeats = "run on the same inputs" if work.training_layers else "compute the same results"
     return Finding(
         FindingKind.FROZEN_RECOMPUTED,
-        title=f"Frozen layers {repeats} in every epoch, which takes {percent(share)} of the time",
+        title=f"Frozen layers {repeats} in every epoch, which takes {percent(share)} of the loop's time",
         evidence=evidence,
         advice=_advice(work, fits=cache is None or cache.place != "nowhere"),
         share=share,

@@ -20,7 +20,7 @@ def gpu_unused(context: Context) -> Finding | None:
     share = context.loop.share(*COMPUTE_PHASES) if context.loop.steps else None
     evidence = "The model's weights are on the CPU"
     if share:
-        evidence += f", which computes for {percent(share)} of the time"
+        evidence += f", which computes for {percent(share)} of the loop's time"
     if no_cuda_reason:
         return Finding(
             FindingKind.GPU_UNUSED,

@@ -36,7 +36,7 @@ def launch_bound(context: Context) -> Finding | None:
     share = context.share(idle_s)
     return Finding(
         FindingKind.LAUNCH_BOUND,
-        title=f"Each step is too little work for the GPU, which waits {percent(share)} of the time for Python",
+        title=f"Each step is too little work for the GPU, which waits {percent(share)} of the loop's time for Python",
         evidence=_describe_step(context),
         advice=_advise(context),
         share=share,
@@ -48,10 +48,7 @@ def _describe_step(context: Context) -> str:
     evidence = f"A step takes {duration(context.judged.step_s)}"
     if context.batch_size:
         evidence += f" for {counted(context.batch_size, 'sample')}"
-    evidence += ", and the GPU finishes each operation before Python has sent the next."
-    if not context.record.utilization_estimated:
-        evidence += f" It is busy {percent(context.busy)} of the time."
-    return evidence
+    return f"{evidence}, and the GPU finishes each operation before Python has sent the next."
 
 
 def _advise(context: Context) -> str:

@@ -41,7 +41,7 @@ def needless_checkpointing(context: Context) -> Finding | None:
     memory = "The GPU" if record.on_gpu else "The job"
     return Finding(
         FindingKind.NEEDLESS_CHECKPOINTING,
-        title=f"Recomputing activations takes {percent(share)} of the time, although they would fit in memory",
+        title=f"Recomputing activations takes {percent(share)} of the loop's time, although they would fit in memory",
         evidence=(
             f"The backward pass repeats the forward pass of {counted(recomputation.checkpoints, 'checkpoint')}, which "
             f"takes {duration(step_s)} of each {duration(context.training.step_s)} step. Keeping the activations "

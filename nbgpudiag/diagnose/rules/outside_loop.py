@@ -26,11 +26,10 @@ def outside_loop(context: Context) -> Finding | None:
         return None
     share = seconds / record.wall_s
     longest, *_ = sum_by_line(samples)
-    loop_s = context.loop.seconds
     return Finding(
         FindingKind.HOST_CODE,
         title=f"Code outside the training loop takes {percent(share)} of the cell's time",
-        evidence=f"This line takes {duration(longest.seconds)}; the loop itself takes {duration(loop_s)}.",
+        evidence=f"This line takes {duration(longest.seconds)}.",
         advice="Move it to a cell of its own, so that it runs once, or keep its result on disk.",
         share=share,
         location=longest.location,

@@ -31,7 +31,7 @@ def padding(context: Context) -> Finding | None:
     padded_share = 1 - waste.padding.tokens / waste.sequences.positions
     return Finding(
         FindingKind.PADDING,
-        title=f"{percent(padded_share)} of each batch is padding, which costs {percent(share)} of the time",
+        title=f"{percent(padded_share)} of each batch is padding, which costs {percent(share)} of the loop's time",
         evidence=_describe(waste),
         advice=_advise(context.record, waste),
         share=share,

@@ -42,7 +42,7 @@ def python_loop(context: Context) -> Finding | None:
     if context.record.on_gpu:
         title = waits_for(context, share, "a Python loop of tiny operations")
     else:
-        title = f"A Python loop of tiny operations takes {percent(share)} of the time"
+        title = f"A Python loop of tiny operations takes {percent(share)} of the loop's time"
     return Finding(
         FindingKind.PYTHON_LOOP,
         title=title,

@@ -55,7 +55,7 @@ def slow_transfer(context: Context) -> Finding | None:
     share = context.share(transfer_s)
     return Finding(
         FindingKind.SLOW_TRANSFER,
-        title=f"Copying data to the GPU takes {percent(share)} of the time",
+        title=f"Copying data to the GPU takes {percent(share)} of the loop's time",
         evidence=f"{evidence}.",
         advice=advice,
         share=share,

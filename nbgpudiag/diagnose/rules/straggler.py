@@ -88,7 +88,7 @@ def straggler(context: Context) -> Finding | None:
     finding = Finding(
         FindingKind.STRAGGLER,
         title=(
-            f"The other ranks wait {percent(lag.share)} of the time for rank {lag.slow.rank}, "
+            f"The other ranks wait {percent(lag.share)} of each step for rank {lag.slow.rank}, "
             f"which spends longer {work.words}"
         ),
         evidence=_describe_lag(record, lag, work),

@@ -91,7 +91,7 @@ def sync_stall(context: Context) -> Finding | None:
     remedy = _REMEDIES.get(longest.name, _READING_BACK)
     return Finding(
         FindingKind.SYNC_STALL,
-        title=f"{remedy.cause} leaves it idle {percent(share)} of the time",
+        title=f"{remedy.cause} leaves it idle {percent(share)} of the loop's time",
         evidence=(
             f"Python stops to wait for the GPU {_how_often(context, longest)}, mostly in {call_words}. "
             f"Each time the GPU runs out of work: {duration(context.per_step(idle_s))} a step in all."

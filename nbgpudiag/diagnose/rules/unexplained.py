@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
 from nbgpudiag.diagnose.samples import LineSeconds, sum_by_line
+from nbgpudiag.diagnose.wording import busy_to_state
 from nbgpudiag.record.model import COMPUTE_PHASES, PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
@@ -19,13 +20,13 @@ def unexplained(context: Context) -> Finding | None:
         return None
     computing = computing_share(context)
     if context.record.on_gpu:
-        title = f"The GPU is busy only {percent(computing)} of the time, and no single cause was found"
+        symptom = f"The GPU is busy only {percent(busy_to_state(context))} of the loop's time"
     else:
-        title = f"Only {percent(computing)} of the time is the model's computation, and no single cause was found"
+        symptom = f"Only {percent(computing)} of the loop's time is the model's computation"
     lines = _largest_lines_outside_model(context)
     return Finding(
         FindingKind.UNEXPLAINED,
-        title=title,
+        title=f"{symptom}, and no single cause was found",
         evidence=_describe_phases(context) + _describe_lines(context, lines),
         advice="See the time by line, and look for work that need not be done in every step.",
         share=1 - computing,
@@ -52,4 +53,4 @@ def _describe_lines(context: Context, lines: list[LineSeconds]) -> str:
     if not lines:
         return ""
     parts = [f"{line.location} ({percent(context.share(line.seconds))})" for line in lines]
-    return f" Outside the model, the longest lines are: {'; '.join(parts)}."
+    return f" Outside the model, these lines have the largest shares of the loop: {'; '.join(parts)}."

@@ -18,6 +18,8 @@ CONTEXT_LINES = 2  # shown above and below each timed line
 MAX_CODE_CHARS = 160
 
 _HEAD = ("Line", "Time", "Code")
+_SHARES_NOTE = "Shares are of the whole run."
+_SHARES_NOTE_WITH_WORKERS = "Shares are of the whole run, and in workers of all the workers' time."
 _GPU_NOTE = "This is where Python spent its time. A line such as loss.item() also waits for earlier GPU work."
 
 
@@ -55,8 +57,11 @@ def build_tables(report: Report, sources: Mapping[str, str]) -> list[Table]:
     workers_s = sum(sample.seconds for sample in in_workers)
     tables += _list_by_file(worker_lines, workers_s, sources, title_suffix=", in DataLoader workers")
 
-    if tables and record.on_gpu:
-        tables.append(Table(note=_GPU_NOTE))
+    if tables:
+        notes = [_SHARES_NOTE_WITH_WORKERS if worker_lines else _SHARES_NOTE]
+        if record.on_gpu:
+            notes.append(_GPU_NOTE)
+        tables.append(Table(note=" ".join(notes)))
     return tables
 
 

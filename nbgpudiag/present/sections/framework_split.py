@@ -12,6 +12,7 @@ from nbgpudiag.record.results import Report
 
 _HEAD = ("Part", "Class", "Time")
 _WAITING = "waiting for the GPU"  # or a progress bar that reads the loss would seem to take most of a healthy loop
+_SHARES_NOTE = "Shares are of the whole run."
 _GPU_NOTE = "This is where Python spent its time. The GPU may have been at work meanwhile."
 
 
@@ -26,10 +27,11 @@ def build_tables(report: Report, sources: Mapping[str, str]) -> list[Table]:
             by_phase = by_framework[sample.part.framework].setdefault(row, defaultdict(float))
             by_phase[sample.phase] += sample.seconds
 
+    note = f"{_SHARES_NOTE} {_GPU_NOTE}" if record.on_gpu else _SHARES_NOTE
     tables = []
     for framework, parts in by_framework.items():
         if rows := _list_parts(parts, record.wall_s):
-            tables.append(Table(framework, _HEAD, rows, _GPU_NOTE if record.on_gpu else ""))
+            tables.append(Table(framework, _HEAD, rows, note))
     return tables
 
 

@@ -56,6 +56,7 @@ class Button:
     value: Any
     position: int  # buttons that are otherwise equal are shown in rising order
     answers: tuple[FindingKind, ...] = ()  # with one of these findings it is shown up front, if it may gain
+    unadvised: tuple[FindingKind, ...] = ()  # of those, the ones that advise another fix, so it is not highlighted
     useless: str | None = None  # why it is disabled even if nothing is in its way
     needs_room: bool = False  # it is up front only if the first row of buttons has room
     is_the_fix: bool = False  # of the findings that it answers, so it is up front whatever is predicted

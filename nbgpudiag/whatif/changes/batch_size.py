@@ -64,7 +64,8 @@ class BatchSize(LoaderCount):
             value = 2 * (self.current(report.record) or 1)
             useless = "A batch twice the size would not fit in the card's memory, or in the data set."
         answers = () if batch_lengthens_a_loop(report.record) else _FIXED_COSTS
-        return Button("Larger batch", value, position=30, answers=answers, useless=useless)
+        unadvised = (FindingKind.PYTHON_LOOP,)
+        return Button("Larger batch", value, position=30, answers=answers, unadvised=unadvised, useless=useless)
 
     def candidates(self, search: SearchState) -> list[int]:
         now = self.current(search.record)

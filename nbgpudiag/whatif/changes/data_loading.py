@@ -73,13 +73,21 @@ class NumWorkers(LoaderCount):
     def offer(self, report: Report) -> Button:
         now = self.current(report.record) or 0
         if now and _gains_without_workers(report.record):
-            return Button("No workers", 0, position=10, answers=(*_WAITS_FOR_BATCHES, FindingKind.WORKER_RESTARTS))
+            restarts = (FindingKind.WORKER_RESTARTS,)
+            return Button("No workers", 0, position=10, answers=_WAITS_FOR_BATCHES + restarts, unadvised=restarts)
         most = most_workers(report.record)
         useless = None
         if most <= now:
             cores = cores_in_words(report.record.machine)
             useless = f"The loader has {counted(now, 'worker')}, all that fit on {cores}. Ask for more cores."
-        return Button("More workers", max(most, now + 1), position=10, answers=_WAITS_FOR_BATCHES, useless=useless)
+        return Button(
+            "More workers",
+            max(most, now + 1),
+            position=10,
+            answers=_WAITS_FOR_BATCHES,
+            unadvised=(FindingKind.LOADER_OVERHEAD,),
+            useless=useless,
+        )
 
     def candidates(self, search: SearchState) -> list[int]:
         record = search.record
@@ -248,7 +256,7 @@ class CachedBatch(Switch):
             answers.append(FindingKind.UNUSED_BATCH)
         if _has_too_many_workers(report) and not _gains_without_workers(report.record):
             answers.append(FindingKind.CPU_LIMIT)
-        return Button("No loading", True, position=70, answers=tuple(answers))
+        return Button("No loading", True, position=70, answers=tuple(answers), unadvised=tuple(answers))
 
     def apply(self, value: bool, setup: Setup) -> None:
         if not value:
