@@ -84,6 +84,10 @@ def _no_training(record: Record) -> Finding:
         title = "Waiting for the first step"
         evidence = "No step has ended yet."
         advice = ""
+    elif record.outcome in ("stopped", "interrupted"):
+        title = f"The run was {record.outcome} before its first step"
+        evidence = f"In {duration(record.wall_s)} no step was made."
+        advice = "Let it reach its loop. The lines show where the time went until then."
     else:
         title = "No training loop was seen"
         evidence = f"In {duration(record.wall_s)} no model was run and no backward pass was made."

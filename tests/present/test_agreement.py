@@ -232,3 +232,9 @@ def test_a_speedup_is_the_ratio_of_the_speeds_beside_it(seed):
 def test_speeds_that_an_earlier_version_saved_are_left_out_if_they_disagree():
     saved = Experiment({}, "faster", 1.11, 1.05, 1.17, before=experiment.Arm(191), after=experiment.Arm(190))
     assert text.render_experiment(saved) == "What if\n  no change:  1.11× (1.05–1.17)"
+
+
+@pytest.mark.parametrize("outcome", ["stopped", "interrupted"])
+def test_a_run_that_was_ended_before_its_loop_is_not_said_to_have_none(outcome):
+    [verdict] = diagnose(Record(1.0, outcome))
+    assert verdict.title == f"The run was {outcome} before its first step"

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from made_up_runs import COMPUTING
 
+from nbgpudiag.present.what_ifs import compare_throughput
 from nbgpudiag.record.model import Span, TrainedModel
 from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.whatif import experiment, offers
@@ -54,7 +55,8 @@ def test_a_result_counts_evaluation_as_unchanged(notebook, quick, monkeypatch):
     assert share > 0.1
     assert result.speedup == pytest.approx(1 / (share + (1 - share) / 4))
     assert result.low < result.speedup < result.high < 5
-    assert "Training steps alone run 4× as fast" in result.reason
+    assert "Training steps alone run 4.0× as fast" in result.reason
+    assert "counting evaluation" in compare_throughput(result)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,6 @@ def error(context: Context) -> Finding | None:
         FindingKind.ERROR,
         title=title,
         evidence=f"This error ended the run {when}.",
-        advice="Fix the error, and run again.",
+        advice="Fix the error, and run again." if is_own_error else "See that rank's log, and the table of ranks.",
         location=failure.location if failure and is_own_error else None,
     )
