@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -14,6 +17,9 @@ POLL_S = 0.1  # a click should seem to act at once
 CONNECT_MS = 2000  # to the kernel's own port, so only a transport that we cannot speak takes this long
 MAX_CLICK_BYTES = 1000  # a click's content is far shorter, and a long message is not worth copying to search it
 _POLLIN = 1  # zmq.POLLIN; zmq need not be installed where IPython runs in a terminal
+_HEADER, _METADATA, _CONTENT = -4, -2, -1  # among the frames of a message without buffers
+
+Frames = list[Any]  # a message as it arrives
 
 
 def find_kernel(shell: Any) -> Any:
@@ -58,7 +64,7 @@ def make_display_updater(kernel: Any, display_id: str) -> Callable[[dict[str, st
     return update
 
 
-# Hearing a click while the kernel is busy
+# Hearing the front end while the kernel is busy
 
 
 def needs_polling(kernel: Any) -> bool:
@@ -69,33 +75,59 @@ def needs_polling(kernel: Any) -> bool:
     return not getattr(kernel, "shell_channel_thread", None)
 
 
-class ClickListener:
-    """Notices a click on one button while the kernel is busy, when the button's own callback would have to wait.
+def is_click(comm_id: str, frames: Frames) -> bool:
+    """Whether a message is a click on this button."""
+    if len(frames[_CONTENT]) >= MAX_CLICK_BYTES:
+        return False
+    content = bytes(frames[_CONTENT])
+    return comm_id.encode() in content and b'"click"' in content
+
+
+def is_request_to_run(cell_id: str | None, frames: Frames) -> bool:
+    """Whether a message asks to run this cell. Without an id, no cell can be recognised."""
+    if cell_id is None or b'"execute_request"' not in bytes(frames[_HEADER]):
+        return False
+    return bool(json.loads(bytes(frames[_METADATA])).get("cellId") == cell_id)
+
+
+_listeners: list[ShellListener] = []
+_stream_patches = Patches()  # in place while there is a listener
+_listeners_lock = threading.RLock()  # no forked worker ever takes this lock
+
+
+def _notify_listeners(receive: Callable[[Frames], Any], frames: Frames) -> Any:
+    for listener in _listeners.copy():
+        with suppress(Exception):  # the kernel must get the message, whatever it holds
+            listener.inspect(frames)
+    return receive(frames)
+
+
+class ShellListener:
+    """Calls `on_match`, on any thread, for each message that `matches`, even while the kernel is busy.
 
     It reads the shell channel's messages as they arrive and passes each on, so none is consumed. `works` is False
     on a kernel whose internals do not allow that.
     """
 
-    def __init__(self, kernel: Any, comm_id: str, on_click: Callable[[], None]) -> None:
+    def __init__(self, kernel: Any, matches: Callable[[Frames], bool], on_match: Callable[[], None]) -> None:
         self._stream: Any = getattr(kernel, "shell_stream", None)
-        self._receive: Any = getattr(self._stream, "_recv_callback", None)
-        self._comm_id = comm_id.encode()
-        self._on_click = on_click
-        self.works = self._receive is not None
+        self._matches = matches
+        self._on_match = on_match
+        self.works = getattr(self._stream, "_recv_callback", None) is not None
         self._should_poll = self.works and needs_polling(kernel)
         self._poll_lock = threading.RLock()  # no forked worker ever takes this lock
         self._polled_at = 0.0
-        self._patches = Patches()
-        if self.works:
-            self._patches.set(self._stream, "_recv_callback", self._inspect_message)
+        if not self.works:
+            return
+        with _listeners_lock:
+            if not _listeners:
+                receive = partial(_notify_listeners, self._stream._recv_callback)
+                _stream_patches.set(self._stream, "_recv_callback", receive)
+            _listeners.append(self)
 
-    def _inspect_message(self, frames: list[Any]) -> Any:
-        last_frame = frames[-1]  # the content, in a message without buffers
-        if len(last_frame) < MAX_CLICK_BYTES:
-            content = bytes(last_frame)
-            if self._comm_id in content and b'"click"' in content:
-                self._on_click()
-        return self._receive(frames)
+    def inspect(self, frames: Frames) -> None:
+        if self._matches(frames):
+            self._on_match()
 
     def poll(self) -> None:
         """Read the messages that have arrived, at most once in `POLL_S`, if the kernel needs that.
@@ -113,12 +145,23 @@ class ClickListener:
         """Stop listening. Waits for a poll that is under way."""
         with self._poll_lock:
             self._should_poll = False
-        self._patches.undo()
+        with _listeners_lock:
+            if self in _listeners:
+                _listeners.remove(self)
+            if not _listeners:
+                _stream_patches.undo()
 
 
 # Running a click's work as a cell runs
 
 _queued_actions: dict[int, Callable[[], None]] = {}
+
+
+def read_arrived(kernel: Any) -> None:
+    """Queue the cells and clicks that have arrived, so that no request overtakes them. For a widget's callback."""
+    stream = getattr(kernel, "shell_stream", None)
+    if stream and needs_polling(kernel):
+        stream.flush(_POLLIN)
 
 
 def run_like_cell(action: Callable[[], None], on_dropped: Callable[[], None]) -> None:

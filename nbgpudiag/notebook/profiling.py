@@ -138,8 +138,16 @@ class ProfiledCell:
                 self._report()
         cell_failed = error is not None and not halted
         if self._panel and self._panel.stopped and not cell_failed:
-            raise Stopped("Stopped. The cells that were waiting did not run.") from None
+            raise Stopped(self._describe_stop()) from None
         return halted
+
+    def _describe_stop(self) -> str:
+        """Stop may have come after the last step, or during the what-ifs that the options asked for."""
+        outcome = self._recorder.record.outcome if self._recorder else None
+        if outcome == "stopped":
+            return "Stopped. The cells that were waiting did not run."
+        opening = "The cell's code ran to its end. " if outcome == "finished" else ""
+        return f"{opening}You pressed Stop, so the cells that were waiting did not run."
 
     def _end_measuring(self, error: BaseException | None) -> bool:
         """Returns whether the recorder has caught its own `Halt`."""

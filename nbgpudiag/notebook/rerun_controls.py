@@ -1,7 +1,8 @@
-"""A panel's what-if buttons: offering them, and carrying out a click."""
+"""A panel's what-if buttons: offering them, and carrying out their clicks in turn."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ DOUBLE_CLICK_S = 1.0  # longer than a slow double click, and too short for readi
 class _Click(NamedTuple):
     button_name: str
     sent_at: float | None  # by the browser's clock, if the message says
+    was_warned: bool  # the button said that its rerun is less protected
 
     def repeats(self, earlier: _Click | None) -> bool:
         """Whether this is the second half of a double click.
@@ -58,15 +60,18 @@ class RerunControls:
         self._run: Run | None = None
         self._statement: BlamedStatement | None = None  # that the edit box was filled with
         self._last_click: _Click | None = None
-        self._is_busy = False  # a click is waiting for its turn, or is being carried out
-        self._is_rerunning_for_click = False
+        self._waiting: list[_Click] = []  # oldest first
+        self._current: _Click | None = None  # that is being carried out
+        self._cell_listener: ipykernel_link.ShellListener | None = None  # while a click waits
+        self._messages: list[str] = []  # what became of the clicks since the buttons were last idle
+        self._lock = threading.RLock()  # a click may come on a subshell's thread; no forked worker takes this lock
         self._has_warned_of_kernel = False  # the buttons say that their reruns are less protected
         self.watcher = RerunWatcher(
             shell,
             outputs,
             stop_button,
             allows_kernel=self._allows_kernel,
-            restore_buttons=self._enable_unless_busy,
+            show_buttons=self._show_buttons,
             on_result=on_result,
         )
 
@@ -78,6 +83,7 @@ class RerunControls:
     def detach(self) -> None:
         """Stop showing any rerun, and let go of the run."""
         self.watcher.end_rerun()
+        self._forget_waiting()
         self._run = None
 
     def offer(self) -> None:
@@ -94,58 +100,95 @@ class RerunControls:
             self._has_warned_of_kernel = run.start is not None and bool(kernel_reason(run.record, run.start))
         except Exception as error:
             view.show_message(f"What-ifs cannot be offered ({describe_error(error)}).")
-        self._enable_unless_busy()
+        self._show_buttons()
 
     def release(self, message: str) -> None:
         """Accept clicks again, and show `message` below the buttons."""
-        self._is_busy = False
-        self._outputs.show_message(message)
-        self._outputs.enable_buttons(True)
+        with self._lock:
+            self._messages.append(message)
+            self._show_state()
 
-    def _enable_unless_busy(self) -> None:
-        self._outputs.enable_buttons(not self._is_busy)
+    def _show_buttons(self) -> None:
+        with self._lock:
+            if view := self._outputs.view:
+                view.buttons.show_waiting([click.button_name for click in self._waiting])
+                view.buttons.enable(self._current is None and not self._stop_button.is_armed)
+
+    def _show_state(self) -> None:
+        """Show the buttons' states and, unless a progress bar is in their place, the messages."""
+        self._show_buttons()
+        if self._stop_button.is_armed:
+            return
+        waiting = [f"{click.button_name}: waiting for the cells that are running…" for click in self._waiting]
+        self._outputs.show_message("\n".join(filter(None, [*self._messages, *waiting])))
 
     def _allows_kernel(self) -> bool:
         """A click may rerun the cell inside the kernel only if its button warned of that. A call from code may."""
-        return self._has_warned_of_kernel or not self._is_rerunning_for_click
+        return self._current is None or self._current.was_warned
 
     def _click(self, choice: Choice) -> None:
-        """Queue the rerun behind the cells that are running or waiting."""
-        click = _Click(choice.name, ipykernel_link.message_sent_at(self._kernel))
-        if self._is_busy or click.repeats(self._last_click):
-            return
-        if not self._outputs.view or not choice.action:
-            return
-        self._is_busy = True
-        self._last_click = click
-        self._outputs.enable_buttons(False)
-        self._outputs.show_message(f"{choice.name}: waiting for the cells that are running…")
-        dropped = f"{choice.name} did not run, because a cell ahead of it failed."
+        """Queue the rerun behind the cells and the clicks that are running or waiting."""
+        click = _Click(choice.name, ipykernel_link.message_sent_at(self._kernel), self._has_warned_of_kernel)
+        with self._lock:
+            if any(click.button_name == other.button_name for other in self._waiting):
+                return
+            if not self._waiting and not self._current and not click.repeats(self._last_click):
+                self._messages.clear()
+            self._waiting.append(click)
+            self._cell_listener = self._cell_listener or self.watcher.listen_for_cell(self._forget_waiting)
+            self._show_state()  # also for a click that is ignored, since the browser has marked its button
+            if click.repeats(self._last_click) or not choice.action:
+                self._drop(click, "")
+                return
+            self._last_click = click
+        on_dropped = partial(self._drop, click, f"{choice.name} did not run, because a cell ahead of it failed.")
         try:
-            ipykernel_link.run_like_cell(partial(self._rerun, choice), on_dropped=partial(self.release, dropped))
+            ipykernel_link.read_arrived(self._kernel)
+            ipykernel_link.run_like_cell(partial(self._take_turn, click, choice.action), on_dropped)
         except Exception as error:
-            self.release(f"Buttons do not work with this kernel ({error}). Use nbgpudiag.last_run().what_if(…).")
+            self._drop(click, f"Buttons do not work with this kernel ({error}). Use nbgpudiag.last_run().what_if(…).")
 
-    def _rerun(self, choice: Choice) -> None:
+    def _leave_queue(self, click: _Click) -> None:
+        self._waiting = [other for other in self._waiting if other is not click]
+        if not self._waiting and self._cell_listener:
+            self._cell_listener.close()
+            self._cell_listener = None
+
+    def _drop(self, click: _Click, message: str) -> None:
+        with self._lock:
+            self._leave_queue(click)
+            self.release(message)
+
+    def _forget_waiting(self) -> None:
+        """The panel is gone, so nobody would see these clicks' reruns or could stop them."""
+        with self._lock:
+            for click in self._waiting:
+                self._leave_queue(click)
+
+    def _take_turn(self, click: _Click, action: Callable[[], object]) -> None:
         """Carry out a click. An error is shown in the panel, as there is no cell for it to appear in."""
+        if not self._run or click not in self._waiting:
+            return
+        name = click.button_name
         message = ""
         try:
-            if self._run and choice.action:
-                self._run.watcher = self.watcher  # another panel may show the same run
-                self._stop_button.pressed = False
-                self.watcher.progress(f"{choice.name}: starting…", 0.0)
-                self._is_rerunning_for_click = True
-                result = choice.action()
-                if isinstance(result, str):  # a button that reruns nothing says what it has done
-                    message = result
+            self._run.watcher = self.watcher  # another panel may show the same run
+            with self._lock:
+                self._current = click
+                self.watcher.progress(f"{name}: starting…", 0.0)
+                self._leave_queue(click)
+                self._show_buttons()
+            result = action()
+            if isinstance(result, str):  # a button that reruns nothing says what it has done
+                message = result
         except KeyboardInterrupt:
-            message = f"{choice.name} was interrupted."
+            message = f"{name} was interrupted."
         except Refused as refusal:
-            message = f"{choice.name} was refused. {refusal}"
+            message = str(refusal) if self._stop_button.pressed else f"{name} was refused. {refusal}"
         except Exception as error:
-            message = f"{choice.name} could not be run ({describe_error(error)})."
+            message = f"{name} could not be run ({describe_error(error)})."
         finally:
-            self._is_rerunning_for_click = False
+            self._current = None
             self.watcher.end_rerun()
-            self.release(message)
+            self._drop(click, message)
             self.offer()

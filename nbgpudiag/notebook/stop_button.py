@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from nbgpudiag.notebook import ipykernel_link
@@ -20,7 +21,7 @@ class StopButton:
         self._kernel = kernel
         self._outputs = outputs
         self._on_press = on_press
-        self._listener: ipykernel_link.ClickListener | None = None
+        self._listener: ipykernel_link.ShellListener | None = None
 
     @property
     def is_armed(self) -> bool:
@@ -31,7 +32,8 @@ class StopButton:
         view = self._outputs.view
         if not view:
             return
-        self._listener = ipykernel_link.ClickListener(self._kernel, view.stop.comm_id, self._press)
+        is_click = partial(ipykernel_link.is_click, view.stop.comm_id)
+        self._listener = ipykernel_link.ShellListener(self._kernel, is_click, self._press)
         if self._listener.works:
             view.stop.show(stops)
         else:

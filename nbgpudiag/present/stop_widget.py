@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 from nbgpudiag.present.widget_group import WidgetGroup
 
+# buttons.css also shows these on the button once it has been pressed.
+_TOOLTIPS = {
+    "cell": "Takes effect when a step ends. To stop at once, interrupt the kernel.",
+    "rerun": "Ends this rerun.",
+}
+
 
 class StopWidget:
     """Stop stands at the end of `cell_row` while the cell runs, and at the end of `rerun_row` during a rerun."""
@@ -24,7 +30,7 @@ class StopWidget:
         self.hide()
         self._button.description = "Stop"
         self._button.disabled = False
-        self._button.tooltip = "Stop at the end of this step"
+        self._button.tooltip = _TOOLTIPS[stops]
         row = self._rows[stops]
         row.children = [*row.children, self._button]
 
@@ -37,4 +43,3 @@ class StopWidget:
         """Show that the button has been pressed."""
         self._button.description = "Stopping…"
         self._button.disabled = True
-        self._button.tooltip = "Waiting for this step to end. To stop at once, interrupt the kernel."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,6 +32,8 @@ class WhatIfButtons:
         self._group = group
         self._choice_by_button: dict[Any, Choice] = {}
         self._edit_box: edit_box.EditBox | None = None  # made when it is first offered
+        self._enabled = True
+        self._waiting: Collection[str] = ()
         self._invitation = group.add_html()
         self._more_toggle = group.add_html()
         self._primary_buttons = group.add_box([], "nbg-offers")
@@ -58,7 +60,7 @@ class WhatIfButtons:
             if button is None:
                 button = self._group.add_button()
                 button.on_click(partial(self._forward_click, on_click))
-            _label_button(button, choice)
+            button.description = _label(choice)
             self._choice_by_button[button] = choice
             if choice.compact:
                 compact.append(button)
@@ -70,6 +72,7 @@ class WhatIfButtons:
         self._more_row.children = [self._more_toggle, *compact]
         self._more_buttons.children = more
         self._offer_edit(edit, on_click)
+        self._show_states()
         self._more_toggle.value = (_MORE_TOGGLE if more else "") + (edit_box.TOGGLE if edit else "")
         self._invitation.value = str(html.load_macros().invitation(introduction)) if choices else ""
 
@@ -93,19 +96,31 @@ class WhatIfButtons:
             on_click(choice)
 
     def enable(self, enabled: bool) -> None:
-        """Enable or disable the what-if buttons. One without an action stays disabled."""
-        for button, choice in self._choice_by_button.items():
-            button.disabled = not enabled or choice.action is None
+        """Enable or disable the buttons. One without an action, or one that is waiting, stays disabled."""
+        self._enabled = enabled
+        self._show_states()
+
+    def show_waiting(self, names: Collection[str]) -> None:
+        """Mark the buttons whose clicks wait for their turn, and no others."""
+        self._waiting = names
+        self._show_states()
+
+    def _show_states(self) -> None:
+        for button, choice in list(self._choice_by_button.items()):  # a click may come on another thread
+            is_waiting = choice.name in self._waiting
+            css_classes = ["nbg-recommended"] if choice.recommended else []
+            if is_waiting:
+                css_classes.append("nbg-waiting")
+            with button.hold_sync():
+                button.disabled = is_waiting or not self._enabled or choice.action is None
+                ipywidgets_link.set_css_classes(button, css_classes)
 
     def forget(self) -> None:
         """Let go of the buttons' actions, which hold the run."""
         self._choice_by_button = {}
 
 
-def _label_button(button: Any, choice: Choice) -> None:
+def _label(choice: Choice) -> str:
     lines = [line for line in (choice.name, *choice.lines) if line]
-    css_classes = ["nbg-recommended"] if choice.recommended else []
     separator = " · " if choice.compact else "\n"
-    with button.hold_sync():
-        button.description = separator.join(lines).replace("`", "")  # a button shows only plain text
-        ipywidgets_link.set_css_classes(button, css_classes)
+    return separator.join(lines).replace("`", "")  # a button shows only plain text

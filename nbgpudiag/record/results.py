@@ -10,7 +10,9 @@ from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
 
-Verdict = Literal["faster", "slower", "no-difference", "undecided", "fits", "grows-less", "grows", "failed", "refused"]
+Verdict = Literal[
+    "faster", "slower", "no-difference", "undecided", "fits", "grows-less", "grows", "stopped", "failed", "refused"
+]
 
 
 @dataclass(frozen=True)

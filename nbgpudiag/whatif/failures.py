@@ -77,7 +77,7 @@ def _in_one_line(failure: Failure) -> str:
 def reason_for(error: Exception, seconds: float) -> str:
     """Say why a what-if with a limit of `seconds` has no result."""
     if isinstance(error, StoppedByUser):
-        return "Stopped before one round had finished."
+        return "Stopped before there was a result."
     if isinstance(error, OutOfTime):
         return f"The {duration(seconds)} were up before one round had finished. Measure longer, or pass more seconds."
     if isinstance(error, Crashed):
@@ -92,6 +92,8 @@ def without_result(blank: Experiment, error: Exception) -> Experiment:
     if isinstance(error, MovedToHost):
         raise error
     reason = reason_for(error, blank.seconds or 0.0)
+    if isinstance(error, StoppedByUser):
+        return replace(blank, verdict="stopped", reason=reason)
     if isinstance(error, OutOfTime):
         return replace(blank, verdict="undecided", reason=reason)
     return replace(blank, verdict="refused" if isinstance(error, Refused) else "failed", reason=reason)

@@ -11,7 +11,7 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Growth
 from nbgpudiag.record.units import size
 from nbgpudiag.sandbox import plan
-from nbgpudiag.sandbox.exceptions import Ended
+from nbgpudiag.sandbox.exceptions import OutOfTime
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.fitting.memory_trials import FREED
@@ -88,7 +88,7 @@ def _baseline(runner: TrialRunner, leak: Leak) -> Trial:
 
     steps = steps_to_show(leak, runner.record)
     trial = rerun(steps)
-    with suppress(Ended):
+    with suppress(OutOfTime):
         while trial.rises and trial.rises.steps == steps:
             if (_step_bytes(trial, on_gpu=leak.on_gpu) or 0) >= ALIKE * leak.step_bytes:
                 break

@@ -136,8 +136,8 @@ def _one_more(runner: TrialRunner, base: Changes, like: Trial, *, reseeds: bool)
     deadline = runner.sandbox.deadline
     if deadline.stopped:
         return ()
-    deadline.announce("Comparing the losses")
     try:
+        deadline.announce("Comparing the losses")
         return runner.first_losses(base, like.seconds, reseeds=reseeds)
     except (Ended, Refused, Crashed):
         return ()

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Report
-from nbgpudiag.record.units import counted
+from nbgpudiag.record.units import counted, number
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.exceptions import Crashed, Refused
+from nbgpudiag.sandbox.exceptions import Crashed, Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import ALL, Change, Changes, check_allowed, label, obstacle, predict, selected
@@ -45,6 +46,7 @@ def tune(
     if reason := refusal(record, start, {}):
         return replace(blank, reason=reason)
     assert start
+    search = None
     try:
         with Sandbox(record, start, deadline, spare=spare_variables(report, start, None), workers=True) as sandbox:
             sandbox.prepare()
@@ -56,13 +58,29 @@ def tune(
                 reason = " ".join([_nothing_found(search, allowed), *sandbox.notes()])
                 return replace(blank, verdict="no-difference" if search.complete else "undecided", reason=reason)
             unchanged = replace(blank, verdict="undecided")
-            blank = replace(blank, changes=best, label=f"Tune: {label(record, best)}", predicted=predict(record, best))
+            blank = _with_changes(blank, record, best)
             result = compare(runner, blank, comparison_s)
             if result.same_results is False and best.keys().isdisjoint(allowed):
                 return replace(unchanged, reason=f"{_tried(search)} {_left_out(label(record, best))}")
             return replace(result, reason=f"{_tried(search)} {result.reason or ''}".strip())
     except Exception as error:
+        if isinstance(error, Ended) and search and search.best:
+            unconfirmed = without_result(_with_changes(blank, record, search.best), error)
+            return replace(unconfirmed, reason=_best_so_far(search, error))
         return without_result(blank, error)
+
+
+def _with_changes(blank: Experiment, record: Record, changes: dict[str, Any]) -> Experiment:
+    return replace(blank, changes=changes, label=f"Tune: {label(record, changes)}", predicted=predict(record, changes))
+
+
+def _best_so_far(search: _Search, error: Ended) -> str:
+    """The search's own figure is no `speedup`: it has no interval, and the best of several tends to be a lucky one."""
+    ending = "Stopped early" if isinstance(error, StoppedByUser) else "The time ran out"
+    return (
+        f"{ending}. This was the best so far: about {number(search.gain)}× in short reruns, which is not confirmed. "
+        "Measure longer, or pass its `changes` to `what_if`, to confirm it and get the code."
+    )
 
 
 def _tried(search: _Search) -> str:
@@ -91,6 +109,7 @@ class _Search:
         self, runner: TrialRunner, allowed: tuple[str, ...], loader_obstacles: dict[str, Found], spare_s: float
     ) -> None:
         """It leaves `spare_s` of the sandbox's time unused."""
+        self.best: dict[str, Any] = {}  # the fastest changes so far
         self.complete = True  # false if the time ran out
         self.altering: list[str] = []  # the labels of the changes that were faster, but altered the results
         self._runner = runner
@@ -103,12 +122,16 @@ class _Search:
         self._most_s = max(SHORTEST_TRIAL_S, (self._deadline.left_s - spare_s) / PLANNED_TRIALS)
         self._last_trial_s = 0.0
         self._trials: dict[str, list[Trial]] = {}
-        self._best: dict[str, Any] = {}
 
     @property
     def tried(self) -> int:
         """How many settings were tried, besides the baseline."""
         return len(self._trials) - 1
+
+    @property
+    def gain(self) -> float:
+        """The speed of `best` as a multiple of the baseline's."""
+        return mean_throughput(self._trials[_key(self.best)]) / mean_throughput(self._trials[_key({})])
 
     def run(self) -> dict[str, Any]:
         """Return the fastest changes found, which may be none.
@@ -121,18 +144,18 @@ class _Search:
             for candidate in self._candidates():
                 if self.tried and not self._has_time_for(trials=1):
                     self.complete = False
-                    return self._best
+                    return self.best
                 if self._beats_best(candidate) and self._keeps_results(candidate):
-                    self._best = candidate
+                    self.best = candidate
                     improved = True
             if not improved:
                 break
-        return self._best
+        return self.best
 
     def _state(self) -> SearchState:
         return SearchState(
             record=self._record,
-            best=self._best,
+            best=self.best,
             waits_for_files=self._runner.waits_for_files,
             whole_passes=self._runner.whole_passes,
             predict=partial(predict, self._record),
@@ -143,7 +166,7 @@ class _Search:
         """Yield one sweep's untried settings. Each builds on the best at the moment when it is asked for."""
         for change in self._in_order_of_gain():
             for value in change.candidates(self._state()):
-                candidate = self._simplified({**self._best, change.key: value})
+                candidate = self._simplified({**self.best, change.key: value})
                 if _key(candidate) in self._trials:
                     continue
                 if not obstacle(self._record, candidate, self._loader_obstacles):
@@ -153,7 +176,7 @@ class _Search:
         gains = {}
         for change in self._changes:
             if values := change.candidates(self._state()):
-                gains[change] = predict(self._record, {**self._best, change.key: values[0]}) or 1.0
+                gains[change] = predict(self._record, {**self.best, change.key: values[0]}) or 1.0
         return sorted(gains, key=lambda change: (change.tuned_first, gains[change]), reverse=True)
 
     def _simplified(self, candidate: Changes) -> dict[str, Any]:
@@ -166,19 +189,19 @@ class _Search:
     def _beats_best(self, candidate: Changes) -> bool:
         try:
             for looks, hopeless in enumerate(HOPELESS, start=1):
-                ratio = self._throughput(candidate, looks) / self._throughput(self._best, looks)
+                ratio = self._throughput(candidate, looks) / self._throughput(self.best, looks)
                 if ratio < hopeless or ratio > SURE or not self._has_time_for(trials=2):
                     break
         except (Refused, Failed, Crashed):  # out of memory, say; the baseline has run, so the fault is this setting's
             return False
-        is_simpler = len(candidate) < len(self._best)
+        is_simpler = len(candidate) < len(self.best)
         return ratio > (1.0 if is_simpler else WORTHWHILE)
 
     def _keeps_results(self, candidate: Changes) -> bool:
         """A change that `allow` names may alter the losses of the best so far, unless it makes them NaN."""
-        added = {key: value for key, value in candidate.items() if self._best.get(key) != value}
-        best_trials = self._trials[_key(self._best)]
-        agreement = compare_results(self._runner, self._best, best_trials, candidate, self._trials[_key(candidate)])
+        added = {key: value for key, value in candidate.items() if self.best.get(key) != value}
+        best_trials = self._trials[_key(self.best)]
+        agreement = compare_results(self._runner, self.best, best_trials, candidate, self._trials[_key(candidate)])
         is_allowed = not added.keys().isdisjoint(self._allowed)
         if agreement.diverges or (agreement.same is False and not is_allowed):
             self.altering.append(label(self._record, added))

@@ -185,7 +185,7 @@ def test_stop_keeps_the_rounds_so_far(notebook, quick, monkeypatch, after, measu
 def test_stop_works_before_the_first_step(notebook, quick):
     run = notebook.loop("PAUSE = 0", before="time.sleep(PAUSE)")
     run.watcher, threads = Stopping("Round 1"), threading.active_count()
-    assert "Stopped" in traceless(notebook, ["failed"], variables={"PAUSE": 3600}).reason
+    assert "Stopped" in traceless(notebook, ["stopped"], variables={"PAUSE": 3600}).reason
     assert threading.active_count() <= threads
 
 
