@@ -43,6 +43,7 @@ class RerunWatcher:
         self._allows_kernel = allows_kernel
         self._show_buttons = show_buttons
         self._on_result = on_result
+        self._shown_text = ""
         self._shown_at = 0.0
         self._cell_listener: ipykernel_link.ShellListener | None = None  # until the click or the cell has ended
         self._is_superseded = False  # the panel's cell is waiting to run again
@@ -54,7 +55,8 @@ class RerunWatcher:
         with unsilenced(), suppress(Exception):
             if not self._stop_button.is_armed:
                 self._begin_rerun()
-            if monotonic() > self._shown_at + PROGRESS_INTERVAL_S:
+            if text != self._shown_text or monotonic() > self._shown_at + PROGRESS_INTERVAL_S:
+                self._shown_text = text
                 self._shown_at = monotonic()
                 self._outputs.show_message(text, share)
 

@@ -17,6 +17,9 @@ loader = torch.utils.data.DataLoader(Rows(), batch_size=8, sampler=range(240))
 def hold(name):
     while os.path.exists(name):
         time.sleep(0.01)"""
+# ipykernel 7.1 handles a click on the subshell that the browser names. Later versions route it to the widget's own.
+KEEP_ON_SUBSHELL = """routing = mock.patch("ipykernel.comm.comm.BaseComm._reply_subshell_for", None, create=True)
+routing.start();"""
 LOOP = "for x in loader:\n    step(x)\n    hold('steps')"
 TRAINING = f"%%gpudiag -o run\n{LOOP}"
 OTHER = "print('busy', flush=True)\nhold('other')"
@@ -55,8 +58,12 @@ def tab(opened, lab, kernel):
         assert opened.ask("import ipykernel; print(ipykernel.version_info[0])") == ("6" if name == "old" else "7")
     mode = "perCommTarget" if kernel == "subshells" else "disabled"
     opened.widget(f"widget.sessionContext.session.kernel.commsOverSubshells = '{mode}'")
+    if kernel == "subshells":
+        assert opened.ask(KEEP_ON_SUBSHELL) == ""
     yield opened
     release(opened, "steps", "other")
+    if kernel == "subshells":
+        opened.ask("routing.stop()")
 
 
 def hold(tab, name):

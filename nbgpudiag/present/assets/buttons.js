@@ -5,7 +5,7 @@ document.addEventListener(
   (event) => {
     const button = event.target.closest?.(".nbg-live button.widget-button");
     if (!button) return;
-    if (button.classList.contains("nbg-waiting")) event.stopPropagation(); // the kernel has been asked already
+    if (button.matches(".nbg-waiting:not(.nbg-stop)")) event.stopPropagation(); // it has been asked for already
     button.classList.add("nbg-waiting");
   },
   { capture: true },
