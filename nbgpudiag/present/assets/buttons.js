@@ -3,7 +3,7 @@
 document.addEventListener(
   "click",
   (event) => {
-    const button = event.target.closest?.(".nbg-live button.widget-button");
+    const button = event.target.closest?.(".nbg-live :is(.nbg-stop, :is(.nbg-offers, .nbg-more-row, .nbg-edit) > button)");
     if (!button) return;
     if (button.matches(".nbg-waiting:not(.nbg-stop)")) event.stopPropagation(); // it has been asked for already
     button.classList.add("nbg-waiting");
