@@ -115,12 +115,11 @@ class RerunControls:
                 view.buttons.enable(self._current is None and not self._stop_button.is_armed)
 
     def _show_state(self) -> None:
-        """Show the buttons' states and, unless a progress bar is in their place, the messages."""
+        """Show the messages, unless a progress bar is in their place, and the buttons' states."""
+        if not self._stop_button.is_armed:
+            waiting = [f"{click.button_name}: waiting for the cells that are running…" for click in self._waiting]
+            self._outputs.show_message("\n".join(filter(None, [*self._messages, *waiting])))
         self._show_buttons()
-        if self._stop_button.is_armed:
-            return
-        waiting = [f"{click.button_name}: waiting for the cells that are running…" for click in self._waiting]
-        self._outputs.show_message("\n".join(filter(None, [*self._messages, *waiting])))
 
     def _allows_kernel(self) -> bool:
         """A click may rerun the cell inside the kernel only if its button warned of that. A call from code may."""
@@ -188,7 +187,7 @@ class RerunControls:
         except Exception as error:
             message = f"{name} could not be run ({describe_error(error)})."
         finally:
-            self._current = None
             self.watcher.end_rerun()
+            self._current = None
             self._drop(click, message)
             self.offer()
