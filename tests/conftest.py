@@ -19,11 +19,12 @@ NEEDS = {
     "cc": lambda: shutil.which("cc"),
     "chromium": lambda: shutil.which("chromium") or shutil.which("chromium-browser"),
     "colab": lambda: (COLAB / "installed").exists() and COLAB / "site-packages",
+    "firefox": lambda: shutil.which("firefox-esr") or shutil.which("firefox"),
     "fuse": slowfs.usable,
     "hub": lambda: (HUB / "installed").exists() and HUB,
     "npm": lambda: shutil.which("npm"),
 }
-SLOW_FIXTURES = {"browser", "kernel"}  # a test that uses one is marked slow
+SLOW_FIXTURES = {"browser", "firefox", "kernel"}  # a test that uses one is marked slow
 # These take minutes, so they start first. Other files follow, and the many short what-if tests fill the end.
 # Those also come last because a rerun inside the test's process leaves an audit hook and large imports there.
 FIRST = ("browser/", "whatif/test_gpu_room.py", "notebook/", "test_notebooks.py", "compat/")

@@ -1,4 +1,7 @@
-"""A chart as a picture that needs no script, and reads on a light or a dark page."""
+"""A chart as a picture that needs no script, and reads on a light or a dark page.
+
+The plotting area stretches with the picture's width, and the labels keep their size.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +12,24 @@ from typing import NamedTuple
 from nbgpudiag.present.charts import Chart, Series
 
 # The picture's size, and the edges of the plotting area within it, in pixels from the top left.
-WIDTH = 440
+WIDTH = 440  # where no style sheet sets another
 HEIGHT = 150
-LEFT = 54
-RIGHT = 432
+LEFT = 62
 TOP = 8
 BOTTOM = 128
+AREA_PERCENT = 77  # of the picture's width: what `LEFT` leaves of the narrowest picture, which has 310 pixels
+AREA_UNITS = 400  # across the plotting area, however wide it is shown
 LABEL_MARGIN = 6
 LABEL_DROP = 4  # from a grid line to its label's baseline, which centres the text on the line
 
 AXIS_COLOUR = "#878d94"  # readable on light and dark themes alike
 AREA_OPACITY = 0.22
-MAX_TIME_INTERVALS = 6  # between labels; with more, the labels would crowd each other
-LABELLED_TIME_SHARE = 0.98  # a label nearer the axis's end would be cut off by the picture's edge
+MAX_TIME_INTERVALS = 5  # between labels; with more, the labels would crowd the narrowest picture
+LABELLED_TIME_SHARE = 0.94  # a label nearer the axis's end would be cut off by the picture's edge
 
 
 class _BinEdges(NamedTuple):
-    """The sides of one bin, in pixels."""
+    """The sides of one bin, in the plotting area's units."""
 
     left: int
     right: int
@@ -41,7 +45,17 @@ def data_uri(chart: Chart) -> str:
 
 
 def _draw(chart: Chart) -> str:
-    shapes = _draw_value_axis(chart) + _draw_time_axis(chart)
+    axes = "".join(_draw_value_axis(chart) + _draw_time_axis(chart))
+    data = "".join(_draw_series(chart))
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="{HEIGHT}" fill="{AXIS_COLOUR}" font-size="11" '
+        f'font-family="system-ui,sans-serif"><svg x="{LEFT}" width="{AREA_PERCENT}%" overflow="visible">{axes}'
+        f'<svg viewBox="0 0 {AREA_UNITS} {HEIGHT}" preserveAspectRatio="none">{data}</svg></svg></svg>'
+    )
+
+
+def _draw_series(chart: Chart) -> list[str]:
+    shapes = []
     edges = []
     for left, right in zip(chart.left, chart.right):
         edges.append(_BinEdges(_to_x(chart, left), _to_x(chart, right)))
@@ -54,15 +68,12 @@ def _draw(chart: Chart) -> str:
         if series.shape == "area":
             shapes.append(_draw_bars(chart, series, edges, floors, opacity=AREA_OPACITY))
         shapes.append(_draw_line(chart, series, edges, floors))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" fill="{AXIS_COLOUR}" font-size="11" '
-        f'font-family="system-ui,sans-serif">{"".join(shapes)}</svg>'
-    )
+    return shapes
 
 
 def _to_x(chart: Chart, time: float) -> int:
     share = min(1.0, time / chart.end)
-    return round(LEFT + (RIGHT - LEFT) * share)
+    return round(AREA_UNITS * share)
 
 
 def _to_y(chart: Chart, value: float) -> int:
@@ -76,8 +87,8 @@ def _draw_value_axis(chart: Chart) -> list[str]:
     for value in (0, chart.top / 2, chart.top):
         y = _to_y(chart, value)
         label = f"{value:g} {chart.unit}".replace("1 cores", "1 core")
-        shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="{AXIS_COLOUR}" opacity=".3"/>')
-        shapes.append(_draw_label(label, x=LEFT - LABEL_MARGIN, y=y + LABEL_DROP, anchor="end"))
+        shapes.append(f'<line x2="100%" y1="{y}" y2="{y}" stroke="{AXIS_COLOUR}" opacity=".3"/>')
+        shapes.append(_draw_label(label, x=f"-{LABEL_MARGIN}", y=y + LABEL_DROP, anchor="end"))
     return shapes
 
 
@@ -88,7 +99,7 @@ def _draw_time_axis(chart: Chart) -> list[str]:
     for index in range(last_index + 1):
         time = index * interval
         label = f"{time:g} {chart.time_unit}"
-        shapes.append(_draw_label(label, x=_to_x(chart, time), y=HEIGHT - LABEL_MARGIN, anchor="middle"))
+        shapes.append(_draw_label(label, x=f"{time / chart.end:.1%}", y=HEIGHT - LABEL_MARGIN, anchor="middle"))
     return shapes
 
 
@@ -99,7 +110,7 @@ def _choose_interval(at_least: float) -> float:
     return next(interval for interval in intervals if interval >= at_least)
 
 
-def _draw_label(label: str, *, x: int, y: int, anchor: str) -> str:
+def _draw_label(label: str, *, x: str, y: int, anchor: str) -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{label}</text>'
 
 
@@ -132,4 +143,5 @@ def _draw_line(chart: Chart, series: Series, edges: list[_BinEdges], floors: lis
             path += f"M{left} {y}H{right}"
         continues = True
     dashes = ' stroke-dasharray="5 3"' if series.shape == "dashes" else ""
-    return f'<path d="{path}" fill="none" stroke="{series.colour}" stroke-width="1.8"{dashes}/>'
+    stroke = f'stroke="{series.colour}" stroke-width="1.8" vector-effect="non-scaling-stroke"{dashes}'
+    return f'<path d="{path}" fill="none" {stroke}/>'

@@ -13,6 +13,12 @@ def browser(need):
 
 
 @pytest.fixture(scope="module")
+def firefox(need):
+    with tabs.firefox(need("firefox")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("lab")).jupyter(
         Path(sys.executable).with_name("jupyter-lab"), "lab/tree"

@@ -1,4 +1,4 @@
-"""A notebook in a Chromium tab, used as a person would."""
+"""A notebook in a browser's tab, used as a person would."""
 
 import os
 import re
@@ -46,11 +46,21 @@ def chromium(path):
         browser.close()
 
 
+@contextmanager
+def firefox(path):
+    """A stock Firefox, which Playwright drives by WebDriver BiDi."""
+    with sync_playwright() as playwright:
+        browser = playwright.firefox.launch(channel="moz-firefox", executable_path=path, env=without_simulator())
+        yield browser
+        browser.close()
+
+
 class Tab:
     """On leaving, no request may have left loopback, and the console may hold no error of ours."""
 
     def __init__(self, browser, server, scale=1):
         self.server, self.faults = server, []
+        self.screenshots = SCREENSHOTS / "firefox" if browser.browser_type.name == "firefox" else SCREENSHOTS
         self.context = browser.new_context(viewport={"width": 1180, "height": 1500}, device_scale_factor=scale)
         self.context.set_default_timeout(PATIENCE_MS)
         self.context.route(lambda url: urlsplit(url).hostname not in ("127.0.0.1", None), self._refuse)
@@ -78,7 +88,7 @@ class Tab:
 
     def __exit__(self, kind, *_):
         if kind:
-            self.page.screenshot(path=SCREENSHOTS / "failure.png")
+            self.page.screenshot(path=self.screenshots / "failure.png")
             print(*{fault[:500] for fault in self.faults}, (self.server.home / "log").read_text()[-1000:], sep="\n")
         else:
             self.widget("widget.sessionContext.shutdown()")
@@ -196,4 +206,4 @@ class Tab:
 
     def shoot(self, name, element=None):
         self.page.wait_for_timeout(300)  # for Bokeh's next frame
-        (element or self.panel).screenshot(path=SCREENSHOTS / f"{name}.png")
+        (element or self.panel).screenshot(path=self.screenshots / f"{name}.png")

@@ -7,6 +7,7 @@ const CHART_HEIGHT_PX = 150;
 const AXIS_HEADROOM = 1.04; // so that a line at the top value is not cut in half
 const OUTLINE_PX = 0.6; // an outline closes the gap between neighbouring bars
 const OUTLINED_SHARE = 1 / 50; // of the axis; an outline would exaggerate a lower bar
+const TIME_LABEL_PX = 70; // of the time axis for each label, on average
 const ABOVE_ANY_AXIS = 1e5;
 // The body of a function of `tick` and `unit`, which Bokeh compiles.
 const TICK_LABEL_CODE = 'return `${+tick.toPrecision(6)} ${tick === 1 && unit === "cores" ? "core" : unit}`';
@@ -82,7 +83,7 @@ class Plot {
       border_fill_color: null,
       outline_line_color: null,
       min_border_left: 54,
-      min_border_right: 10,
+      min_border_right: 18, // or else Bokeh pushes the last label towards its neighbour
     });
     chart.series.forEach((series, index) => this.addSeries(series, index));
     this.addTools(chart);
@@ -135,7 +136,12 @@ class Plot {
 
   styleAxes(chart) {
     const valueAxis = this.figure.yaxes[0];
-    styleAxis(this.figure.xaxes[0], chart.time_unit);
+    const timeAxis = this.figure.xaxes[0];
+    styleAxis(timeAxis, chart.time_unit);
+    timeAxis.major_label_policy = new Bokeh.NoOverlap({ min_distance: 8 });
+    this.figure.properties.inner_width.change.connect(() => {
+      timeAxis.ticker.desired_num_ticks = Math.max(3, Math.round(this.figure.inner_width / TIME_LABEL_PX));
+    });
     styleAxis(valueAxis, chart.unit);
     valueAxis.ticker = this.ticker;
     this.figure.xgrids[0].grid_line_color = null;
