@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 from made_up_runs import COMPUTING
 
-from nbgpudiag.present.what_ifs import compare_throughput
 from nbgpudiag.record.model import Span, TrainedModel
 from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.whatif import experiment, offers
@@ -56,7 +55,7 @@ def test_a_result_counts_evaluation_as_unchanged(notebook, quick, monkeypatch):
     assert result.speedup == pytest.approx(1 / (share + (1 - share) / 4))
     assert result.low < result.speedup < result.high < 5
     assert "Training steps alone run 4.0× as fast" in result.reason
-    assert "counting evaluation" in compare_throughput(result)
+    assert result.before.phases["evaluation"] == pytest.approx(share * sum(result.before.phases.values()))
 
 
 @pytest.mark.parametrize(
