@@ -10,7 +10,7 @@ from nbgpudiag.present.summary import gpus_in_use, model_is_on_cpu
 from nbgpudiag.present.tokens import main_rate
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.ranks import throughput
-from nbgpudiag.record.totals import steady, whole
+from nbgpudiag.record.totals import main_stage, steady, whole
 from nbgpudiag.record.units import UNKNOWN, duration, number, percent, size
 
 
@@ -29,7 +29,8 @@ class Figure:
 
 def build_figures(record: Record) -> list[Figure]:
     """The figures in the order shown. Without a GPU, the CPU's use takes the place of the GPU's two figures."""
-    rate = Figure(number(throughput(record)), "samples/s", main_rate(record) or "after the warm-up")
+    period = "during the warm-up" if main_stage(record) == "warm-up" and steady(record).steps else "after the warm-up"
+    rate = Figure(number(throughput(record)), "samples/s", main_rate(record) or period)
     step_time = Figure(duration(steady(record).step_s), "a step", "one batch, on average")
     if record.outcome == "failed" and whole(record).steps == 1:  # the error may have cut it short
         rate = Figure(UNKNOWN, rate.name, "the cell failed too early")
@@ -47,7 +48,7 @@ def _gpu_use(record: Record) -> Figure:
         return Figure(value, "GPU busy", hint)
     if record.utilization_estimated:
         value = f"≈ {value}"
-        hint = "whole run, estimated from CUDA events"
+        hint = "whole run, by CUDA events"
     did_some_work = share > 0 or record.on_gpu  # NVML rounds a small load down to zero
     if did_some_work and share < VISIBLE_SHARE:
         value = "< 1 %"

@@ -238,3 +238,8 @@ def test_speeds_that_an_earlier_version_saved_are_left_out_if_they_disagree():
 def test_a_run_that_was_ended_before_its_loop_is_not_said_to_have_none(outcome):
     [verdict] = diagnose(Record(1.0, outcome))
     assert verdict.title == f"The run was {outcome} before its first step"
+
+
+def test_a_speed_of_the_first_steps_is_not_said_to_be_after_the_warm_up():
+    report, *_ = reports_of(RECORDINGS / "two_steps.json")
+    assert "during the warm-up" in forms_of(report)[-1]
