@@ -8,7 +8,8 @@ from nbgpudiag.present.what_ifs import describe_changes
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.plan import Forecast
 from nbgpudiag.record.results import Experiment, Report
-from nbgpudiag.record.units import duration, number
+from nbgpudiag.record.speedups import times
+from nbgpudiag.record.units import duration
 
 
 def describe_forecast(record: Record) -> str | None:
@@ -54,9 +55,9 @@ def _way_out(report: Report, needed_speedup: float) -> str:
     enough = [experiment for experiment in faster if (experiment.low or 0.0) >= needed_speedup]
     if enough:
         best = max(enough, key=lambda experiment: (experiment.same_results is not False, experiment.speedup))
-        return f"It would fit with {describe_changes(best)}, which was measured {number(best.speedup)}× as fast."
+        return f"It would fit with {describe_changes(best)}, which was measured {times(best.speedup)} as fast."
     tried = ", and no what-if has surely gained that" if faster else ""
-    return f"It must get {number(needed_speedup)}× as fast{tried}. Or save checkpoints, or ask for more time."
+    return f"It must get {times(needed_speedup)} as fast{tried}. Or save checkpoints, or ask for more time."
 
 
 def _is_a_bound(experiment: Experiment) -> bool:

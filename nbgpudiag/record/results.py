@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nbgpudiag.record.comparison import PastRun, RunChange
 from nbgpudiag.record.model import Location, Record
+from nbgpudiag.record.speedups import with_interval
 from nbgpudiag.record.units import size
 from nbgpudiag.record.vocabulary import FindingKind
 
@@ -112,7 +113,7 @@ class Experiment:
     def __repr__(self) -> str:
         text = f"{self.label}: {self.verdict}"
         if self.speedup and self.low and self.high:
-            text += f", {self.speedup:.2f}× ({self.low:.2f}–{self.high:.2f})"
+            text += f", {with_interval(self.speedup, self.low, self.high)}"
         if self.verdict == "fits":
             text += f", with a peak of {size(self.peak_bytes)}"
         if self.growth:

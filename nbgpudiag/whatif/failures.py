@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgpudiag.errors import Error
+from nbgpudiag.errors import Error, find_quoted
 from nbgpudiag.record.model import Failure
 from nbgpudiag.record.results import Experiment
 from nbgpudiag.record.units import duration
@@ -67,11 +67,12 @@ def explained(failure: Failure, changes: Changes) -> Refused | Failed:
 
 
 def _in_one_line(failure: Failure) -> str:
+    if quoted := find_quoted(failure.message):  # a worker's error, with its whole traceback
+        return " ".join(str(quoted).split())
     lines = failure.message.strip().splitlines()
     if not lines:
         return failure.type
-    is_from_worker = failure.message.startswith("Caught ")  # PyTorch then quotes the worker's whole traceback
-    return lines[-1] if is_from_worker else f"{failure.type}: {lines[0]}"
+    return f"{failure.type}: {lines[0]}"
 
 
 def reason_for(error: Exception, seconds: float) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Report
-from nbgpudiag.record.units import counted, number
+from nbgpudiag.record.speedups import times
+from nbgpudiag.record.units import counted
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.exceptions import Crashed, Ended, Refused, StoppedByUser
 from nbgpudiag.sandbox.sandbox import Sandbox
@@ -78,7 +79,7 @@ def _best_so_far(search: _Search, error: Ended) -> str:
     """The search's own figure is no `speedup`: it has no interval, and the best of several tends to be a lucky one."""
     ending = "Stopped early" if isinstance(error, StoppedByUser) else "The time ran out"
     return (
-        f"{ending}. This was the best so far: about {number(search.gain)}× in short reruns, which is not confirmed. "
+        f"{ending}. This was the best so far: about {times(search.gain)} in short reruns, which is not confirmed. "
         "Measure longer, or pass its `changes` to `what_if`, to confirm it and get the code."
     )
 

@@ -130,6 +130,7 @@ patch.start()""")
     tab.ask("patch.stop()")
     expect(tab.panel.locator(".nbg-result")).to_contain_text(re.compile(r"Tune: \w.*: stopped.*best so far", re.DOTALL))
     assert tab.ask("print(len(run.experiments[0].changes))") == "1"
+    expect(tab.button("Measure longer")).to_be_enabled()
     tab.shoot("clicks-tune")
 
 

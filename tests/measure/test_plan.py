@@ -181,7 +181,7 @@ def test_the_warning_names_a_measured_fix_that_is_enough():
     small = Experiment({}, "faster", 2.1, 1.7, 2.5, label="pinned memory")
     large = Experiment({}, "faster", 3.0, 2.8, 3.2, label="workers 0 → 4")
 
-    assert "Your job ends in 10 min, but training needs about 20 min. It must get 2× as fast." in html.page(report)
+    assert "Your job ends in 10 min, but training needs about 20 min. It must get 2.0× as fast." in html.page(report)
     assert "no what-if has surely gained that" in warn_of_job(replace(report, experiments=(small,)))
     assert "It would fit with workers 0 → 4" in text.render(replace(report, experiments=(small, large)))
     assert warn_of_job(Report(in_second_epoch(job_s=6000), ())) is None
