@@ -308,9 +308,11 @@ def _run_obstacle(record: Record) -> str | None:
             "Several ranks train together, and a rerun would have to start and contain all of "
             "them. Try the change with one process."
         )
-    if not whole(record).steps:
-        return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."
-    return None
+    if whole(record).steps:
+        return None
+    if record.outcome != "finished":  # it may well be the cell that runs the loop
+        return "The run made no step before it ended, so there is none to rerun."
+    return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."
 
 
 def _device_obstacle(record: Record, changes: Changes) -> str | None:
