@@ -1,0 +1,1 @@
+"""`make gpu-check`: on a real card, test all that the simulated one cannot. See docs/gpu-check.md."""
