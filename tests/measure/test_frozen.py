@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from kernel_loops import launch_kernel
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -354,16 +355,12 @@ def test_a_compiled_function_is_not_compiled_again():
 def test_on_a_gpu_the_frozen_kernels_are_timed_without_waiting():
     class Slow(nn.Linear):
         def forward(self, x):
-            torch.cuda._sleep(10_000_000)
+            launch_kernel(0.01)
             return super().forward(x)
 
     network = Slow(8, 16).cuda().requires_grad_(False)
     head = nn.Linear(16, 2).cuda()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    torch.cuda._sleep(10_000_000)
-    end.record()
-    end.synchronize()
+    launch_kernel(0.01)  # the first call waits for the GPU, to learn its clock rate
     syncs = []
     work = train(
         lambda x: head(network(x.cuda(non_blocking=True))),
@@ -371,5 +368,5 @@ def test_on_a_gpu_the_frozen_kernels_are_timed_without_waiting():
         plain_loader(pin_memory=True),
         after_step=lambda: syncs.append(simulator.total("syncs") if simulator.present() else 0),
     )
-    assert work.seconds >= 0.9 * start.elapsed_time(end) / 1000
+    assert work.seconds >= 0.9 * 0.01
     assert syncs[2] == syncs[-1]

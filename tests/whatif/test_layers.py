@@ -6,6 +6,7 @@ import pytest
 
 import nbgpudiag
 from nbgpudiag.sandbox.exceptions import Refused
+from tests.measure.kernel_loops import cycles_per_s
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -23,7 +24,7 @@ COSTLY = """
 from torch.utils.checkpoint import checkpoint
 
 def spend(ms):
-    torch.cuda._sleep(int(ms * 1e6)) if DEVICE == "cuda" else time.sleep(ms / 1000)
+    torch.cuda._sleep(int(ms / 1000 * CYCLES_PER_S)) if DEVICE == "cuda" else time.sleep(ms / 1000)
 
 class Spend(torch.autograd.Function):
     @staticmethod
@@ -227,6 +228,7 @@ def test_what_cannot_be_measured_is_refused_with_the_reason(notebook, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_layers_of_known_cost_are_timed_on_the_gpus_clock(notebook, reentrant):
+    notebook.variables["CYCLES_PER_S"] = cycles_per_s()
     setup = f"""{COSTLY}
 class Net(nn.Sequential):
     def forward(self, x):
