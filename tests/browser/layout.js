@@ -102,6 +102,10 @@
     return wraps && room < LEAST_CODE_PX ? [`no room: ${code.textContent.slice(0, 40)}`] : [];
   }
 
+  window.chartsHaveFollowed = (panel) => {
+    const widths = [...panel.querySelectorAll("nbg-charts > div")].map((chart) => chart.clientWidth);
+    return findCanvases(panel).every((canvas, index) => Math.abs(canvas.clientWidth - widths[index]) <= SLACK_PX);
+  };
   window.listCanvasLabels = (panel) => findCanvases(panel).map((canvas) => canvas.labels.map(({ text }) => text));
   window.findLayoutFaults = (panel) => {
     const visible = (selector) => [...panel.querySelectorAll(selector)].filter((element) => element.checkVisibility());

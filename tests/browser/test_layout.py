@@ -1,13 +1,11 @@
 """Reports are laid out by their own width: no text is cut off or overlaps, and code has room. layout.js judges that."""
 
 import json
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from diagnose.recorded_runs import NAMES, recorded
-from front_end import PATIENCE_S
 from playwright.sync_api import expect
 from present import sample_reports
 from scale import made_up
@@ -112,18 +110,16 @@ def assert_fits(tab, name, panel):
     for width in WIDE, NARROW:
         panel.evaluate(RESIZE, width)
         assert round(panel.bounding_box()["width"]) == min(width, WIDEST_PANEL)
-        deadline = time.monotonic() + PATIENCE_S
-        while (faults := panel.evaluate("panel => findLayoutFaults(panel)")) and time.monotonic() < deadline:
-            tab.page.wait_for_timeout(200)
+        tab.page.wait_for_function("panel => chartsHaveFollowed(panel)", arg=panel.element_handle())
         tab.shoot(f"{name}-{width}", panel)
-        assert not faults
+        assert panel.evaluate("panel => findLayoutFaults(panel)") == []
 
 
 @pytest.mark.gpu
 def test_the_live_panel_and_the_static_view_fit(browser, lab):
     with Tab(browser, lab) as tab:
         tab.context.add_init_script(path=JUDGE)
-        tab.page.set_viewport_size({"width": WIDE + 200, "height": 3000})
+        tab.page.set_viewport_size({"width": WIDE + 200, "height": 4000})
         tab.open([SETUP, ENDLESS])
         tab.command("notebook:run-all-cells")
         tab.sees_chart_grow()
