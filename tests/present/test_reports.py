@@ -133,7 +133,7 @@ def test_the_page_is_self_contained_and_its_pictures_are_well_formed():
     page = BeautifulSoup(html.page(sample_reports.report()), "html.parser")
     assert not page("script") and all(tag["href"].startswith("data:") for tag in page(href=True))
     pictures = [ElementTree.fromstring(base64.b64decode(img["src"].partition(",")[2])) for img in page("img")]
-    assert len(pictures) == 2 and phases.COLOURS["data"] in {shape.get("fill") for shape in pictures[1]}
+    assert len(pictures) == 2 and phases.COLOURS["data"] in {shape.get("fill") for shape in pictures[1].iter()}
 
 
 @pytest.mark.parametrize("word", ["files", "<" * 100_000, "图" * 100_000], ids=["short", "markup", "wide"])
