@@ -246,25 +246,29 @@ def _find_core_limit(cgroup: Cgroup) -> _CoreLimit:
     return min(limits, key=lambda limit: limit.cores or float("inf"))
 
 
-def read_memory_room(cgroup: Cgroup, job_bytes: int | None) -> MemoryRoom | None:
-    """The least of what the cgroups, Slurm's allocation and the host leave a job that holds `job_bytes`.
-
-    Without that figure, Slurm's allocation counts only as far as a cgroup enforces it.
-    """
+def read_enforced_room(cgroup: Cgroup) -> MemoryRoom | None:
+    """The least memory that the cgroups and the host leave the job."""
     rooms = list(cgroup.memory_rooms())
-    if job_bytes is not None and (granted_bytes := _read_slurm_memory_bytes()):
-        rooms.append(MemoryRoom(granted_bytes, max(0, granted_bytes - job_bytes), "Slurm"))
     with suppress(OSError, psutil.Error):
         host = psutil.virtual_memory()
         rooms.append(MemoryRoom(host.total, host.available, "host"))
     return min(rooms, key=lambda room: room.free_bytes, default=None)
 
 
+def within_allocation(enforced: MemoryRoom | None, job_bytes: int) -> MemoryRoom | None:
+    """The lesser of `enforced` and what Slurm's allocation leaves a job that holds `job_bytes`."""
+    granted_bytes = _read_slurm_memory_bytes()
+    if not granted_bytes:
+        return enforced
+    allocated = MemoryRoom(granted_bytes, max(0, granted_bytes - job_bytes), "Slurm")
+    return enforced if enforced and enforced.free_bytes <= allocated.free_bytes else allocated
+
+
 def _read_free_memory_bytes(cgroup: Cgroup) -> int | None:
     resident_bytes = 0
     with suppress(OSError, psutil.Error):
         resident_bytes = psutil.Process().memory_info().rss
-    room = read_memory_room(cgroup, resident_bytes)
+    room = within_allocation(read_enforced_room(cgroup), resident_bytes)
     return room.free_bytes if room else None
 
 

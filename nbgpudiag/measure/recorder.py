@@ -123,8 +123,11 @@ class Recorder:
             attempt(collector.loss, collector.start)
 
     def _inspect(self, subject: Any, frame: FrameType) -> None:
+        thread_cpu = self.measurement.clock.thread_cpu
+        began = thread_cpu()
         for collector in self._collectors:
             collector.inspect(subject, frame)
+        self.measurement.inspecting_s += thread_cpu() - began
 
     def _make_exit_tasks(self) -> list[_Task]:
         collectors = self._collectors

@@ -18,7 +18,7 @@ from nbgpudiag.record.results import Finding, Report
 # training. The aim is 0.3 % in all; the kernel's own thread, which sends our messages, takes the rest.
 BUDGET = 0.002
 # For the first seconds someone is waiting for the verdict, so updates may take more.
-EAGER_S = 5.0
+EAGER_S = 3.0
 EAGER_BUDGET = 0.01
 SHORTEST_PAUSE_S = 0.5  # figures that change faster cannot be read
 POLL_S = 0.3  # between looks for a click on Stop, on a kernel that needs polling

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from nbgpudiag.runtime import module_tree, passive
+from nbgpudiag.runtime.cost_meter import CostMeter
 
 F = TypeVar("F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
@@ -38,14 +39,21 @@ def from_signal_handler(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame in frames[1:])  # the first frame is the one that caught it
 
 
-def guarded(function: Callable[..., Any], on_error: Callable[[Exception], None]) -> Callable[..., Any]:
+def guarded(
+    function: Callable[..., Any], on_error: Callable[[Exception], None], meter: CostMeter | None = None
+) -> Callable[..., Any]:
     """`function`, made safe to call from the user's code: its errors go to `on_error`, and it is never compiled."""
     set_eval_frame = _frames.set_eval_frame
 
     def call(*args: Any) -> Any:
         compiler = set_eval_frame(None)
         try:
-            return function(*args)
+            if meter is None:
+                return function(*args)
+            began = meter.now()
+            result = function(*args)
+            meter.add_call(began)
+            return result
         except Exception as error:
             if from_signal_handler(error):
                 raise

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from nbgpudiag.runtime import user_code
-from nbgpudiag.runtime.passive import attribute, is_a
+from nbgpudiag.runtime.passive import is_a
+
+# Reads a module's `__dict__` as `passive.attributes` does, in a tenth of the time. Large models have thousands.
+_read_dict = vars(torch.nn.Module)["__dict__"].__get__
 
 
 def submodules(root: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -61,14 +64,14 @@ def count_elements(weights: Iterable[torch.Tensor]) -> int:
     total = 0
     with torch._C.DisableTorchFunction():
         for parameter in weights:
-            if not torch.nn.parameter.is_lazy(parameter):
+            if type(parameter) is torch.nn.Parameter or not torch.nn.parameter.is_lazy(parameter):
                 total += torch.Tensor.numel(parameter)
     return total
 
 
 def _registered(module: torch.nn.Module, table_name: str) -> list[Any]:
     """The values in one of a module's tables. PyTorch lets an entry be None."""
-    table = attribute(module, table_name)
+    table = _read_dict(module).get(table_name) if is_a(module, torch.nn.Module) else None
     if table is None:
         return []
     return list(table.values())

@@ -7,7 +7,7 @@ import pytest
 
 from nbgpudiag.measure.timing.aggregate import SPAN_SLOTS, Aggregator
 from nbgpudiag.measure.timing.cuda_events import Stamp
-from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, Invocation, Mark
+from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, Invocation, Mark, RepeatedCalls
 from nbgpudiag.measure.timing.window import Anchor, StepWindow, Timing
 
 
@@ -16,6 +16,7 @@ class Moment(NamedTuple):
     host_ms: float
     gpu_ms: float  # when the GPU reached the event that was recorded then
     call: Invocation | None = None
+    repeats: tuple[RepeatedCalls, ...] = ()
 
 
 class GivenEvents:
@@ -26,7 +27,10 @@ class GivenEvents:
 
 
 def timing(moments):
-    marks = [Mark(m.state, m.host_ms / 1000, m.host_ms / 1000, Stamp(m.gpu_ms / 1000, False), m.call) for m in moments]
+    marks = [
+        Mark(m.state, m.host_ms / 1000, m.host_ms / 1000, Stamp(m.gpu_ms / 1000, False), m.call, m.repeats)
+        for m in moments
+    ]
     return Timing(marks, GivenEvents(), math.inf)
 
 
@@ -80,6 +84,25 @@ def test_a_wait_for_the_gpu_belongs_to_the_kernels_and_is_noted_as_blocked():
     (call,) = aggregator.calls()
     assert phases_ms(aggregator) == {"forward": 20, "sync": 0.5}
     assert call.blocked_s == pytest.approx(0.019)
+
+
+@pytest.mark.parametrize(
+    ("waits_ms", "expected"), [(0, {"sync": 101, "other": 50}), (0.9, {"sync": 10.1, "other": 140.9})]
+)
+def test_calls_that_left_no_marks_are_split_off_as_the_marked_one_was(waits_ms, expected):
+    """101 calls of 1 ms each. The first one shows for how long each waits for kernels."""
+    item = Invocation(None, "item")
+    further = RepeatedCalls("sync", item, after_mark=0, count=100, timed=10, timed_s=0.01)
+    aggregator = aggregate(
+        Moment("other", 0, 0),
+        Moment("sync", 0, waits_ms, item),
+        Moment("other", 1, 1, repeats=(further,)),
+        Moment("other", 151, 151),
+    )
+
+    (call,) = aggregator.calls()
+    assert phases_ms(aggregator) == pytest.approx(expected, abs=0.01)
+    assert (call.count, call.host_s, call.blocked_s) == pytest.approx((101, 0.101, 0.101 * waits_ms))
 
 
 @pytest.mark.parametrize(

@@ -452,7 +452,7 @@ def test_counts_are_the_same_on_the_fast_path(name, monkeypatch):
     optimizer = torch.optim.SGD(net.parameters(), lr=0.0)
 
     monkeypatch.setattr(DetailProbes, "switches_left", math.inf)
-    monkeypatch.setattr(bursts, "MAX_INTERVAL_S", math.inf)
+    monkeypatch.setattr(bursts, "MAX_WINDOW_S", math.inf)
     fast_steps = {}
 
     def counts(skip):

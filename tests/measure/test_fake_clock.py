@@ -25,9 +25,10 @@ class FakeTime:
     def __init__(self):
         self.seconds = 1000.0
         self.cpu_s = 0.0
+        self.reading_s = 1e-9  # no two readings of a real clock are equal either
 
     def now(self):
-        self.seconds += 1e-9  # no two readings of a real clock are equal either
+        self.seconds += self.reading_s
         return self.seconds
 
     def wait(self, seconds):
@@ -176,9 +177,42 @@ def test_bursts_come_often_enough_for_the_panel_and_at_uneven_intervals(time):
 
     timed = recorder.record.steps.timed
     gaps = [later - earlier for earlier, later in pairwise(timed) if later - earlier > 1]
-    assert max(gaps) * costs.step_s <= bursts.MAX_INTERVAL_S + 2 * costs.step_s
+    assert max(gaps) * costs.step_s <= bursts.MAX_WINDOW_S + 2 * costs.step_s
     assert len(set(gaps[len(gaps) // 2 :])) > 3
     assert len(timed) < 3000 / 4
+
+
+def test_steps_that_are_costly_to_time_are_timed_rarely_and_the_record_still_moves(time):
+    """Each reading of the clock takes 0.2 ms here, so the probes make a timed step half as long again."""
+    time.reading_s = 0.0002
+    behind_s = []
+
+    def look():
+        recorded_s = sum(span.seconds for span in recorder.measurement.bursts.aggregator.spans())
+        behind_s.append(time.seconds - recorder.measurement.origin - recorded_s)
+
+    with time.recorder() as recorder:
+        train(time, Costs(), 3000, before_forward=look)
+
+    assert len(recorder.record.steps.seconds) == 3000
+    assert bursts.BURST_STEPS <= len(recorder.record.steps.timed) <= 40
+    assert max(behind_s) < bursts.MAX_WINDOW_S + 0.2
+
+
+def test_many_calls_of_a_module_are_one_forward_pass_and_the_code_after_them_is_not(time):
+    cell = torch.nn.Linear(3, 3)
+    cell.register_forward_hook(lambda *_: time.compute(0.0001))
+    with time.recorder() as recorder:
+        for x in DataLoader(torch.ones(10, 3), BATCH):
+            for _ in range(300):
+                x = cell(x)
+            time.wait(0.05)
+            x.sum().backward()
+
+    steps = recorder.record.steps
+    assert list(steps.phases["forward"]) == pytest.approx([0.03] * 5, abs=1e-4)
+    assert list(steps.phases["other"]) == pytest.approx([0.05] * 5, abs=1e-4)
+    assert recorder.measurement.tracker.marks_made < 5 * 50
 
 
 def test_the_time_limit_ends_the_loop_after_the_step_that_reaches_it(time):

@@ -83,6 +83,7 @@ def program():
 
 def test_the_interval_grows_to_a_limit():
     assert [interval_s(age_s) for age_s in (0, 2, 60)] == pytest.approx([0.008, 0.038, 0.1])
+    assert [interval_s(age_s, cost_s=0.0003) for age_s in (0, 2, 60)] == pytest.approx([0.02, 0.038, 0.2])
 
 
 def test_ticks_are_spread_at_random_around_the_interval(program):

@@ -50,7 +50,7 @@ def holds(value, budget=10**6):
 
 def test_a_rise_is_followed_however_long_the_usual_interval_between_bursts(monkeypatch):
     monkeypatch.setattr(bursts, "_interval_s", lambda **_: 1e6)
-    monkeypatch.setattr(bursts, "MAX_INTERVAL_S", math.inf)
+    monkeypatch.setattr(bursts, "MAX_WINDOW_S", math.inf)
     model = nn.Linear(4, 1).cuda()
     x = torch.zeros(8, 4, device="cuda")
     total = 0

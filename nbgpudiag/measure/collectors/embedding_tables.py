@@ -12,7 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from nbgpudiag.errors import describe_error
-from nbgpudiag.measure.collectors.collector import Collector, add_overhead
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.gradients import graph, tables
 from nbgpudiag.measure.measurement import Measurement
@@ -50,7 +50,6 @@ class EmbeddingCollector(Collector):
         self._node_hooks: list[RemovableHandle] = []
         self._is_looking = True
         self._found: DenseEmbeddings | None = None
-        self._cost_s = 0.0
         self._guarded_inspect = guarded(self._inspect, self._on_error)
 
     def prepare(self) -> None:
@@ -73,17 +72,15 @@ class EmbeddingCollector(Collector):
 
     def contribute(self, record: Record) -> Record:
         found = self._found and replace(self._found, optimizer=self._optimizers.get(self._largest))
-        return add_overhead(replace(record, dense_embeddings=found), self._cost_s)
+        return replace(record, dense_embeddings=found)
 
     def _inspect(self, subject: Any, frame: FrameType) -> None:
-        began = self.measurement.clock.thread_cpu()
         if not passive.is_a(subject, torch.nn.Module):
             self._filenames = _files_of_loop(frame)
             self._before_backward(subject)
         elif torch.is_grad_enabled() and self._passes < STEPS:
             self._search(user_code.local_variables(frame).get("self"), frame)  # as in Lightning's `training_step`
             self._search(subject, frame)
-        self._cost_s += self.measurement.clock.thread_cpu() - began
 
     def _search(self, model: Any, frame: FrameType) -> None:
         if passive.is_a(model, torch.nn.Module) and id(model) not in self._searched:

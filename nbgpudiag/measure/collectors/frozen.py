@@ -64,7 +64,8 @@ class FrozenCollector(Collector):
             self._dynamo_log = dynamo.DynamoLog()
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
-        self._guarded(self._inspect)(subject, frame)
+        if not self._is_done:
+            guard.guarded(self._inspect, self._on_error)(subject, frame)
 
     def stop(self) -> None:
         self._is_done = True

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
 
-from nbgpudiag.measure.collectors.collector import Collector, add_overhead
+from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model.graph_survey import GraphSurvey
@@ -26,23 +25,20 @@ class GraphWorkCollector(Collector):
         super().__init__(measurement)
         self._survey = GraphSurvey()
         self._surveyed_step: int | None = None
-        self._cost_s = 0.0
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
         step = self.measurement.counter.steps
         is_wanted = self.measurement.options.counts_operations and self._surveyed_step in (None, step)
         if not is_wanted or isinstance(subject, torch.nn.Module):
             return
-        began = time.perf_counter()
         with batches.without_subclass_code():
             losses = [loss for loss in batches.tensors(subject) if passive.attribute(loss, "is_cuda")]
             if roots := [node for loss in losses if (node := passive.attribute(loss, "grad_fn"))]:
                 self._surveyed_step = step
                 self._add(roots)
-        self._cost_s += time.perf_counter() - began
 
     def contribute(self, record: Record) -> Record:
-        return add_overhead(replace(record, graph_work=self._survey.result()), self._cost_s)
+        return replace(record, graph_work=self._survey.result())
 
     def _add(self, roots: list[Any]) -> None:
         try:

@@ -9,9 +9,7 @@ from nbgpudiag.measure.data.batches import UNKNOWN_SIZE
 from nbgpudiag.measure.timing.phase_tracker import OTHER
 from nbgpudiag.record.model import Record, Span
 
-# What the probes cost a step. These are too small to time as they run, so they come from the overhead benchmark.
-FAST_STEP_S = 10e-6
-FULL_STEP_S = 100e-6
+FAST_STEP_S = 20e-6  # what the fast path costs. It is too small to time as it runs, and is from the overhead benchmark
 
 UNKNOWN_SIZE_NOTE = (
     "Samples were not counted: neither a DataLoader nor the model's input showed how many a batch has. "
@@ -68,7 +66,7 @@ class LoopCollector(Collector):
 
     def _cost_s(self) -> float:
         measurement = self.measurement
-        fast_steps = measurement.dispatcher.fast_path.steps
-        full_steps = measurement.counter.steps - fast_steps
-        probes_s = FAST_STEP_S * fast_steps + FULL_STEP_S * full_steps
-        return probes_s + measurement.tracker.marking_s + measurement.bursts.aggregating_s
+        fast_path_s = FAST_STEP_S * measurement.dispatcher.fast_path.steps
+        return (
+            fast_path_s + measurement.tracker.cost.seconds + measurement.bursts.aggregating_s + measurement.inspecting_s
+        )

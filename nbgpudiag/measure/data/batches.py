@@ -40,6 +40,8 @@ def tensors(batch: Any) -> Iterator[torch.Tensor]:
 
 def first_array(batch: Any) -> tuple[Any, tuple[int, ...] | None]:
     """The first leaf that has one dimension or more, and its shape. Both are None if there is no such leaf."""
+    if type(batch) is tuple and batch and type(batch[0]) is torch.Tensor and (shape := shape_of(batch[0])):
+        return batch[0], shape  # as for nearly every module's call
     for leaf in leaves(batch):
         if shape := shape_of(leaf):
             return leaf, shape

@@ -42,6 +42,7 @@ class Pass(BatchQueue):
         self.restarted = False  # workers were started for this pass, and it is not the loader's first
         self.made_early = False  # by `state_dict`, and its pass has yet to begin
         self.early_launch_id: int | None = None  # of the workers that `state_dict` started
+        self.on_dropped: Callable[[], None] | None = None  # may be called at any moment, on any thread
         self.reference: object = None  # a weak reference to the iterator, held so that its callback runs
 
 
@@ -101,6 +102,8 @@ class LoaderTracker:
         def forget(_reference: object) -> None:
             self.passes.pop(current.key, None)
             current.alive = False
+            if current.on_dropped:
+                current.on_dropped()
 
         self.passes[current.key] = current
         current.reference = weakref.ref(iterator, forget)

@@ -27,12 +27,12 @@ _METADATA = frozenset({"__get__", "size", "dim", "numel", "__len__", "element_si
 
 
 class UnusedBatchTracker(TorchFunctionMode):
-    """Follows batches until one may have been used, or `unused` is proved. `is_fetching` tells when a loader runs."""
+    """Follows batches until one may have been used, or `unused` is proved. Operations pass unseen while `is_paused`."""
 
-    def __init__(self, is_fetching: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, is_paused: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
         super().__init__()
         self.unused = False
-        self._is_fetching = is_fetching
+        self._is_paused = is_paused
         self._on_error = on_error
         self._with_lost_arguments = guard.guarded(function_modes.with_lost_arguments, self._give_up)
         self._before_operation = guard.guarded(self._check_inputs, self._give_up)
@@ -102,7 +102,7 @@ class UnusedBatchTracker(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         kwargs = self._with_lost_arguments(sys._getframe(1), func, args, kwargs) or kwargs
-        if self._done or self._is_fetching():
+        if self._done or self._is_paused():
             return func(*args, **kwargs)
         inputs = self._before_operation(args, kwargs)
         result = func(*args, **kwargs)

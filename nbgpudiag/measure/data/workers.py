@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import socket
+from collections import deque
 from collections.abc import Callable
-from time import perf_counter, thread_time
+from statistics import fmean, median
+from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -28,9 +30,10 @@ REST_AFTER_S = 0.25
 # long-lived one costs little and still keeps the live panel current.
 REPORT_INTERVAL_SHARE = 1 / 3
 MAX_REPORT_INTERVAL_S = 1.0
-# A fetch that was on a core for less than this share of its time has waited, perhaps for files. A higher share would
-# mistake more queueing for a core for such a wait.
-MIN_CPU_SHARE = 2 / 3
+# A look at one fetch, and at the gap before it, reads the scheduler and /proc. They thin out as reports do, to this.
+MAX_LOOK_INTERVAL_S = 0.2
+RECENT_GAPS = 16  # stand for the gaps that were not timed
+MIN_WAITING_SHARE = 1 / 3  # of the fetches' time, neither on a core nor queued for one: they may wait for files
 
 
 class WorkerMain:
@@ -82,11 +85,14 @@ class _WorkerProfiler:
 
         self._started_at = perf_counter()
         self._report_due_at = self._started_at
-        self._fetch_began_at: float | None = None  # None between fetches
-        self._fetch_began_cpu_s = 0.0
+        self._is_fetching = False
         self._fetch_ended_at = self._started_at
-        self._last_fetch_waited = False
-        self._between_fetches: ThreadStopwatch | None = None  # runs after a slow fetch only
+        self._fetches_are_slow = False  # by the latest report
+        self._fetches_wait = False
+        self._look_due_at = self._started_at
+        self._is_looking = False  # at the fetch under way
+        self._gap: ThreadStopwatch | None = None  # runs between two fetches, before a look
+        self._gaps: deque[ThreadTime] = deque(maxlen=RECENT_GAPS)
         self._reset_totals()
 
     def start(self, sample_stacks: bool) -> None:
@@ -103,10 +109,14 @@ class _WorkerProfiler:
         age_s = now - self._started_at
         self._report_due_at = now + min(MAX_REPORT_INTERVAL_S, REPORT_INTERVAL_SHARE * age_s)
         since_report = self._since_report.read()
+        fetching = self._fetching_time(since_report)
+        if fetching:
+            self._fetches_are_slow = fetching.seconds > SLOW_FETCH_S * fetching.batches
+            self._fetches_wait = fetching.waiting_s > MIN_WAITING_SHARE * fetching.seconds
         report = WorkerReport(
             launch_id=self._launch_id,
             alive_s=since_report.seconds,
-            thread_time=self._fetching_time(since_report.queued_s),
+            thread_time=fetching,
             tally=_largest_spots(self._sampler.tally),
             paths=self._files.paths,
             opens_per_batch=self._files.opens_per_batch,
@@ -126,59 +136,59 @@ class _WorkerProfiler:
     def _reset_totals(self) -> None:
         self._batches = 0
         self._fetch_s = 0.0
-        self._fetch_cpu_s = 0.0
-        self._queued_between_s = 0.0
         # One stopwatch spans all the fetches: asking the scheduler for every batch would cost 5 % of a quick one.
         self._since_report = ThreadStopwatch()
 
     def _wrap_fetch(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        before = guarded(self._before_fetch, on_error=self.stop)
-        after = guarded(self._after_fetch, on_error=self.stop)
+        """The usual case is written out, since a call through the guard would cost as much again."""
+        before_look = guarded(self._before_look, on_error=self.stop)
+        after_look = guarded(self._after_look, on_error=self.stop)
 
         def timed_fetch(*args: Any) -> Any:
-            before()
+            if self._gap or self._sampler.resting:
+                before_look()
+            began = perf_counter()
+            self._is_fetching = True
             try:
                 return original(*args)
             finally:
-                after()
+                self._is_fetching = False
+                self._fetch_ended_at = perf_counter()
+                self._batches += 1
+                self._fetch_s += self._fetch_ended_at - began
+                if self._is_looking or self._fetch_ended_at > self._look_due_at:
+                    after_look()
 
         return timed_fetch
 
-    def _before_fetch(self) -> None:
+    def _before_look(self) -> None:
+        """End the timing of the gap before this fetch, and watch what the fetch reads."""
         if self._sampler.resting:
             self._sampler.resume()
-        if between_fetches := self._between_fetches:
-            self._between_fetches = None
-            self._queued_between_s += between_fetches.read().queued_s or 0.0
-            self._reads.start()
-        if self._last_fetch_waited:
-            self._files.count_opens()
-        self._fetch_began_at = perf_counter()
-        self._fetch_began_cpu_s = thread_time()
+        if gap := self._gap:
+            self._gap = None
+            self._gaps.append(gap.read())
+            self._is_looking = True
+            if self._fetches_are_slow:
+                self._reads.start()
+            if self._fetches_wait:
+                self._files.count_opens()
 
-    def _after_fetch(self) -> None:
-        if self._last_fetch_waited:
-            self._files.stop_counting()
-        if self._fetch_began_at is None:
-            return
-        cpu_s = thread_time() - self._fetch_began_cpu_s
-        now = perf_counter()
-        seconds = now - self._fetch_began_at
-        self._batches += 1
-        self._fetch_s += seconds
-        self._fetch_cpu_s += cpu_s
-        self._last_fetch_waited = cpu_s < MIN_CPU_SHARE * seconds
-        self._fetch_ended_at = now
-        self._fetch_began_at = None
+    def _after_look(self) -> None:
+        """End the watching of this fetch, report if that is due, and now and then time the gap that follows."""
+        self._is_looking = False
+        self._files.stop_counting()
         self._reads.stop()
+        now = perf_counter()
         if now > self._report_due_at:
             self.report()
-        if seconds > SLOW_FETCH_S:
-            self._between_fetches = ThreadStopwatch()
+        if now > self._look_due_at:
+            self._look_due_at = now + min(MAX_LOOK_INTERVAL_S, REPORT_INTERVAL_SHARE * (now - self._started_at))
+            self._gap = ThreadStopwatch()
 
     def _classify(self, leaf: FrameType | None, waited: bool) -> Spot | None:
         """Name what a sampled stack is doing, or return None for a stack outside any fetch."""
-        if self._fetch_began_at is None:
+        if not self._is_fetching:
             if perf_counter() - self._fetch_ended_at > REST_AFTER_S:
                 self._sampler.resting = True
                 self.report()
@@ -191,18 +201,18 @@ class _WorkerProfiler:
             return None
         return Spot(user_code.user_line(user_frame), "data", doing, loading=True)
 
-    def _fetching_time(self, queued_s: float | None) -> ThreadTime | None:
-        """The time in fetches.
-
-        `queued_s` covers the time between fetches too, where it would hide their waits for files. After slow fetches
-        that part is known. What remains is capped at what fits in the fetches.
-        """
+    def _fetching_time(self, whole: ThreadTime) -> ThreadTime | None:
+        """The time in fetches: the `whole` time since the last report, less a typical gap for each batch."""
         if not self._batches:
             return None
-        if queued_s is not None:
-            off_core_s = max(0.0, self._fetch_s - self._fetch_cpu_s)
-            queued_s = min(max(0.0, queued_s - self._queued_between_s), off_core_s)
-        return ThreadTime(self._fetch_s, self._fetch_cpu_s, queued_s, self._batches)
+        gaps = self._gaps or [ThreadTime(0.0, 0.0, 0.0, 0)]
+        cpu_s = whole.cpu_s - self._batches * median(gap.cpu_s for gap in gaps)
+        cpu_s = min(max(0.0, cpu_s), self._fetch_s)
+        queued_s = whole.queued_s
+        if queued_s is not None:  # queueing between fetches would hide their waits for files
+            queued_s -= self._batches * fmean(gap.queued_s or 0.0 for gap in gaps)
+            queued_s = min(max(0.0, queued_s), self._fetch_s - cpu_s)
+        return ThreadTime(self._fetch_s, cpu_s, queued_s, self._batches)
 
 
 def _largest_spots(tally: Tally) -> Tally:

@@ -39,7 +39,7 @@ class TrainedWeights:
                 continue
             seen[id(node)] = node
             waiting += [child for child, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad":
+            if type(node).__name__ == "AccumulateGrad" and id(node.variable) not in self._shapes:
                 self._shapes[id(node.variable)] = _shape(node.variable)
         return not waiting
 
@@ -47,7 +47,7 @@ class TrainedWeights:
         """Of these modules' weights, the share that is not trained."""
         weights = parameters_of(modules)
         frozen = module_tree.count_elements(weight for weight in weights if weight not in self)
-        return frozen / max(1, module_tree.count_elements(weights))
+        return frozen / module_tree.count_elements(weights) if frozen else 0.0
 
     def has_twin(self, modules: Iterable[nn.Module]) -> bool:
         """Whether the trained weights have the shapes of these, which may then be their moving average."""

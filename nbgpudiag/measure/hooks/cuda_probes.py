@@ -2,71 +2,62 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 import torch
 
+from nbgpudiag.measure.hooks.detail import DetailProbes
 from nbgpudiag.measure.hooks.probe import ProbeFactory
+from nbgpudiag.measure.hooks.tensor_method import CallSite, TensorMethod
 from nbgpudiag.measure.sampling.thread_frames import current_frames
 from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, SYNC, TRANSFER, Invocation
 from nbgpudiag.runtime import cuda, user_code
-from nbgpudiag.runtime.guard import skipped
-from nbgpudiag.runtime.patches import InstanceMethod
 
 COPYING_METHODS = ("to", "cuda", "copy_")
 SYNCHRONIZING_METHODS = ("item", "cpu", "tolist", "nonzero", "__bool__", "__float__", "__int__", "__repr__")
+# The calls a step, from one site, that leave marks. A batch's tensors are often all copied by one line of a library.
+PROBED_SYNCS = 16
+PROBED_COPIES = 64
 SMALL_COPY_BYTES = 1 << 16  # CUDA makes copies up to this size without blocking, pinned or not
 
 _NO_GRAPH_TASK = -1
 
 
-class _GpuTensorMethod(InstanceMethod):
-    """Leaves CPU tensors alone, of which an optimizer may read thousands a step."""
-
-    @skipped
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if type(instance) is torch.Tensor and instance.is_cuda:
-            return self.wrapper.__get__(instance)
-        return self._original.__get__(instance, owner)
-
-
 class CudaProbes:
     """Puts the tracker in the `transfer` or `sync` state for the length of such a call."""
 
-    def __init__(self, factory: ProbeFactory) -> None:
+    def __init__(self, factory: ProbeFactory, details: DetailProbes) -> None:
         self._factory = factory
+        self._details = details
         self._dispatcher = factory.dispatcher
         self._tracker = factory.dispatcher.tracker
 
     def replacements(self) -> Iterator[tuple[Any, str, Any]]:
         """Each probe, after the owner and the name of the attribute that it replaces."""
+        probe = partial(TensorMethod, after=self._after_call, factory=self._factory, details=self._details)
         for name in COPYING_METHODS:
-            yield torch.Tensor, name, self._tensor_method(name, self._before_copy, InstanceMethod)
+            before = partial(self._before_copy, name)
+            yield torch.Tensor, name, probe(name, before, probed_calls=PROBED_COPIES, on_gpu_only=False)
         for name in SYNCHRONIZING_METHODS:
-            yield torch.Tensor, name, self._tensor_method(name, self._before_sync, _GpuTensorMethod)
-        before = functools.partial(self._before_sync, "synchronize")
+            before = partial(self._before_sync, name)
+            yield torch.Tensor, name, probe(name, before, probed_calls=PROBED_SYNCS, on_gpu_only=True)
+        before = partial(self._before_sync, "synchronize", None)
         for owner, name in (cuda.SYNCHRONIZE, (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "synchronize")):
             yield owner, name, self._factory.around(getattr(owner, name), before, self._after_call)
         owner, name = cuda.EMPTY_CACHE
-        before = functools.partial(self._before_sync, "empty_cache")
+        before = partial(self._before_sync, "empty_cache", None)
         yield owner, name, self._factory.around(getattr(owner, name), before, self._after_call)
 
-    def _tensor_method(self, name: str, before: Callable[..., Any], descriptor: type[InstanceMethod]) -> Any:
-        original = getattr(torch.Tensor, name)
-        installed = vars(torch.Tensor).get(name)
-        inner = installed.wrapper if isinstance(installed, InstanceMethod) else original  # a what-if may have its own
-        probe = self._factory.around(inner, functools.partial(before, name), self._after_call)
-        return descriptor(original, probe)
+    def _before_sync(self, name: str, site: CallSite | None, *_: Any) -> str | None:
+        return self._enter(SYNC, name, site)
 
-    def _before_sync(self, name: str, *_: Any) -> str | None:
-        return self._enter(SYNC, name)
-
-    def _before_copy(self, name: str, args: Args, kwargs: Kwargs) -> str | None:
+    def _before_copy(self, name: str, site: CallSite, args: Args, kwargs: Kwargs) -> str | None:
+        site.call = None
         tensor = args[0]
         target = args[1] if len(args) > 1 else kwargs.get("device")
         if name == "copy_":  # its receiver is the target
@@ -75,28 +66,39 @@ class CudaProbes:
             return None
         device_type = "cuda" if name == "cuda" else _device_type(target)
         if tensor.is_cuda and device_type == "cpu":
-            return self._enter(SYNC, name)
+            return self._enter(SYNC, name, site)
         if not tensor.is_cuda and device_type == "cuda":
             if self._dispatcher.sequence_watch.active:
                 self._dispatcher.sequence_watch.before_copy(tensor)
             by_position = any(argument is True for argument in args)
             non_blocking = by_position or kwargs.get("non_blocking") is True
-            return self._enter(TRANSFER, name, tensor, non_blocking)
+            return self._enter(TRANSFER, name, site, tensor, non_blocking)
         return None
 
     def _enter(
-        self, state: str, name: str, copied: torch.Tensor | None = None, non_blocking: bool = False
+        self,
+        state: str,
+        name: str,
+        site: CallSite | None,
+        copied: torch.Tensor | None = None,
+        non_blocking: bool = False,
     ) -> str | None:
         """Returns the state to go back to."""
         dispatcher = self._dispatcher
         tracker = self._tracker
+        if site:
+            site.call = None
         if dispatcher.fast_path.active or tracker.state in (SYNC, TRANSFER):
             return None
         if get_ident() != dispatcher.thread and not self._is_in_hook():
             return None
         if tracker.marks is None:
             return tracker.enter(state)
-        return tracker.enter(state, _describe_call(self._calling_line(), name, copied, non_blocking))
+        call = _describe_call(self._calling_line(), name, copied, non_blocking)
+        if site:
+            site.state = state
+            site.call = call
+        return tracker.enter(state, call)
 
     def _is_in_hook(self) -> bool:
         """Whether this is autograd's thread. The training thread then waits for it, and leaves the tracker alone."""

@@ -26,27 +26,28 @@ class DetailProbes:
     switches_left = MAX_SWITCHES  # in the life of the process
 
     def __init__(self) -> None:
+        self.on = True
         self._probes: list[_Probe] = []
         self._patches = Patches()
-        self._on = True
+        self._installed = True
 
     def add(self, owner: Any, name: str, probe: Any) -> None:
         self._probes.append(_Probe(owner, name, vars(owner).get(name), probe))
-        if self._on:
+        if self._installed:
             self._patches.set(owner, name, probe)
 
-    def switch(self, wanted: bool) -> bool:
-        """Returns whether the probes are on. They stay on once the process has used up its switches."""
-        on = wanted or DetailProbes.switches_left <= 0
-        if not on:
-            self._patches.undo()
-        elif not self._on:
+    def switch(self, on: bool) -> None:
+        """Once the process has used up its switches, the probes stay in place, and only `on` silences them."""
+        self.on = on
+        if on and not self._installed:
             DetailProbes.switches_left -= 1
+            self._installed = True
             for owner, name, replaced, probe in self._probes:
                 if vars(owner).get(name) is replaced:  # or else someone has patched it meanwhile
                     self._patches.set(owner, name, probe)
-        self._on = on
-        return on
+        elif not on and DetailProbes.switches_left > 0:
+            self._installed = False
+            self._patches.undo()
 
     def remove(self) -> None:
         self._probes.clear()

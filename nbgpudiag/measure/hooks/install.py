@@ -54,12 +54,13 @@ class Probes:
         module_call.listen(factory.guard(dispatcher.before_forward), factory.guard(dispatcher.after_forward))
 
     def install_for_cuda(self) -> None:
-        for owner, name, probe in CudaProbes(self.factory).replacements():
+        for owner, name, probe in CudaProbes(self.factory, self._details).replacements():
             self._details.add(owner, name, probe)
 
     def switch_detail(self, wanted: bool) -> bool:
         """Switch the detail probes, unless they are needed throughout. Returns whether they are on."""
-        return self._details.switch(wanted or self.always_detail or self._dispatcher.needs_detail)
+        self._details.switch(wanted or self.always_detail or self._dispatcher.needs_detail)
+        return self._details.on
 
     def remove(self) -> None:
         """Safe to repeat after an interrupt."""
@@ -84,10 +85,11 @@ class Probes:
         on_zero_grad = self.factory.guard(on_zero_grad)
         on_update = self.factory.guard(self.on_update)
         dispatcher = self._dispatcher
+        details = self._details
 
         @skipped
         def probe(region: Any, *error: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and dispatcher.armed:
+            if not torch.compiler.is_dynamo_compiling() and details.on and dispatcher.armed:
                 name = str(region.name)
                 if name.startswith("Optimizer.step"):
                     on_step()

@@ -29,8 +29,8 @@ class ProbeFactory:
         self._on_error = on_error
 
     def guard(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, made safe to call from inside the user's code."""
-        return guarded(function, self._on_error)
+        """`function`, made safe to call from inside the user's code. Its time counts as the probes' cost."""
+        return guarded(function, self._on_error, self.dispatcher.tracker.cost)
 
     def around(self, original: Any, before: Before, after: After) -> Callable[..., Any]:
         """A probe around `original`."""

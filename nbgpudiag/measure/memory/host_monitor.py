@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -28,6 +29,8 @@ FALL_SHARE = 0.1
 MIN_FALL_BYTES = 24 * 2**20
 JOIN_TIMEOUT_S = 1.0  # a worker that is stuck in the kernel must not hold up the report
 
+_SIZE = re.compile(r"^(RssAnon|RssShmem|VmData|Anonymous|Private_Dirty|Shmem):\s+(\d+) kB$", re.MULTILINE)
+
 
 class HostMemoryMonitor:
     """Collects `memory` from `thread.start()` until `stop()`. `age_s` gives the run's time so far.
@@ -51,6 +54,7 @@ class HostMemoryMonitor:
         self._readings: BoundedSeries[HostReading] = BoundedSeries(_later, READING_SLOTS, MIN_INTERVAL_S)
         self._read_at_s = 0.0
         self._reading_cost_s = 0.0
+        self._has_had_workers = False
         self._lows_bytes: list[int] = []  # of free memory, at readings of the processes
         self._shared_at_start_bytes = self._read_all_shared_bytes()
 
@@ -62,7 +66,7 @@ class HostMemoryMonitor:
     def poll(self) -> None:
         """Read the room, which is cheap, and the processes if the budget allows."""
         now_s = self._age_s()
-        enforced = machine.read_memory_room(self._cgroup, job_bytes=None)
+        enforced = machine.read_enforced_room(self._cgroup)
         free_bytes = enforced.free_bytes if enforced else 0
         budget = GROWTH_BUDGET if self._has_fallen(free_bytes) or self._may_be_rising(now_s) else BUDGET
         if now_s >= self._read_at_s + self._reading_cost_s / budget:
@@ -75,7 +79,7 @@ class HostMemoryMonitor:
                 self._lows_bytes.append(free_bytes)
 
         readings = self._readings.items()
-        room = machine.read_memory_room(self._cgroup, readings[-1].job_bytes) if readings else None
+        room = machine.within_allocation(enforced, readings[-1].job_bytes) if readings else None
         if room:
             earlier = self.memory.least_room if self.memory else room
             self.memory = HostMemory(readings, room, least_room=min(room, earlier, key=lambda one: one.free_bytes))
@@ -108,21 +112,25 @@ class HostMemoryMonitor:
         for process in self._descendants("self"):
             if self._stopping.is_set():
                 return None
+            self._has_had_workers = True
             sizes = _read_sizes(self._proc / process / "smaps_rollup")
             anonymous_bytes = sizes.get("Anonymous", 0)
             private_bytes = min(anonymous_bytes, sizes.get("Private_Dirty", 0))
             worker_bytes += private_bytes
             inherited_bytes += anonymous_bytes - private_bytes
-        # Mapping a file that was in shared memory already takes nothing more.
-        new_shared_bytes = max(0, self._read_all_shared_bytes() - self._shared_at_start_bytes)
         return HostReading(
             time_s=now_s,
             own_bytes=own["RssAnon"],
             allocated_bytes=own.get("VmData", 0),
-            shared_bytes=min(self._read_mapped_shared_bytes(), new_shared_bytes),
+            shared_bytes=self._read_shared_bytes() if self._has_had_workers or own.get("RssShmem") else 0,
             worker_bytes=worker_bytes,
             inherited_bytes=inherited_bytes,
         )
+
+    def _read_shared_bytes(self) -> int:
+        """Mapping a file that was in shared memory already takes nothing more."""
+        new_bytes = self._read_all_shared_bytes() - self._shared_at_start_bytes
+        return min(self._read_mapped_shared_bytes(), new_bytes) if new_bytes > 0 else 0
 
     def _read_mapped_shared_bytes(self) -> int:
         """A mapping keeps all of a batch alive, though only the pages that the process has read count as resident."""
@@ -155,8 +163,7 @@ def _later(_earlier: HostReading, later: HostReading) -> HostReading:
 def _read_sizes(path: Path) -> dict[str, int]:
     """Read the lines such as `RssAnon:  12 kB`, in bytes. A process that has ended has none."""
     try:
-        lines = path.read_text(errors="replace").splitlines()
+        text = path.read_text(errors="replace")
     except OSError:
         return {}
-    rows = (line.split() for line in lines if line.endswith(" kB"))
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if len(row) == 3 and row[1].isdigit()}
+    return {name: int(kilobytes) * 1024 for name, kilobytes in _SIZE.findall(text)}

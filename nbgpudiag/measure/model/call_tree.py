@@ -65,11 +65,12 @@ class CallTree:
         self.operations = 0
         # Of the previous operation. Only a frame's identity tells a second call from more of the same one.
         self._path: list[tuple[CallNode, FrameType | None]] = []
+        self._outermost: FrameType | None = None  # of the user's frames
 
     def add(self, caller: FrameType | None, operation: Operation) -> None:
         """Count an operation that the frame `caller` has made."""
         self.operations += 1
-        calls = _users_calls(caller)
+        calls = _users_calls(self._stack(caller))
         path = []
         siblings = self.roots
         is_new_run = False
@@ -90,20 +91,32 @@ class CallTree:
 
     def release_returned(self, caller: FrameType) -> None:
         """Let go of the frames that have returned, so that their tensors are freed before the next operation runs."""
-        running = set(user_code.stack(caller))
+        if not any(callee for _, callee in self._path):
+            return
+        running = set(self._stack(caller))
         self._path = [(site, callee if callee in running else None) for site, callee in self._path]
 
     def release(self) -> None:
         """Let go of the latest operation's frames, and with them of their variables."""
         self._path = []
+        self._outermost = None
+
+    def _stack(self, innermost: FrameType | None) -> Iterator[FrameType]:
+        """Yield the frames up to the user's outermost one. A kernel has dozens more above it."""
+        if self._outermost is None and (users := user_code.user_frames(innermost)):
+            self._outermost = users[-1]
+        frame = innermost
+        while frame is not None:
+            yield frame
+            frame = None if frame is self._outermost else frame.f_back
 
 
-def _users_calls(innermost: FrameType | None) -> list[_Call]:
+def _users_calls(frames: Iterator[FrameType]) -> list[_Call]:
     """Outermost first."""
     calls = []
     callee: FrameType | None = None
     module_call: FrameType | None = None
-    for frame in user_code.stack(innermost):
+    for frame in frames:
         code = frame.f_code
         if user_code.package_of(code.co_filename) is None:
             calls.append(_Call(frame, callee, module_call))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from nbgpudiag import frameworks
 from nbgpudiag.frameworks.framework import Framework
 from nbgpudiag.frameworks.parts import STEPS, Part
 from nbgpudiag.record.model import FrameworkPart
-from nbgpudiag.runtime.user_code import local_variables, package_of, stack
+from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack
+
+# The packages of most frames, None being the user's. A loop with no framework is spared compiling the patterns.
+_NO_FRAMEWORKS = {None, OURS, "torch", "IPython", "ipykernel", "tornado", "traitlets", *sys.stdlib_module_names}
 
 
 class _Sign(NamedTuple):
@@ -111,7 +115,7 @@ def _is_users_plain_function(frame: FrameType | None) -> bool:
 
 @lru_cache(maxsize=4096)
 def _signs(filename: str, function: str) -> tuple[_Sign, ...]:
-    if package_of(filename) is None:
+    if package_of(filename) in _NO_FRAMEWORKS:
         return ()
     path = filename.replace("\\", "/")
 

@@ -25,6 +25,11 @@ FIRST_INTERVAL_S = 0.008
 LONGEST_INTERVAL_S = 0.1
 INTERVAL_GROWTH = 0.015  # seconds of interval for each second of the run, so the longest is reached after 6 s
 
+# Shares of the run's time. Stack samples that cost more come further apart, and reach the longest interval later.
+EARLY_BUDGET = 0.015
+BUDGET = 0.0015
+COST_WEIGHT = 0.2  # of the latest stack sample in the moving average of their cost
+
 MIN_DELAY_S = 0.0005  # so that a tick does not interrupt the handler that asked for it
 MAX_COST_S = 0.001  # a stack sample that took longer lost its core or the GIL, which is not its cost
 LONG_CALL_S = 0.0003  # delivering a signal and launching an operation both take a fraction of this
@@ -90,9 +95,11 @@ def add_tally(total: Tally, more: Tally) -> None:
         total[spot] = earlier + time
 
 
-def interval_s(age_s: float) -> float:
-    """The mean time between stack samples, `age_s` into a run."""
-    return min(LONGEST_INTERVAL_S, FIRST_INTERVAL_S + INTERVAL_GROWTH * age_s)
+def interval_s(age_s: float, cost_s: float = 0.0) -> float:
+    """The mean time between stack samples that cost `cost_s` each, `age_s` into a run."""
+    growing_s = FIRST_INTERVAL_S + INTERVAL_GROWTH * age_s  # so that no stack sample stands for much of the run
+    longest_s = max(LONGEST_INTERVAL_S, cost_s / BUDGET)
+    return max(cost_s / EARLY_BUDGET, min(growing_s, longest_s))
 
 
 class Sampler:
@@ -119,6 +126,7 @@ class Sampler:
         self.resting = False  # while true, ticks are ignored and none is requested
         self.tick_was_held_up = False  # the latest tick had to wait for a long call into C to return
         self.ticker = make_timer(guarded(self._tick, on_error))
+        self._usual_cost_s = 0.0
         self._classify = classify
         self._clock = clock
         self._cpu_clock = cpu_clock
@@ -176,7 +184,10 @@ class Sampler:
                 time.cpu_work += cpu_s * cpu_speed()
             midpoint_s = now - elapsed_s / 2 - self.origin
             time.weighted_at += weight_s * midpoint_s
-        self.cost_s += min(self._clock() - now, MAX_COST_S)
+        cost_s = min(self._clock() - now, MAX_COST_S)
+        self.cost_s += cost_s
+        lost_s = 0.0 if waited else cost_s  # what the thread waits for goes on meanwhile
+        self._usual_cost_s += COST_WEIGHT * (lost_s - self._usual_cost_s)
 
     def _tick(self, _signal: int, frame: FrameType | None) -> None:
         """The timer's signal handler."""
@@ -198,7 +209,7 @@ class Sampler:
         while self._next_due <= now:
             self._counted_until = self._next_due
             jitter = 0.5 + self._random.random()  # uneven intervals cannot fall into step with the user's loop
-            self._next_due += interval_s(self._next_due - self.origin) * jitter
+            self._next_due += interval_s(self._next_due - self.origin, self._usual_cost_s) * jitter
         return self._counted_until - counted_before
 
     def _request_tick(self) -> None:

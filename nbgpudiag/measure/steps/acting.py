@@ -38,19 +38,21 @@ class ActingDetector:
         self._last_called: dict[_Place, int] = {}  # the number of updates before each other place's latest calls
 
     def is_acting(self, step: Step) -> bool:
-        """Whether an ended step that did not train is known to be acting."""
+        """Whether a step that does not train is known to be acting."""
+        given = step.size.first
+        batch = self._batches.get(_place_of(step))
+        return not step.queues and given is not None and batch is not None and batch.is_batch_of(given)
+
+    def add_undecided(self, step: Step, count: int) -> None:
+        """Take `count` ended steps like `step`, which neither trained nor are known to be acting."""
         given = step.size.first
         if step.queues or not given:
-            return False
-        place = (step.opener.code_id, step.opener.offset)
-        batch = self._batches.get(place)
-        if batch and batch.is_batch_of(given):
-            return True
+            return
+        place = _place_of(step)
         if place not in self._undecided and len(self._undecided) < MAX_SITES:
             self._undecided[place] = _Calls(given, step.train_mode)
         if calls := self._undecided.get(place):
-            calls.count += 1
-        return False
+            calls.count += count
 
     def learn_from(self, update: Step, earlier_updates: int) -> int:
         """Take an ended training step. Returns how many steps since the previous one have turned out to be acting."""
@@ -72,6 +74,10 @@ class ActingDetector:
                 self._batches[place] = batch
                 acted += calls.count
         return acted
+
+
+def _place_of(step: Step) -> _Place:
+    return step.opener.code_id, step.opener.offset
 
 
 def _is_rollout(calls: _Calls, update: Step) -> bool:

@@ -20,6 +20,7 @@ from nbgpudiag.runtime import bytecode_loops
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
 MAX_SITES = 1000  # bounds memory where a step makes new modules without end
+MIN_REPEATS = 16  # calls of one module in a step, after which further ones show nothing new
 NO_MODULE = 0  # a site's module id, where only a backward pass shows that something was computed
 
 
@@ -44,6 +45,7 @@ class Step:
         self.size = size
         self.trained_module: CalledModule | None = None  # the first with weights to train that built a graph
         self.sites = {opener: 0}  # each with the number of backward passes that came before it
+        self.calls: dict[int, int] = {}  # after the first, by their module's id
         self.backwards = 0
         self.updates = 0
         self.built_graph = False
@@ -100,6 +102,7 @@ class StepBoundaries:
                 step.size.add_call(module, inputs, extends_graph=grad and step.built_graph and site == step.opener)
             if len(step.sites) < MAX_SITES:
                 step.sites[site] = step.backwards
+                step.calls[site.module_id] = step.calls.get(site.module_id, 0) + 1
         if grad:
             step.built_graph = True
             step.awaits_backward = train_mode
@@ -129,10 +132,9 @@ class StepBoundaries:
             step.updates += 1
             self.computed(now)
 
-    def advance(self, training: bool, samples: int, backwards: int, further_calls: int, computed_at: float) -> None:
+    def advance(self, training: bool, backwards: int, further_calls: int, computed_at: float) -> None:
         """Catch up after the fast path. The step under way is like the one that it began in, but for these figures."""
         if step := self.step:
-            step.size.restart(samples)
             step.backwards = backwards
             step.sites = dict.fromkeys(step.sites, 0)
             step.updated = backwards > 0
@@ -152,9 +154,15 @@ class StepBoundaries:
         step = self.step
         if step is None or step.size.began_with_one_sample:
             return False
-        if step.trained_module and step.trained_module.turn is None:  # a later layer may show its input's layout
-            return False
         return step.awaits_backward or step.awaits_fetch()
+
+    def is_repeat(self, module_id: int, grad: bool) -> bool:
+        """Whether a forward pass is only one more of many in its step, as for each token of a sequence."""
+        step = self.step
+        if step is None or step.calls.get(module_id, 0) < MIN_REPEATS:
+            return False
+        is_like_earlier = grad == step.built_graph and not step.backwards and not self.fetched_from
+        return is_like_earlier and self.forward_cannot_open()
 
     def _open(self, site: Site, code: CodeType, train_mode: bool, given: ModuleInput | None) -> Step:
         ended = self.step

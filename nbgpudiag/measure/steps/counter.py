@@ -12,7 +12,7 @@ from nbgpudiag.measure.steps.sweep import Sweep
 from nbgpudiag.measure.timing.bursts import Bursts, EndedStep
 from nbgpudiag.measure.timing.clock import Clock
 from nbgpudiag.measure.timing.phase_tracker import Pause
-from nbgpudiag.measure.timing.window import STEADY_STAGES
+from nbgpudiag.measure.timing.window import STEADY_STAGES, RowStage
 from nbgpudiag.record.model import Stage
 from nbgpudiag.runtime.halt import Halt, unwind
 
@@ -85,15 +85,28 @@ class StepCounter:
                 unwind(halt)
         self.halt_if_due()
 
-    def steps_ended(self, stage: Stage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
-        """Take the steps of the fast path, which are all at steady state."""
-        self._counts[stage] += len(ends)
+    def stage_of(self, step: Step) -> RowStage:
+        """The stage of a step at steady state that has computed all it will."""
+        if step.training:
+            return "training"
+        return "acting" if self._acting.is_acting(step) else "evaluation"
+
+    def steps_ended(
+        self, step: Step | None, stage: RowStage, samples: list[int], ends: list[float], pauses: list[list[Pause]]
+    ) -> None:
+        """Take the steps of the fast path, which are all like `step`."""
+        if stage == "acting":
+            samples = [0] * len(ends)
+        else:
+            self._counts[stage] += len(ends)
+        if step and ends and stage == "evaluation":
+            self._acting.add_undecided(step, len(ends))
         self._bursts.add_untimed(stage, samples, ends, pauses)
 
-    def until_next_check(self, stage: Stage) -> tuple[float, float]:
+    def until_next_check(self, stage: RowStage) -> tuple[float, float]:
         """How many steps may pass without a call to `step_ended`, and until when."""
         steps, deadline = self._bursts.until_next_burst()
-        if self._counts[stage] <= self._warm_after[stage]:
+        if stage != "acting" and self._counts[stage] <= self._warm_after[stage]:
             steps = 0
         steps_to_limit = self._max_steps - self.steps - LIMIT_MARGIN_STEPS
         time_limit = self._bursts.aggregator.origin + self._max_s
@@ -124,6 +137,8 @@ class StepCounter:
                 self._in_second_rollout = True
                 self._bursts.begin_second_rollout()
             return EndedStep("acting", False, 0, at)
+        else:
+            self._acting.add_undecided(step, 1)
         stage: Stage = "training" if training else "evaluation"
         self._counts[stage] += 1
         if self._counts[stage] <= self._warm_after[stage] or self.warms_up:

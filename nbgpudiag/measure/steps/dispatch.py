@@ -23,6 +23,8 @@ from nbgpudiag.measure.steps.called_modules import CalledModules, is_time_first_
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
+from nbgpudiag.measure.steps.regularity import Regularity, pass_of
+from nbgpudiag.measure.steps.repeated_forward import RepeatedForward
 from nbgpudiag.measure.steps.resets import WeightResets
 from nbgpudiag.measure.steps.sequence_watch import SequenceWatch
 from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
@@ -34,7 +36,7 @@ from nbgpudiag.runtime import guard, user_code
 RAISED: Any = object()  # stands for the result of a call that raised
 MAX_CHILD_MARKS = 32  # with forward() called directly, marking each of many children would slow the step down
 HANDOVER_S = 1.0  # a shorter silence of the training thread may be an ordinary wait, while a helper thread computes
-REGULAR_STEPS = 2  # in a row make a pattern for the fast path; one may be chance
+INSPECTED_CALLS = 3  # of one module in a step: with and without gradients, and on real and generated data
 
 _NOT_MODELS = (*TRANSFORM_PACKAGES, "torchmetrics")  # their classes are modules too
 _is_jit_tracing = torch._C._is_tracing
@@ -85,12 +87,12 @@ class Dispatcher:
         self.resets = WeightResets(self.modules, self._leave_fast_path_between_steps)
         self.unused_check = UnusedBatchCheck(tracker, on_error)
         self.sequence_watch = SequenceWatch()
+        self._regularity = Regularity()
+        self._repeats = RepeatedForward(tracker, self.boundaries)
 
         self.armed = False  # the probes call this object only while it is
         self.thread = get_ident()  # the training thread
         self._inside = False  # that thread is within a fetch, a module or a backward pass
-        self._fetches = 0  # in the step under way
-        self._regular_steps = 0
         self._is_model: dict[type, bool] = {}
         self._direct_forward = False  # the model's forward() was called directly, so its children are outermost
         self._looks_for_layout = False  # among the layers of the module call under way
@@ -140,7 +142,7 @@ class Dispatcher:
         if ended:
             self._mark_possible_stage_end()
         else:
-            self._fetches += 1
+            self._regularity.fetches += 1
         if not self.unused_check.done:
             self.unused_check.after_fetch(batches, batch, ended, self.boundaries.step)
         self._leave_call(states.OTHER)
@@ -192,15 +194,12 @@ class Dispatcher:
             return False
         if get_ident() != self.thread and not self._take_over():
             return False
-        if self._inside:  # the gate was left open, to see how the model lays its sequences out
-            wants_layers = self.sequence_watch.wants_layers
-            if wants_layers:
-                self.sequence_watch.before_layer(module, args or kwargs)
-            if self._looks_for_layout and is_time_first_layer(module) and self.boundaries.step:
-                self._looks_for_layout = False
-                gate.open = wants_layers
-                self.boundaries.step.size.see_time_first_layer(args or kwargs)
+        if self._inside:
+            self._see_layer(module, args or kwargs)
             return False
+        if self._repeats.try_begin(module):
+            self._enter_repeat(module, args or kwargs)
+            return True
 
         caller = sys._getframe(3)  # above the guard and the module's call
         while caller.f_code.co_name in CALL_WRAPPERS and caller.f_back:
@@ -211,7 +210,7 @@ class Dispatcher:
             self.unused_check.follower.before_forward(module, (args, kwargs))
         grad = torch.is_grad_enabled()
         look_inside = self._add_forward(module, args or kwargs, caller, grad)
-        if self._counter.inspection_due and (grad or not self._counter.is_acting):
+        if self._wants_inspection(module, grad):
             self._inspect(module, caller)
         if self.sequence_watch.active:
             self.sequence_watch.before_forward(module, (args, kwargs))
@@ -219,6 +218,27 @@ class Dispatcher:
         self._looks_for_layout = look_inside
         gate.open = look_inside or self.sequence_watch.wants_layers
         return True
+
+    def _see_layer(self, module: torch.nn.Module, inputs: Any) -> None:
+        """The gate was left open within a module's call, to see how the model lays its sequences out."""
+        wants_layers = self.sequence_watch.wants_layers
+        if wants_layers:
+            self.sequence_watch.before_layer(module, inputs)
+        if self._looks_for_layout and is_time_first_layer(module) and self.boundaries.step:
+            self._looks_for_layout = False
+            gate.open = wants_layers
+            self.boundaries.step.size.see_time_first_layer(inputs)
+
+    def _enter_repeat(self, module: torch.nn.Module, inputs: Any) -> None:
+        self._inside = True
+        gate.open = self.sequence_watch.wants_layers
+        if gate.open:
+            self.sequence_watch.before_layer(module, inputs)
+
+    def _wants_inspection(self, module: torch.nn.Module, grad: bool) -> bool:
+        step = self.boundaries.step
+        is_early_call = step is None or step.calls.get(id(module), 0) <= INSPECTED_CALLS
+        return self._counter.inspection_due and is_early_call and (grad or not self._counter.is_acting)
 
     def _add_forward(self, module: torch.nn.Module, inputs: Any, caller: FrameType, grad: bool) -> bool:
         """Add an outermost call to its step. Returns whether the step wants to see the calls inside it."""
@@ -230,12 +250,12 @@ class Dispatcher:
         step = self.boundaries.forward(site, caller.f_code, grad, module.training, called, inputs)
         if is_new:
             called.is_new = False
-            self._regular_steps = 0  # only the full path can tell whether a new model has begun
+            self._regularity.start_again()  # only the full path can tell whether a new model has begun
         if grad and called.trainable and not step.trained_module:
             self.resets.before_training()
             step.trained_module = called
             if called.turn is None:
-                self._regular_steps = 0
+                self._regularity.start_again()
                 called.describe(module, caller)
 
         if not called.has_time_first_layer:
@@ -247,6 +267,11 @@ class Dispatcher:
 
     def after_forward(self) -> None:
         """The gate's `end`."""
+        if self._repeats.is_under_way:
+            self._repeats.end()
+            self._inside = False
+            gate.open = self.armed
+            return
         if self._direct_forward and self._may_skip_children():
             self._inside = False  # the gate stays closed, so the model's other children cost nothing
             self.tracker.enter(states.INFERRED)
@@ -293,6 +318,9 @@ class Dispatcher:
     def _may_skip_children(self) -> bool:
         marks = self.tracker.marks
         marks_wanted = marks is not None and len(marks) <= MAX_CHILD_MARKS
+        step = self.boundaries.step
+        if step and step.trained_module and step.trained_module.turn is None:  # a later layer may show the layout
+            return False
         return not marks_wanted and self.boundaries.forward_cannot_open()
 
     def _forward_was_seen(self) -> bool:
@@ -352,11 +380,8 @@ class Dispatcher:
         if ended and self.unused_check.follower:
             self.unused_check.follower.after_step(ended.training)
         self.sequence_watch.after_step(ended)
-        if ended and self._is_regular(ended):
-            self._regular_steps += 1
-        else:
-            self._regular_steps = 0
-        self._fetches = 0
+        self._regularity.step_ended(ended)
+        self.tracker.step += 1
         if at is None:
             self.tracker.enter(self.tracker.state)  # leaves a mark on the boundary
             at = self.tracker.since
@@ -372,24 +397,12 @@ class Dispatcher:
         if not is_marked:
             self.tracker.mark_once()
 
-    def _is_regular(self, step: Step) -> bool:
-        """Whether the step that has just ended fits one of the fast path's patterns."""
-        if step.queues:
-            return self._fetches == 1
-        return step.backwards == 1 and not self._fetches
-
     def _try_fast_path(self, training: bool) -> None:
         step = self.boundaries.step
-        if not step or step.opener.module_id == NO_MODULE or self._regular_steps < REGULAR_STEPS:
+        if not step or self.boundaries.fetched_from or self.unused_check.follower:
             return
-        if self.boundaries.fetched_from or self.unused_check.follower:
-            return
-        if len(step.queues) == 1:
-            (batches,) = step.queues
-            if isinstance(batches, Pass) and batches.alive:
-                self.fast_path.enter(batches, training)
-        elif not step.queues and training and not self._in_closure:
-            self.fast_path.enter(None, training)
+        if self._regularity.allows_fast_path(step, training, self._in_closure):
+            self.fast_path.enter(pass_of(step), training)
 
     def _leave_fast_path_between_steps(self) -> None:
         if gate.open and get_ident() == self.thread:

@@ -21,12 +21,12 @@ import torch
 from nbgpudiag.measure.data.batches import UNKNOWN_SIZE, sample_count
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.sampling.lines import LineProfiler
-from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, StepBoundaries
+from nbgpudiag.measure.steps.boundaries import MAX_UPDATES, MIN_REPEATS, StepBoundaries
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.module_call import CALL_WRAPPERS, Args, Kwargs, gate
 from nbgpudiag.measure.timing.bursts import Bursts
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, DATA, FAST_PATH, OTHER, Pause, PhaseTracker
-from nbgpudiag.record.model import Stage
+from nbgpudiag.measure.timing.window import RowStage
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.halt import Halt, unwind
 
@@ -36,7 +36,7 @@ _grad_enabled = torch.is_grad_enabled
 
 
 class FastPath:
-    """Counts steps of two patterns: one fetch a step, or no loader and one backward pass a step."""
+    """Counts steps of three patterns: one fetch a step; or with no loader, one backward pass or one inference."""
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class FastPath:
         self._guarded_exit = guarded(self.exit, on_error)
         self._sample_count = guarded(sample_count, on_error)
         self._file_stack_samples = guarded(lines.file_under, on_error)
+        self._note_acting = guarded(lines.note_acting, on_error)
         self.active = False
         self.steps = 0  # counted here in the whole run
         self._iterator_id: int | None = None
@@ -64,13 +65,19 @@ class FastPath:
 
     def enter(self, batches: Pass | None, training: bool) -> None:
         """Take over from the full path, when the step under way has computed all that its pattern asks for."""
-        self._stage: Stage = "training" if training else "evaluation"
-        self._max_steps, self._deadline = self._counter.until_next_check(self._stage)
         step = self._boundaries.step
-        if self._max_steps < MIN_STEPS or not step or not step.size.is_plain:
+        if not step:
+            return
+        self._stage: RowStage = self._counter.stage_of(step)
+        self._max_steps, self._deadline = self._counter.until_next_check(self._stage)
+        first = step.size.first
+        self._infers_alone = not batches and not training
+        if self._max_steps < MIN_STEPS or not (first if self._infers_alone else step.size.is_plain):
             return
 
         # The pattern
+        self._shape = first.shape if first else ()  # of the latest step's input, where it infers with no loader
+        self._shape_may_change = self._stage != "acting" and step.size.is_plain
         self._batches = batches
         self._iterator_id = batches.key if batches else None
         self._training = training
@@ -81,6 +88,7 @@ class FastPath:
         # The step under way
         self._backwards = step.backwards
         self._further_calls = 0
+        self._further_inferences = 0
         self._fetched_at: float | None = None  # when the fetch of the next step's batch began
 
         # The notes
@@ -89,6 +97,8 @@ class FastPath:
         self._fetch_s: list[float] = []
         self._fetched_samples = 0
 
+        if batches:
+            batches.on_dropped = self._reopen_gate
         self._full_begin = gate.begin
         self._full_end = gate.end
         self.active = True
@@ -102,6 +112,10 @@ class FastPath:
             return
         self.active = False
         self._iterator_id = None
+        if self._batches:
+            self._batches.on_dropped = None
+        if self._further_inferences >= MIN_REPEATS and not gate.open:  # the calls since then went unseen
+            self._tracker.since = self._now()
         self.steps += len(self._ends)
         gate.begin = self._full_begin
         gate.end = self._full_end
@@ -110,12 +124,16 @@ class FastPath:
 
         *ended_samples, open_samples = self._samples
         pauses = self._pauses()
-        self._counter.steps_ended(self._stage, ended_samples, self._ends, pauses[: len(self._ends)])
+        step = self._boundaries.step
+        if step and self._infers_alone:
+            step.size.restart_with_input(self._shape)
+        elif step:
+            step.size.restart(open_samples)
+        self._counter.steps_ended(step, self._stage, ended_samples, self._ends, pauses[: len(self._ends)])
         for unfinished_step in pauses[len(self._ends) :]:
             self._tracker.pauses += unfinished_step
         self._boundaries.advance(
             training=self._training,
-            samples=open_samples,
             backwards=self._backwards,
             further_calls=self._further_calls,
             computed_at=self._tracker.since,
@@ -132,6 +150,12 @@ class FastPath:
         """A module has been freed. The next one at its address is another, which the full path must see."""
         if module_id == self._module_id:
             self._module_id = None
+
+    @skipped
+    def _reopen_gate(self) -> None:
+        """The loop has left its loader, so the next module call may begin a step again."""
+        if self.active and self._further_inferences >= MIN_REPEATS:
+            self._end_forward()
 
     def wrap_fetch(
         self, original: Any, full_path: Any, on_failed_fetch: Callable[[Any, Pass, float], None]
@@ -223,7 +247,8 @@ class FastPath:
                     return not training
                 if self._note_call_without_fetch(module, args, may_open_step):
                     gate.open = False
-                    return not training
+                    # When a batch is used for many tokens, only the next fetch or the loader's end is of interest.
+                    return not training and self._further_inferences < MIN_REPEATS
         except Exception as error:
             self._fail(error)
             return False
@@ -239,8 +264,12 @@ class FastPath:
                 return False
             if self._training:
                 self._further_calls += 1
+            else:
+                self._further_inferences += 1
             return True
 
+        if self._infers_alone and id(module) != self._opener.module_id:  # such as a critic, after the actor
+            return self._module_id is not None
         if not may_open_step or not args or not _is_plain_batch(args[0]):
             return False
         now = self._now()
@@ -251,7 +280,14 @@ class FastPath:
             caller = caller.f_back
         if self._opener != (id(module), id(caller.f_code), caller.f_lasti):
             return False
-        self._open_step(now, args[0].shape[0])
+        shape = args[0].shape
+        if self._infers_alone and shape == self._shape:
+            self._open_step(now, self._samples[-1])
+            return True
+        if self._infers_alone and not (self._shape_may_change and len(shape) == len(self._shape)):
+            return False
+        self._shape = shape
+        self._open_step(now, shape[0])
         return True
 
     @skipped
@@ -261,7 +297,12 @@ class FastPath:
         self._fetched_at = None
         self._backwards = 0
         self._further_calls = 0
+        self._further_inferences = 0
         gate.open = False  # `on_step` may call modules of its own
+        if self._stage == "acting":
+            if self._sampler.tally:
+                self._note_acting()
+            return
         if self._sampler.tally:
             self._file_stack_samples(self._stage)
         if self._counter.on_step:

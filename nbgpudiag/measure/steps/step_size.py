@@ -136,6 +136,12 @@ class StepSize:
         """Stand for a later step, whose size the fast path has noted."""
         self._loaded = samples
 
+    def restart_with_input(self, shape: tuple[int, ...]) -> None:
+        """Stand for a later step with no loader, whose first input had this shape."""
+        if self.first:
+            self.first = self.first._replace(shape=tuple(shape))
+            self.batch = self.first
+
     # The layout of sequences. A layer's `batch_first` alone does not tell it, since a model may transpose its input.
 
     def begin_look(self) -> bool:

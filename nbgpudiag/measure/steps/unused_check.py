@@ -8,7 +8,7 @@ from typing import Any
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.data.unused_batches import UnusedBatchTracker
 from nbgpudiag.measure.steps.boundaries import Step
-from nbgpudiag.measure.timing.phase_tracker import DATA, PhaseTracker
+from nbgpudiag.measure.timing.phase_tracker import DATA, ZERO_GRAD, PhaseTracker
 
 SETTLING_BATCHES = 2  # a loop may well use its first batches for a preview or for set-up
 
@@ -30,7 +30,7 @@ class UnusedBatchCheck:
             is_training = step is not None and step.training
             if not (is_only_batch and is_training and totals and totals.batches > SETTLING_BATCHES):
                 return
-            self.follower = UnusedBatchTracker(lambda: self._tracker.state == DATA, self._on_error)
+            self.follower = UnusedBatchTracker(lambda: self._tracker.state in (DATA, ZERO_GRAD), self._on_error)
 
         if is_only_batch:
             self.follower.follow(batch)

@@ -218,12 +218,12 @@ class Aggregator:
         if key not in self._calls:
             self._calls[key] = _CallTotals()
         totals = self._calls[key]
-        totals.count += weight
+        totals.count += weight * segment.calls
         totals.host_s += weight * segment.host_s
         totals.blocked_s += weight * segment.blocked_s
-        totals.bytes += weight * call.bytes
+        totals.bytes += weight * segment.calls * call.bytes
         if call.pageable:
-            totals.pageable_bytes += weight * call.bytes
+            totals.pageable_bytes += weight * segment.calls * call.bytes
 
 
 def _gpu_end(anchor: Anchor) -> float:

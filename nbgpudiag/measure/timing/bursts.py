@@ -11,22 +11,23 @@ from typing import NamedTuple
 from nbgpudiag.measure.timing.aggregate import Aggregator
 from nbgpudiag.measure.timing.phase_tracker import MIN_PAUSE_S, OTHER, SYNC, TRANSFER, Mark, Pause, PhaseTracker
 from nbgpudiag.measure.timing.window import STEADY_STAGES, Anchor, CoreTime, Memory, RowStage, StepWindow, Timing
-from nbgpudiag.record.model import Stage
 
-BUDGET = 0.002  # of the run's time; the rest of the 1 % goal is for stack samples, NVML and the panel
+BUDGET = 0.0015  # of the run's time; the rest of the 1 % goal is for stack samples, NVML and the panel
 # A short run needs several bursts to show a trend. So early on, bursts may cost up to EARLY_BUDGET,
 # to keep the interval between them under EARLY_INTERVAL of the time so far.
 EARLY_BUDGET = 0.01
 EARLY_INTERVAL = 0.25
-PROBE_S = 10e-6  # what the probe that leads to a mark costs, with cold caches
-FIRST_STEPS = 12  # of each stage are always timed, so that a short run has phases too
-LONG_STEP_S = 0.1  # steps this long are all timed, which costs well under 1 %
+FIRST_STEPS = 12  # of each stage are timed, so that a short run has phases too
+CHEAP_STEP_S = 0.002  # if timing a step costs more, only one burst of those is
+LONG_STEP_S = 0.1  # steps this long are all timed, if that is cheap or costs at most LONG_STEP_BUDGET
+LONG_STEP_BUDGET = 0.005
 BURST_STEPS = 3  # more than one, since work that recurs every other step would else be seen or missed by chance
-MIN_STEPS_WITHOUT_DETAIL = 6  # a shorter interval does not repay taking the detail probes off and on
+MIN_STEPS_WITHOUT_DETAIL = 6  # fewer cheap steps do not repay taking the detail probes off and on
 ACTIONS_A_STEP = 4  # count as one step of a burst, which then covers whole rounds of acting and updating
-MAX_INTERVAL_S = 1.5  # between bursts, so that the panel keeps moving
+MAX_WINDOW_S = 1.5  # a window ends without a burst if none is due by then, so that the panel keeps moving
+MIN_BURST_S = 0.0003  # switching the probes costs this much, through the attribute caches that it empties
+MAX_WINDOW_COST_S = 0.001  # ending one costs more only for work that fewer bursts would not save
 JITTER = 0.5  # intervals vary by this share, so that bursts cannot keep step with periodic work
-MAX_PLANNED_INTERVAL_S = 0.9  # with the jitter, this stays under MAX_INTERVAL_S
 BACKLOG_INTERVAL = 1 / 3  # of the steps so far: the longest interval while the GPU is behind
 RISING_INTERVAL = 1 / 2  # of the steps in which memory has risen, so that most of a rise is seen before it fills
 PAUSE_STEPS = 4  # a single wait longer than this many steps is a pause, not the usual spread of a phase
@@ -74,11 +75,15 @@ class Bursts:
         self._behind_in_training: deque[bool] = deque(maxlen=2)
         self._stage: RowStage = "outside"
         self._steps_to_switch: float = 1  # until a burst begins or ends
-        self._switch_by = 0.0
+        self._window_ends_by = 0.0
+        self._burst_by = 0.0  # when the next burst begins at the latest, should the steps have become slower
         self._timed_steps: Counter[RowStage] = Counter()
         self._step_s: float | None = None  # a moving average, once at steady state
         self._steady_since: float | None = None
-        self._marks_before_window = 0
+        self._cost_before_burst_s = 0.0
+        self._step_cost_s = 0.0  # what timing a step cost in the latest burst
+        self._cheap_stages: set[RowStage] = set()  # in one burst at least
+        self._window_cost_s = 0.0
         self._steps = 0
         self._rising_from: int | None = None  # the count of steps at which memory was first seen to rise
         self._core_time: CoreTime | None = None  # when the window began
@@ -97,19 +102,22 @@ class Bursts:
         self._steps_to_switch -= 1 / ACTIONS_A_STEP if acts_in_burst else 1
         if stage != self._stage:
             self._stage = stage
-            if self._timed_steps[stage] < FIRST_STEPS and self._tracker.marks is None:
+            if self._lacks_first_steps() and self._tracker.marks is None:
                 self._steps_to_switch = 0
-        if self._steps_to_switch > 0 and end <= self._switch_by:
+        if self._steps_to_switch > 0 and end <= self._window_ends_by:
             return
-        self._switch_by = end + MAX_INTERVAL_S
+        self._window_ends_by = end + MAX_WINDOW_S
         if self._tracker.events:
             self._tracker.events.follow_stream()  # a warm-up for CUDA graphs runs on another stream than the loop
-        if self._tracker.marks is None:
+        if self._tracker.marks is not None:
+            if self._window.timings:
+                self._end_burst(end)
+        elif self._steps_to_switch <= 0 or end > self._burst_by:
             self._begin_burst()
-        elif self._window.timings:
-            self._end_burst(end)
+        else:
+            self._end_window()
 
-    def add_untimed(self, stage: Stage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
+    def add_untimed(self, stage: RowStage, samples: list[int], ends: list[float], pauses: list[list[Pause]]) -> None:
         """Take the steps that ended on the fast path. `pauses` has a list for each step, or is empty."""
         if not ends:
             return
@@ -155,7 +163,7 @@ class Bursts:
     def until_next_burst(self) -> tuple[float, float]:
         """How many steps may pass without a call to `add`, and until when."""
         steps = self._steps_to_switch - 1 if self.detail_off else 0
-        return steps, self._switch_by
+        return steps, self._window_ends_by
 
     def finish(self, last: EndedStep | None, drained_at: float) -> None:
         """Aggregate all that remains. The user's code ended at the tracker's latest change of state.
@@ -245,17 +253,30 @@ class Bursts:
         self._tracker.marks = []
         self._steps_to_switch = BURST_STEPS + 1  # the step under way has missed its first mark
         self.detail_off = False
+        self._cost_before_burst_s = self._tracker.cost.seconds
         self._switch_detail(True)
 
-    def _end_burst(self, now: float) -> None:
-        window = self._window
+    def _end_window(self) -> None:
+        """Read the memory, and aggregate the windows that the GPU has finished."""
         thread_cpu = self._tracker.clock.thread_cpu
         began = thread_cpu()
-        window.memory = self._read_memory()
+        self._steps += self._window.rows
+        self._window.memory = self._read_memory()
         self._close_window()
         while self._unfinished and self._unfinished[0].ready():
             self._aggregate(self._unfinished.popleft())
-        self.aggregating_s += thread_cpu() - began
+        cost_s = thread_cpu() - began
+        self.aggregating_s += cost_s
+        self._window_cost_s = min(cost_s, MAX_WINDOW_COST_S)
+
+    def _end_burst(self, now: float) -> None:
+        window = self._window
+        probes_s = self._tracker.cost.seconds - self._cost_before_burst_s
+        self._cost_before_burst_s = self._tracker.cost.seconds
+        self._step_cost_s = probes_s / len(window.timings)
+        if self._step_cost_s <= CHEAP_STEP_S:
+            self._cheap_stages.add(self._stage)
+        self._end_window()
         if self._stage == "training":
             self._behind_in_training.append(bool(self._unfinished))
 
@@ -268,32 +289,36 @@ class Bursts:
         self._tracker.marks = None
         # While the GPU is behind, the probes cost nothing, and they must see where the host finally waits for it.
         # An evaluation may have let it catch up, but then it falls behind again as soon as training goes on.
+        repays_switch = skipped > MIN_STEPS_WITHOUT_DETAIL or self._step_cost_s > CHEAP_STEP_S
         will_fall_behind = self._stage == "evaluation" and any(self._behind_in_training)
-        if skipped > MIN_STEPS_WITHOUT_DETAIL and not self._unfinished and not will_fall_behind:
+        if repays_switch and not self._unfinished and not will_fall_behind:
             self.detail_off = not self._switch_detail(False)
 
     def _steps_to_skip(self, window: StepWindow, now: float) -> int:
         """How many steps to leave untimed after this window, for its cost to fit the budget."""
-        tracker = self._tracker
-        marks = tracker.marks_made - self._marks_before_window
-        self._marks_before_window = tracker.marks_made
-        self._steps += window.rows
         if self._stage not in STEADY_STAGES:
             return 0
 
         step_s = self._update_step_s(window)
         self._steady_since = self._steady_since or now
-        if self._timed_steps[self._stage] < FIRST_STEPS or step_s >= LONG_STEP_S:
+        can_time_all = step_s >= LONG_STEP_S and self._step_cost_s <= max(CHEAP_STEP_S, LONG_STEP_BUDGET * step_s)
+        if self._lacks_first_steps() or can_time_all:
             return 0
 
-        mark_s = PROBE_S + (tracker.marking_s + self.aggregating_s) / tracker.marks_made
-        interval_s = _interval_s(cost_s=marks * mark_s, elapsed_s=now - self._steady_since)
+        burst_s = max(BURST_STEPS, len(window.timings)) * self._step_cost_s + self._window_cost_s
+        interval_s = _interval_s(cost_s=max(MIN_BURST_S, burst_s), elapsed_s=now - self._steady_since)
+        self._burst_by = now + (1 + JITTER) * interval_s
         steps = interval_s / step_s - len(window.timings)
         if self._unfinished:  # the GPU is behind, so marking is free, and steps last far longer than the host can tell
             steps = min(steps, BACKLOG_INTERVAL * self._steps)
         if self._rising_from is not None:
             steps = min(steps, RISING_INTERVAL * max(FIRST_STEPS, self._steps - self._rising_from))
         return round(steps * self._random.uniform(1 - JITTER, 1 + JITTER))
+
+    def _lacks_first_steps(self) -> bool:
+        """Whether too few steps of the present stage have been timed to go by the budget."""
+        wanted = FIRST_STEPS if self._stage in self._cheap_stages else BURST_STEPS
+        return self._timed_steps[self._stage] < wanted
 
     def _update_step_s(self, window: StepWindow) -> float:
         step_s = sum(window.host_s) / window.rows
@@ -307,7 +332,7 @@ class Bursts:
 def _interval_s(cost_s: float, elapsed_s: float) -> float:
     """The time from one burst to the next, for bursts that cost `cost_s`."""
     early_s = max(cost_s / EARLY_BUDGET, EARLY_INTERVAL * elapsed_s)
-    return min(cost_s / BUDGET, early_s, MAX_PLANNED_INTERVAL_S)
+    return min(cost_s / BUDGET, early_s)
 
 
 def _core_time_between(began: CoreTime | None, ended: CoreTime | None) -> CoreTime | None:

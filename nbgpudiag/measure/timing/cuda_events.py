@@ -50,6 +50,10 @@ class EventTimer:
         event.record(self._stream)
         return Stamp(event, idle)
 
+    def discard(self, stamp: Stamp) -> None:
+        """Take back an event that will not be read."""
+        self._pool.append(stamp.event)
+
     def done(self, stamp: Stamp) -> bool:
         """Whether the GPU has reached the event, so that it can be read."""
         return not self._capturing() and bool(stamp.event.query())

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from nbgpudiag.measure.timing.clock import Clock
 from nbgpudiag.measure.timing.cuda_events import EventTimer, Stamp
 from nbgpudiag.record.model import PHASES
+from nbgpudiag.runtime.cost_meter import CostMeter
 from nbgpudiag.runtime.user_code import Line
 
 # A state is a phase, or one of the finer states below.
 DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, SYNC, OTHER, COMMUNICATION = PHASES
 AFTER_FORWARD = "after forward"  # the loss, or the user's own code: what follows tells which
 AFTER_BACKWARD = "after backward"  # gradient clipping, or the user's own code
-INFERRED = "inferred"  # in a `forward()` that was called directly, whose children are no longer observed
+INFERRED = "inferred"  # among module calls that leave no marks: repeats, or the children of a direct `forward()`
 ZERO_GRAD = "zero grad"
 FAST_PATH = "fast path"  # on the fast path, anywhere but in a fetch or a backward pass
 
@@ -45,6 +47,22 @@ class Invocation(NamedTuple):
     non_blocking: bool | None = None  # of a copy to the GPU
 
 
+@dataclass(slots=True)
+class RepeatedCalls:
+    """Calls from one site, between two marks, that left no marks of their own. Only the first of them are timed."""
+
+    state: str
+    call: Invocation
+    after_mark: int  # how many marks had been made
+    count: int = 0
+    timed: int = 0
+    timed_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.timed_s * self.count / max(1, self.timed)
+
+
 class Mark(NamedTuple):
     """The moment at which a timed step entered a state."""
 
@@ -53,6 +71,7 @@ class Mark(NamedTuple):
     cpu: float  # the thread's CPU time
     stamp: Stamp | None
     call: Invocation | None
+    repeats: tuple[RepeatedCalls, ...] = ()  # until the next mark
 
 
 class Pause(NamedTuple):
@@ -77,6 +96,9 @@ class PhaseTracker:
         self.pauses: list[Pause] = []
         self.pause_s = MIN_PAUSE_S  # a longer stay is a pause
         self.events: EventTimer | None = None
+        self._after_repeat: Mark | None = None  # becomes a mark if no further repeated module call follows
+        self.step = 0  # rises whenever one opens
+        self.cost = CostMeter(clock.now)  # of all probes
         self.marks_made = 0
         self.marking_s = 0.0  # what making them cost
 
@@ -87,6 +109,8 @@ class PhaseTracker:
 
     def enter(self, state: str, call: Invocation | None = None) -> str:
         """Change state, and return the previous one."""
+        if self._after_repeat:
+            self._leave_inferred(self._after_repeat)
         marks = self.marks
         # Reading the CPU clock ends a turn on the core that is used up. It comes first, so that the wait for the next
         # turn counts in the state that used it up. Otherwise the brief states after long ones would get all of it.
@@ -111,6 +135,29 @@ class PhaseTracker:
         self.marks_made += 1
         return previous
 
+    def before_repeat(self) -> None:
+        """One of many module calls in quick succession begins. Together they leave two marks."""
+        unused = self._after_repeat
+        self._after_repeat = None
+        if unused and unused.stamp and self.events:
+            self.events.discard(unused.stamp)
+        if self.state != INFERRED:
+            self.enter(INFERRED)
+
+    def after_repeat(self) -> float:
+        """That call has returned. Returns the time."""
+        now = self._now()
+        stamp = self.events.stamp(now) if self.events and self.marks else None
+        self._after_repeat = Mark(AFTER_FORWARD, now, 0.0, stamp, None)
+        return now
+
+    def count_calls(self, state: str, call: Invocation) -> RepeatedCalls:
+        """Start a count of calls that are like `call`, and lie after the latest mark."""
+        repeats = RepeatedCalls(state, call, after_mark=self.marks_made)
+        if marks := self.marks:
+            marks[-1] = marks[-1]._replace(repeats=(*marks[-1].repeats, repeats))
+        return repeats
+
     def mark_once(self) -> None:
         """Between bursts, record one event, from which the GPU's progress at this moment can be read later."""
         if self.marks is None and self.events:
@@ -121,6 +168,7 @@ class PhaseTracker:
         """Change GPUs. Events of two GPUs cannot be compared, so the step under way keeps its host times only."""
         self.events = events
         self.lone_mark = None
+        self._after_repeat = None
         if self.marks:
             self.marks = [mark._replace(stamp=None) for mark in self.marks]
 
@@ -144,6 +192,15 @@ class PhaseTracker:
         if count < 2 or taken[0].host > start:
             return None
         return taken
+
+    def _leave_inferred(self, mark: Mark) -> None:
+        """Make up for the change of state at the end of the last repeated module call."""
+        self._after_repeat = None
+        if self.marks:
+            self.marks.append(mark._replace(cpu=self.marks[-1].cpu + mark.host - self.since))
+            self.marks_made += 1
+        self.state = mark.state
+        self.since = mark.host
 
     def _keep_pauses_only(self, marks: list[Mark], now: float) -> None:
         """Stop marking a step that does not end, and count every stay as a pause: those can be added up."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from statistics import median
 from typing import NamedTuple
 
 from nbgpudiag.measure.timing.phase_tracker import (
@@ -17,6 +18,7 @@ from nbgpudiag.measure.timing.phase_tracker import (
     ZERO_GRAD,
     Invocation,
     Mark,
+    RepeatedCalls,
 )
 from nbgpudiag.record.model import COMPUTE_PHASES
 
@@ -42,6 +44,7 @@ class Segment(NamedTuple):
     host_s: float
     blocked_s: float  # of `host_s`, the GPU was still at earlier work
     call: Invocation | None
+    calls: int = 1  # how many like it the segment stands for
 
 
 def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool) -> list[Segment]:
@@ -61,10 +64,11 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
         lag_s = reached_at[index + 1] - end.host  # how far the GPU was behind the host at the end
 
         phase = USUAL_PHASE.get(start.state, start.state)
+        gaps = 1 + sum(repeats.count for repeats in start.repeats)
         if start.state in _GAPS:
             computes = _gpu_was_busy(seconds, lag_s) if on_gpu else cpu_s > host_s / 2
             is_users_work = next_phase == FORWARD and index not in between_modules and not (on_gpu and computes)
-            if not is_users_work and (computes or min(host_s, seconds) < LONG_GAP_S):
+            if not is_users_work and (computes or min(host_s, seconds) < gaps * LONG_GAP_S):
                 phase = _phase_of_gap(start.state, next_phase)
         elif start.state not in _INCIDENTAL:
             next_phase = phase
@@ -72,7 +76,34 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
         busy_s = _busy_s(phase, seconds, lag_s, host_s, cpu_s)
         blocked_s = min(host_s, reached_at[index] - start.host)
         segments.append(Segment(start.state, phase, seconds, busy_s, host_s, blocked_s, start.call))
-    return segments
+
+    with_repeats = []
+    for segment, start in zip(segments, reversed(marks[:-1])):
+        for repeats in start.repeats:
+            segment, calls = _split_off(repeats, segment, _blocked_share(repeats.call, segments))
+            with_repeats.append(calls)
+        with_repeats.append(segment)
+    return with_repeats
+
+
+def _split_off(repeats: RepeatedCalls, whole: Segment, blocked_share: float) -> tuple[Segment, Segment]:
+    """The rest of a segment, and the calls within it. While they waited for the GPU, it worked for the rest."""
+    host_s = min(repeats.seconds, whole.host_s)
+    blocked_s = max(blocked_share * host_s, min(host_s, whole.blocked_s))
+    seconds = min(host_s - blocked_s, whole.seconds - whole.busy_s)
+    rest = whole._replace(
+        seconds=whole.seconds - seconds,
+        busy_s=min(whole.seconds - seconds, whole.busy_s + max(0.0, blocked_s - whole.blocked_s)),
+        host_s=whole.host_s - host_s,
+        blocked_s=max(0.0, whole.blocked_s - blocked_s),
+    )
+    return rest, Segment(repeats.state, repeats.state, seconds, 0.0, host_s, blocked_s, repeats.call, repeats.count)
+
+
+def _blocked_share(call: Invocation, segments: list[Segment]) -> float:
+    """The share of its time for which such a call usually waits for earlier kernels, by those that left marks."""
+    shares = [segment.blocked_s / segment.host_s for segment in segments if segment.call == call and segment.host_s]
+    return median(shares) if shares else 0.0
 
 
 def _between_modules(marks: list[Mark]) -> set[int]:
@@ -87,7 +118,7 @@ def _between_modules(marks: list[Mark]) -> set[int]:
             if previous_forward is not None:
                 between.update(range(previous_forward + 1, index))
             previous_forward = index
-        elif mark.state == SYNC:
+        elif mark.state == SYNC or any(repeats.state == SYNC for repeats in mark.repeats):
             previous_forward = None
     return between
 

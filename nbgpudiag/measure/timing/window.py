@@ -63,7 +63,7 @@ class StepWindow:
         self.samples.append(samples)
         self.host_s.append(host_s)
 
-    def extend(self, stage: Stage, samples: list[int], host_s: list[float]) -> None:
+    def extend(self, stage: RowStage, samples: list[int], host_s: list[float]) -> None:
         """Append several steps of one steady stage."""
         count = len(host_s)
         self.stages += [stage] * count
