@@ -117,8 +117,10 @@ class ShellListener:
         self._should_poll = self.works and needs_polling(kernel)
         self._poll_lock = threading.RLock()  # no forked worker ever takes this lock
         self._polled_at = 0.0
-        if not self.works:
-            return
+        if self.works:
+            self._subscribe()
+
+    def _subscribe(self) -> None:
         with _listeners_lock:
             if not _listeners:
                 receive = partial(_notify_listeners, self._stream._recv_callback)

@@ -55,6 +55,7 @@ def _way_out(report: Report, needed_speedup: float) -> str:
     enough = [experiment for experiment in faster if (experiment.low or 0.0) >= needed_speedup]
     if enough:
         best = max(enough, key=lambda experiment: (experiment.same_results is not False, experiment.speedup))
+        assert best.speedup  # as it has an interval
         return f"It would fit with {describe_changes(best)}, which was measured {times(best.speedup)} as fast."
     tried = ", and no what-if has surely gained that" if faster else ""
     return f"It must get {times(needed_speedup)} as fast{tried}. Or save checkpoints, or ask for more time."
