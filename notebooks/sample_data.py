@@ -1,10 +1,8 @@
 """Pictures for the case studies, and an imitation of a network drive to keep them on."""
 
 import atexit
-import os
 import select
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -31,17 +29,21 @@ def write_pictures(count, side):
 
 
 def imitate_network_drive(folder, ms):
-    """From now on, opening a file in `folder` takes `ms` milliseconds longer, here and in forked workers.
+    """From now on, `Image.open` takes `ms` milliseconds longer for a file in `folder`.
 
-    The files and the reads are real. Only the wait is added, inside Python's own `open`.
+    The files and the reads are real, and only the wait is added. As a patch on a library, it also reaches workers and
+    the process of a what-if.
     """
-    prefix = f"{folder}{os.sep}"
+    open_picture = Image.open
 
-    def wait_for_server(event, arguments):
-        if event == "open" and str(arguments[0]).startswith(prefix):
+    def open_and_wait(*arguments, **options):
+        picture = open_picture(*arguments, **options)
+        opened = getattr(picture.fp, "name", "")  # under Local data, this is the copy
+        if str(opened).startswith(str(folder)):
             select.select([], [], [], ms / 1000)  # `time.sleep` would rightly be reported as a pause
+        return picture
 
     # A real drive waits in the operating system. With no source file, this wait too falls on the line that opens.
-    wait_for_server.__code__ = wait_for_server.__code__.replace(co_filename="<network drive>")
-    sys.addaudithook(wait_for_server)
+    open_and_wait.__code__ = open_and_wait.__code__.replace(co_filename="<network drive>")
+    Image.open = open_and_wait
     return folder

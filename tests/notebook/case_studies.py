@@ -5,40 +5,73 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nbformat
-import torch
 
 FOLDER = Path(__file__).resolve().parents[2] / "notebooks"
-QUESTION = """print({
-    "findings": [str(finding.id) for finding in run.findings],
+CLICK = "run.what_if(**run.offers()[0].changes)"  # the quick start leaves this to its reader
+QUESTION = """
+def describe(findings):
+    lines = [finding.location.source if finding.location else "" for finding in findings]
+    return [(str(one.id), f"{one.title} {one.evidence} {line}") for one, line in zip(findings, lines)]
+
+has_fix = "fixed" in globals()
+print({
+    "findings": describe(run.findings),
+    "new_findings": describe(fixed.findings) if has_fix else [],
+    "utilization": run.gpu_utilization,
+    "buttons": [offer.name for offer in run.offers() if not offer.refusal],
     "verdicts": [experiment.verdict for experiment in run.experiments],
-    "reasons": [experiment.reason for experiment in run.experiments],
-    "gain": run.wall_s / fixed.wall_s if "fixed" in globals() else None,
+    "speedup": run.experiments[0].speedup,
+    "gain": fixed.throughput / run.throughput if has_fix and run.throughput else None,
 })"""
+
+OF_THE_MACHINE = {"slowdown", "cpu-limit", "memory-limit"}  # findings that other load makes true of any loop
+MEASURED = {"faster", "slower", "no-difference", "undecided"}
+ANY_SHARE = (0, 1)
+IDLE = (0, 0.25)
+BUSY = (0.5, 1)
 
 
 class Claim(NamedTuple):
-    causes: tuple[str, ...]  # the first finding is one of these
-    verdict: str | None  # of the first what-if
-    computes: bool  # the cause is work for the CPU, so other load on the machine changes what is measured
+    cause: str  # the first finding
+    says: str  # text in that finding or in its line, which the fix removes
+    verdicts: tuple[set[str], ...]  # those that each what-if may have
+    utilization: tuple[float, float] = ANY_SHARE  # with a GPU
+    buttons: tuple[str, ...] = ()  # those that the text names
+    new_cause: str | None = None  # the first finding after the fix, if the text names it
+    gains: bool = True  # the text promises more speed
+
+    @property
+    def what_if_gains(self):
+        return self.verdicts[0] == {"faster"}
 
 
 class Outcome(NamedTuple):
-    findings: list[str]
+    findings: list[tuple[str, str]]  # each one's id and text
+    new_findings: list[tuple[str, str]]  # after the fix
+    utilization: float | None
+    buttons: list[str]  # those that can be pressed after Run All
     verdicts: list[str]
-    reasons: list[str | None]
+    speedup: float | None  # of the first what-if
     gain: float | None  # of the fix by hand
 
 
-RUNS_OUT = Claim(("out-of-memory",), "fits", computes=False)
-CANNOT_RUN_OUT = Claim(("too-short",), "refused", computes=False)  # without a GPU
-CLAIMS = {
-    "quick-start": Claim(("slow-loading",), None, computes=True),
-    "1-network-drive": Claim(("slow-storage",), "faster", computes=False),
-    "2-small-files": Claim(("slow-storage",), "faster", computes=False),
-    "3-tiny-model": Claim(("launch-bound", "cpu-bound"), "faster", computes=True),
-    "4-costly-transforms": Claim(("slow-loading",), "faster", computes=True),
-    "5-ignored-batches": Claim(("unused-batch",), "refused", computes=False),
-    "6-out-of-memory": RUNS_OUT if torch.cuda.is_available() else CANNOT_RUN_OUT,
+FASTER = {"faster"}
+WITH_GPU = {
+    "quick-start": Claim(
+        "slow-loading", "time.sleep", (FASTER,), IDLE, ("More workers", "Larger batch", "Pinned memory")
+    ),
+    "1-network-drive": Claim("slow-storage", "for files on disk", (FASTER,), IDLE, ("More workers", "Local data")),
+    "2-small-files": Claim("slow-storage", "for files on disk", (FASTER,), IDLE, ("No loading",), "launch-bound"),
+    "3-tiny-model": Claim("launch-bound", "too little work", (FASTER, MEASURED), IDLE, new_cause="loader-overhead"),
+    "4-costly-transforms": Claim("slow-loading", "mostly the RandomBlur", (MEASURED,), IDLE),
+    "5-ignored-batches": Claim("unused-batch", "model(features)", ({"refused"},), BUSY),
+    "6-out-of-memory": Claim("out-of-memory", "a batch of 4,096 is too large", ({"fits"},), gains=False),
+}
+WITHOUT_GPU = WITH_GPU | {
+    "quick-start": WITH_GPU["quick-start"]._replace(buttons=("More workers", "Larger batch")),
+    "2-small-files": WITH_GPU["2-small-files"]._replace(new_cause=None),
+    "3-tiny-model": Claim("cpu-bound", "healthy", (FASTER,), new_cause="loader-overhead"),
+    "6-out-of-memory": Claim("too-short", "too short", ({"refused"},), new_cause="too-short", gains=False),
 }
 
 
@@ -49,10 +82,32 @@ def read(name):
 def with_question(name):
     """The notebook, with a last cell that prints its outcome."""
     notebook = read(name)
+    if name == "quick-start":
+        notebook.cells.append(nbformat.v4.new_code_cell(CLICK))
     notebook.cells.append(nbformat.v4.new_code_cell(QUESTION))
     return notebook
 
 
-def outcome(executed):
-    printed = "".join(output.text for output in executed.cells[-1].outputs)
+def parse_outcome(printed):
     return Outcome(**ast.literal_eval(printed))
+
+
+def first_cause(findings):
+    """The id and text of the first finding that is about the loop."""
+    return next((finding for finding in findings if finding[0] not in OF_THE_MACHINE), ("", ""))
+
+
+def broken_promises(claim, outcome):
+    """The names of the claim's parts that the outcome does not bear out. Ratios of speed are not judged."""
+    cause, text = first_cause(outcome.findings)
+    new_cause, new_text = first_cause(outcome.new_findings)
+    least, most = claim.utilization
+    verdicts = zip(outcome.verdicts, claim.verdicts, strict=True)
+    kept = {
+        "cause": cause == claim.cause and claim.says in text,
+        "utilization": outcome.utilization is None or least <= outcome.utilization <= most,
+        "buttons": set(claim.buttons) <= set(outcome.buttons),
+        "what-ifs": all(verdict in allowed for verdict, allowed in verdicts),
+        "new verdict": new_cause == claim.new_cause if claim.new_cause else claim.says not in new_text,
+    }
+    return [name for name, holds in kept.items() if not holds]
