@@ -1,4 +1,8 @@
-"""What a newcomer sees after Run All in JupyterLab."""
+"""What a newcomer sees after Run All in JupyterLab.
+
+Run All scrolls to the last cell, and the page then follows that cell as the panel grows above it. So the quick start
+folds its set-up and keeps its opening short: its last cell begins on the first screen, and nothing scrolls.
+"""
 
 import case_studies
 import pytest
