@@ -30,7 +30,8 @@ def judge(name):
     front_end.execute(notebook, case_studies.FOLDER)
     outcome = case_studies.parse_outcome("".join(output.text for output in notebook.cells[-1].outputs))
     broken = case_studies.broken_promises(claim, outcome)
-    if claim.what_if_gains and (outcome.speedup or 0) < CLEAR_GAIN:
+    is_clearly_faster = outcome.verdicts[0] == "faster" and outcome.speedup >= CLEAR_GAIN
+    if claim.verdicts[0] == "faster" and not is_clearly_faster:
         broken.append("the what-if's gain")
     if claim.gains and outcome.new_findings and outcome.gain < CLEAR_GAIN:
         broken.append("the fix's gain")

@@ -9,12 +9,6 @@ import pytest
 import torch
 from case_studies import FOLDER, WITH_GPU, WITHOUT_GPU
 
-# A what-if that is to be faster goes on until it has shown that, which takes more rounds on a busy machine.
-MOST_ROUNDS = 30
-UNTIL_FASTER = """
-is_faster = property(lambda estimate: estimate.verdict == "faster")
-mock.patch("nbgpudiag.whatif.interval.Estimate.clear", is_faster).start()
-"""
 # A process takes seconds to start. The tests without a GPU show that the notebooks' what-ifs work in one.
 RERUN_IN_KERNEL = "mock.patch('nbgpudiag.sandbox.plan.kernel_reason', lambda *_: 'This test asks for it').start()"
 
@@ -23,20 +17,15 @@ RERUN_IN_KERNEL = "mock.patch('nbgpudiag.sandbox.plan.kernel_reason', lambda *_:
 def kernel(tmp_path_factory):
     """The notebooks share it, since importing PyTorch takes as long as running one of them."""
     with front_end.started(tmp_path_factory.mktemp("notebooks"), FOLDER) as started:
-        started.check(front_end.UNHURRIED + UNTIL_FASTER)
+        started.check(front_end.UNHURRIED)
         if torch.cuda.is_available():
             started.check(RERUN_IN_KERNEL)
         yield started
 
 
-def limit_rounds(kernel, rounds):
-    kernel.check(f"import nbgpudiag.whatif.experiment as _experiment; _experiment.MOST_ROUNDS = {rounds}")
-
-
-def run_all(kernel, name, claim):
+def run_all(kernel, name):
     """Run a notebook's cells with none of an earlier one's variables, and return its outcome."""
     kernel.check("%reset -f")
-    limit_rounds(kernel, MOST_ROUNDS if claim.what_if_gains else 1)
     for cell in case_studies.with_question(name).cells:
         if cell.cell_type != "code":
             continue
@@ -44,8 +33,6 @@ def run_all(kernel, name, claim):
         runs_out = "raises-exception" in cell.metadata.get("tags", ()) and torch.cuda.is_available()
         assert reply.error == ("OutOfMemoryError" if runs_out else None), reply.traceback
         assert [content["text"] for _, content in reply.outputs if content.get("name") == "stderr"] == []
-        if "what_if" in cell.source:
-            limit_rounds(kernel, 1)  # only the first has a promised gain
     return case_studies.parse_outcome(reply.printed)
 
 
@@ -63,7 +50,7 @@ def test_the_quick_start_links_to_every_case():
 @pytest.mark.skipif("torch.cuda.is_available()", reason="this machine has a GPU")
 @pytest.mark.parametrize(("name", "claim"), WITHOUT_GPU.items(), ids=WITHOUT_GPU)
 def test_promises_without_a_gpu(kernel, name, claim):
-    outcome = run_all(kernel, name, claim)
+    outcome = run_all(kernel, name)
     assert case_studies.broken_promises(claim, outcome) == [], outcome
 
 
@@ -71,7 +58,7 @@ def test_promises_without_a_gpu(kernel, name, claim):
 @pytest.mark.parametrize(("name", "claim"), WITH_GPU.items(), ids=WITH_GPU)
 def test_promises_with_a_gpu(kernel, name, claim):
     try:
-        outcome = run_all(kernel, name, claim)
+        outcome = run_all(kernel, name)
     finally:
         kernel.check("import torch; torch.cuda.set_per_process_memory_fraction(1.0)")
     assert outcome.utilization is not None
