@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from nbgpudiag.notebook.cell_identity import requested_cell_id
 from nbgpudiag.runtime.patches import Patches
 
 POLL_S = 0.1  # a click should seem to act at once
@@ -87,7 +88,7 @@ def is_request_to_run(cell_id: str | None, frames: Frames) -> bool:
     """Whether a message asks to run this cell. Without an id, no cell can be recognised."""
     if cell_id is None or b'"execute_request"' not in bytes(frames[_HEADER]):
         return False
-    return bool(json.loads(bytes(frames[_METADATA])).get("cellId") == cell_id)
+    return requested_cell_id(json.loads(bytes(frames[_METADATA]))) == cell_id
 
 
 _listeners: list[ShellListener] = []
@@ -177,7 +178,7 @@ def run_like_cell(action: Callable[[], None], on_dropped: Callable[[], None]) ->
     _queued_actions[key] = action
     code = f"__import__('importlib').import_module({__name__!r}).run_queued({key})"  # leaves no name in the notebook
     try:
-        client = _send_to_own_kernel(code)
+        socket = _send_to_own_kernel(code)
     except Exception:
         del _queued_actions[key]
         if threading.current_thread() is not threading.main_thread():
@@ -187,9 +188,9 @@ def run_like_cell(action: Callable[[], None], on_dropped: Callable[[], None]) ->
 
     def await_reply() -> None:
         try:
-            client.shell_channel.socket.recv_multipart()
+            socket.recv_multipart()
         finally:
-            client.context.destroy(linger=0)
+            socket.context.destroy(linger=0)
             never_ran = _queued_actions.pop(key, None) is not None
             if never_ran:
                 on_dropped()
@@ -204,21 +205,30 @@ def run_queued(key: int) -> None:
 
 
 def _send_to_own_kernel(code: str) -> Any:
-    """Send a silent execute request, and return the client that will get the reply."""
+    """Send a silent execute request, and return the socket that will get the reply.
+
+    It bears the session of the click, since Colab routes a request's messages to a front end by its session.
+    """
     import zmq
     from ipykernel.connect import get_connection_file
-    from jupyter_client.blocking.client import BlockingKernelClient
+    from IPython.core.getipython import get_ipython
+    from jupyter_client.connect import ConnectionFileMixin
 
+    shell: Any = get_ipython()
+    click_header = shell.kernel.get_parent().get("header", {})
     context: Any = zmq.Context()
     context.setsockopt(zmq.IMMEDIATE, 1)  # a socket is then writable only once it is connected
     try:
-        client = BlockingKernelClient(context=context)
-        client.load_connection_file(get_connection_file())
-        socket: Any = client.shell_channel.socket
+        connection: Any = ConnectionFileMixin()  # a client of jupyter_client 7 takes only an asyncio context
+        connection.context = context
+        connection.load_connection_file(get_connection_file())
+        connection.session.session = click_header.get("session", connection.session.session)
+        socket = connection.connect_shell()
         if not socket.poll(CONNECT_MS, zmq.POLLOUT):
             raise ConnectionError("the kernel does not accept a connection from itself")
-        client.execute(code, silent=True, store_history=False, allow_stdin=False, stop_on_error=False)
+        request = {"code": code, "silent": True, "store_history": False, "allow_stdin": False, "stop_on_error": False}
+        connection.session.send(socket, "execute_request", request)
     except BaseException:
         context.destroy(linger=0)
         raise
-    return client
+    return socket

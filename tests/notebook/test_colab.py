@@ -85,3 +85,11 @@ def test_colabs_id_identifies_the_cell(kernel):
     content = {"code": "%%gpudiag\npass", "silent": False, "allow_stdin": True}
     kernel.client.shell_channel.send(session.msg("execute_request", content, metadata={"colab": {"cell_id": "Xy3"}}))
     assert kernel.value("nbgpudiag.last_run().record.cell.id") == "Xy3"
+
+
+def test_a_clicks_work_waits_its_turn_and_bears_the_front_ends_session(kernel):
+    kernel.check("""from nbgpudiag.notebook.ipykernel_link import run_like_cell
+sessions = []
+run_like_cell(lambda: sessions.append(get_ipython().kernel.get_parent()["header"]["session"]), print)
+assert not sessions""")
+    assert kernel.until(lambda: kernel.value("sessions")) == [kernel.client.session.session]
