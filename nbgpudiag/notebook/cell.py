@@ -12,17 +12,17 @@ from typing import Any
 
 from nbgpudiag.notebook.cell_identity import identify_cell
 from nbgpudiag.notebook.quiet import quiet
-from nbgpudiag.runtime.shell_cells import cell_numbers
+from nbgpudiag.runtime.shell_cells import cell_numbers, register_source
 from nbgpudiag.sandbox.program import Program
 
 MAGIC_CALL = "get_ipython().run_cell_magic('gpudiag', "  # how IPython rewrites a profiled cell
 
-_body_numbers: dict[str, int] = {}  # the prompt number of each profiled cell, by its body's file name
+_body_filenames: set[str] = set()
 
 
 def is_profiled_body(filename: str) -> bool:
     """Whether code with this file name is the body of a `%%gpudiag` cell."""
-    return filename in _body_numbers
+    return filename in _body_filenames
 
 
 class Cell:
@@ -37,8 +37,8 @@ class Cell:
 
         running = shell.displayhook.exec_result
         number = running.execution_count if running else shell.execution_count
-        self.filename = shell.compile.cache(self.source, number)
-        _body_numbers[self.filename] = number
+        self.filename = register_source(shell, self.source, number)
+        _body_filenames.add(self.filename)
         tree = shell.compile.ast_parse(self.source, self.filename)
         statements = shell.transform_ast(tree).body
         self.program = Program(self._compile(statements))
@@ -88,7 +88,7 @@ class Cell:
 
     def names(self) -> dict[str, str]:
         """A name such as "Cell 7" for each cell run so far, by its file name."""
-        numbers = cell_numbers(self._shell) | _body_numbers
+        numbers = cell_numbers(self._shell)
         return {filename: f"Cell {number}" for filename, number in numbers.items()}
 
     def sources(self) -> dict[str, str]:

@@ -5,12 +5,21 @@ from __future__ import annotations
 import linecache
 from typing import Any
 
+_registered_numbers: dict[str, int] = {}  # by file name; for IPython 7, whose history has only the magic's call
+
+
+def register_source(shell: Any, source: str, number: int) -> str:
+    """Register code as belonging to the cell with this prompt number, and return the file name to compile it under."""
+    filename: str = shell.compile.cache(source, number)
+    _registered_numbers[filename] = number
+    return filename
+
 
 def cell_numbers(shell: Any) -> dict[str, int]:
     """The prompt number of each cell run so far, by its file name, oldest first."""
     numbers = getattr(shell.compile, "_filename_map", None)
     if numbers is None:
-        return _match_history(shell)
+        return _match_history(shell) | _registered_numbers
     return dict(numbers)
 
 
