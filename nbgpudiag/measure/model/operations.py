@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -74,6 +74,8 @@ class OperationCounter(TorchFunctionMode):
         __tracebackhide__ = True
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if not self._is_counting and type(func) is not FunctionType:  # only a function in Python loses arguments
             return func(*args, **kwargs)
         kwargs = self._prepare(sys._getframe(1), func, args, kwargs) or kwargs
         if not self._is_counting:
