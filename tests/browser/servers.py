@@ -21,6 +21,7 @@ OLD = ROOT / ".venv-old-kernel"  # kept between test runs
 OLD_PACKAGES = ["ipykernel>=6.29,<7", "ipython>=8.12,<9", "nest_asyncio", "decorator", "bokeh==3.4.*"]
 SIMULATOR = ("LD_PRELOAD", "LD_LIBRARY_PATH")
 FOR_THE_GPU = (*SIMULATOR, "SIMGPU_", "CUDA_", "TORCH_", "OMP_")  # a hub passes none of these on by itself
+BLOCKED_PORT = 10080  # of the tests' ports, the one that browsers refuse to open
 SETTINGS = {
     "expose_app_in_browser": True,
     "news_url": None,
@@ -31,6 +32,11 @@ SETTINGS = {
 
 def without_simulator():
     return {name: value for name, value in os.environ.items() if name not in SIMULATOR}
+
+
+def browsable_port():
+    port = free_port()
+    return free_port() if port == BLOCKED_PORT else port
 
 
 def run(*command):
@@ -142,7 +148,7 @@ class Server:
 
     def jupyter(self, program, route, *options):
         """JupyterLab or Notebook, by itself."""
-        port, token = free_port(), os.urandom(16).hex()
+        port, token = browsable_port(), os.urandom(16).hex()
         self.base = f"http://127.0.0.1:{port}"
         self.route = route
         self.login = f"{self.base}/login?token={token}&next=/api/status"
@@ -151,7 +157,7 @@ class Server:
 
     def hub(self, folder):
         """JupyterHub behind its proxy."""
-        port = free_port()
+        port = browsable_port()
         self.base, self.route = f"http://127.0.0.1:{port}/user/student", "lab/tree"
         self.login = f"http://127.0.0.1:{port}/hub/login"
         hub = {"bind_url": f"http://127.0.0.1:{port}", "hub_bind_url": f"http://127.0.0.1:{free_port()}"}
