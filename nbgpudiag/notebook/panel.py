@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -30,6 +32,15 @@ def close_all() -> None:
         panel.close()
     if not _panels:
         widgets.close_script()
+
+
+def _close_at_exit(kernel_pid: int) -> None:
+    """JupyterLab leaves the widgets of a kernel that is shut down looking alive."""
+    if os.getpid() == kernel_pid:  # and not a forked child
+        close_all()
+
+
+atexit.register(_close_at_exit, os.getpid())
 
 
 def _finished_panels() -> list[Panel]:
@@ -131,7 +142,6 @@ class Panel:
         if run.start and not self._outputs.sources:
             self._outputs.sources = run.start.cell.sources()
         self._outputs.draw(run.report, full=True)
-        self._outputs.display_if_cleared()
         self._outputs.show_message("")
         self._reruns.offer()
 

@@ -32,6 +32,7 @@ class StopButton:
         view = self._outputs.view
         if not view:
             return
+        self._outputs.listen()
         is_click = partial(ipykernel_link.is_click, view.stop.comm_id)
         self._listener = ipykernel_link.ShellListener(self._kernel, is_click, self._press)
         if self._listener.works:
@@ -44,6 +45,7 @@ class StopButton:
         if self._listener:
             self._listener.close()
         self._listener = None
+        self._outputs.stop_listening()
         if view := self._outputs.view:
             view.stop.hide()
 

@@ -11,15 +11,17 @@ from pathlib import Path
 
 _BOKEHJS_FOLDER = Path("server", "static", "js")
 _BOKEHJS_FILES = ("bokeh.min.js", "bokeh-api.min.js")
-_PANEL_SCRIPT = Path(__file__).with_name("assets") / "panel.js"
+_ASSETS = Path(__file__).with_name("assets")
+_OUR_FILES = ("panel.js", "buttons.js", "states.js")
 
 
 def build_script() -> str:
-    """Join BokehJS and assets/panel.js into a script that runs once a page.
+    """Join BokehJS and our own files into a script that runs once a page.
 
     BokehJS installs itself on `this`. Giving it an object of its own keeps it apart from the user's `window.Bokeh`.
     """
-    files = [*_find_bokehjs(), _PANEL_SCRIPT]
+    ours = [_ASSETS / name for name in _OUR_FILES]
+    files = [*_find_bokehjs(), *ours]
     code = "\n;".join(file.read_text("utf-8") for file in files)
     return f'if (!customElements.get("nbg-charts")) (function () {{\n{code}\n}}).call({{}});'
 

@@ -37,6 +37,12 @@ class WidgetGroup:
     def add_button(self, *css_classes: str) -> Any:
         return self.add(ipywidgets.Button, css_classes, style=self._button_style)
 
+    def resend(self) -> None:
+        """Send the state of the widgets again. Not that of a text box, as that would undo what is being typed."""
+        for widget in self._owned.copy():
+            if not isinstance(widget, ipywidgets.Textarea):
+                widget.send_state()
+
     def close(self) -> None:
         while self._owned:
             self._owned.pop().close()

@@ -16,6 +16,7 @@ from nbgpudiag.present.widget_group import WidgetGroup
 from nbgpudiag.record.results import Report
 
 _CHARTS_ELEMENT = '<nbg-charts class="nbg-charts"></nbg-charts>'  # assets/panel.js draws in it
+_STYLE_SHEETS = ("report.css", "panel.css", "buttons.css", "states.css")
 
 
 @cache
@@ -40,10 +41,23 @@ def close_script() -> None:
 
 def _build_styles(panel_id: str) -> str:
     """The panel's style sheets, with a rule that hides its static view for as long as the widgets are shown."""
-    static_view = f".nbg-static-{panel_id}"
-    selectors = f"{static_view}, .jp-OutputArea-child:has({static_view})"
-    hiding_rule = f"<style>{selectors} {{ display: none !important; }}</style>"
-    return f"{html.load_style('report.css')}{html.load_style('panel.css')}{hiding_rule}"
+    sheets = "".join(html.load_style(name) for name in _STYLE_SHEETS)
+    hiding_rule = html.load_macros("states.html").hiding_rule(panel_id)
+    return f"{sheets}{hiding_rule}"
+
+
+def _ignore_clicks(button: Any) -> None:
+    """Handling a click sets off IPython's `post_execute`, which closes a running cell's figures.
+
+    Other messages must get through: a reloaded page may ask each widget for its state, and waits for them all.
+    """
+    handle = button.comm.handle_msg
+
+    def handle_unless_click(message: dict[str, Any]) -> None:
+        if message["content"]["data"].get("method") != "custom":
+            handle(message)
+
+    button.comm.handle_msg = handle_unless_click
 
 
 class PanelWidgets:
@@ -52,6 +66,8 @@ class PanelWidgets:
     def __init__(self, panel_id: str) -> None:
         if _script_widget().comm is None:  # as after ipywidgets.Widget.close_all()
             close_script()
+        self.has_bokeh = False  # Bokeh draws in the page, which so needs no pictures during the run
+        self._panel_id = panel_id
         self._group = group = WidgetGroup()
         self._verdict = group.add_html()
         self._figures = group.add_html()
@@ -59,6 +75,9 @@ class PanelWidgets:
         self._sections = group.add_html()
         self._progress = group.add_html()
         self._results = group.add_html()
+        self._revision_rule = group.add_html()
+        self._drawn = group.add_button("nbg-drawn")  # hidden; assets/states.js clicks it
+        _ignore_clicks(self._drawn)
         verdict_row = group.add_box([self._verdict], "nbg-row")
         progress_row = group.add_box([self._progress], "nbg-row", "nbg-progress-row")
         self.buttons = WhatIfButtons(group)
@@ -66,16 +85,24 @@ class PanelWidgets:
         top_to_bottom = [
             group.add_html(_build_styles(panel_id)),
             _script_widget(),
+            self._drawn,
             verdict_row,
             self._figures,
             group.add_html(_CHARTS_ELEMENT),
             self._phases,
             *self.buttons.rows,
             progress_row,
+            self._revision_rule,
+            group.add_html(str(html.load_macros("states.html").unsaved_notice())),
             self._results,
             self._sections,
         ]
-        self._root = group.add_box(top_to_bottom, "nbg", "nbg-live")
+        self._root = group.add_box(top_to_bottom, "nbg", "nbg-live", f"nbg-live-{panel_id}")
+
+    @property
+    def drawn_id(self) -> str:
+        """The id of the button that the page clicks once Bokeh has drawn."""
+        return str(self._drawn.model_id)
 
     @property
     def bundle(self) -> dict[str, Any]:
@@ -91,6 +118,10 @@ class PanelWidgets:
             "text/plain": "",
         }
 
+    def resend(self) -> None:
+        """Send the page all that the panel shows."""
+        self._group.resend()
+
     def close(self) -> None:
         """Close the widgets, so that the static view appears in the panel's place."""
         self.buttons.forget()
@@ -100,10 +131,13 @@ class PanelWidgets:
         """Update the verdict, the figures, the charts and the phases."""
         record = report.record
         macros = html.load_macros()
+        states = html.load_macros("states.html")
+        is_running = record.outcome == "running"
         pictures = ""
-        if record.outcome != "running":
-            pictures = macros.chart_pictures(record)  # a fallback, hidden once Bokeh has drawn
-        self._verdict.value = str(macros.verdict(report))
+        if not is_running or not self.has_bokeh:
+            pictures = states.fallback(macros.chart_pictures(record))  # hidden once Bokeh has drawn
+        silence_notice = states.silence_notice() if is_running else ""
+        self._verdict.value = f"{macros.verdict(report)}{silence_notice}"
         self._figures.value = str(macros.headline_figures(record))
         self._phases.value = f"{html.render_chart_data(record)}{pictures}{macros.phase_breakdown(record)}"
 
@@ -112,6 +146,10 @@ class PanelWidgets:
         macros = html.load_macros()
         self._results.value = str(macros.results(report.experiments))
         self._sections.value = str(macros.details(report, sections))
+
+    def expect_revision(self, revision: int) -> None:
+        """Say that the report is not saved, in any page whose static view is not this one."""
+        self._revision_rule.value = str(html.load_macros("states.html").revision_rule(self._panel_id, revision))
 
     def show_message(self, text: str, share_done: float | None = None) -> None:
         """Show a line below the buttons, with a progress bar if `share_done` is given. Empty text clears it."""

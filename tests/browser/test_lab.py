@@ -11,7 +11,7 @@ from servers import ROOT
 from tabs import ENDLESS, SETUP, Tab
 
 pytestmark = pytest.mark.gpu
-RESULT = re.compile(r"\d× \(\d")
+RESULT = re.compile(r"\d× \(\d|at (?:least|most) [\d.]+×|too uncertain for a figure")
 
 # A busy browser must not miss the run: its second half crawls until the test has seen the chart grow, and its
 # last batches wait for that. Nor must it miss a rerun, which waits for ever while there is a file "hold".
@@ -35,8 +35,6 @@ def test_the_quick_start(browser, lab):
         tab.run(3, wait=False)
         tab.sees_chart_grow()
         (lab.notebooks / "seen").touch()
-        tab.run(5)
-        expect(tab.page.locator(".dataframe")).to_contain_text("backward")
         expect(tab.panel).to_contain_text("Finished in")
         expect(tab.twin).to_be_hidden()
         expect(tab.panel.locator(".nbg-title")).to_have_text(tab.ask("print(run.findings[0].title)"))

@@ -22,7 +22,7 @@ def stop_and_rerun(tab, environment, name):
     expect(tab.panel).to_contain_text("You pressed Stop")
     expect(tab.twin).to_be_hidden()
     tab.offer("More workers").dblclick()
-    expect(tab.panel.locator(".nbg-result")).to_contain_text(re.compile(r"\d× \(\d"))
+    expect(tab.panel.locator(".nbg-result")).to_contain_text(re.compile(r"\d×|too uncertain"))
     assert tab.ask("print(len(run.experiments))") == "1"
     assert tab.ask("import nbgpudiag; print(nbgpudiag.__file__)").startswith(str(environment))
     tab.shoot(name, tab.page)
@@ -51,7 +51,7 @@ def test_jupyterlab_with_no_widgets(browser, need, tmp_path):
     with Server(tmp_path).jupyter(*bare) as server, Tab(browser, server) as tab:
         tab.open([SETUP, ENDLESS])
         tab.command("notebook:run-all-cells")
-        expect(tab.twin).to_contain_text(re.compile("Running.*What to do", re.DOTALL))
+        expect(tab.twin).to_contain_text(re.compile("Snapshot after.*What to do", re.DOTALL))
         tab.command("notebook:interrupt-kernel")
         expect(tab.twin).to_contain_text("Interrupted after")
         tab.ask("run.what_if(cached_batch=True)")

@@ -16,7 +16,8 @@ ENDLESS = f"while True:\n    {LOOP.replace('step', '    step')}"
 @pytest.mark.parametrize("prefix", ["", "await asyncio.sleep(0)\n"])
 def test_the_panel_moves_and_stop_halts_run_all_without_a_traceback(kernel, prefix):
     reply, waiting = kernel.send(f"%%gpudiag -o run\n{prefix}{ENDLESS}"), kernel.send("1")
-    kernel.until(lambda: re.search(r"Running: .* [1-9]\d* steps", reply.twin.get("text/plain", "")))
+    kernel.until(lambda: re.search(r"Running: [^<]* [1-9]\d* steps", kernel.shown))
+    kernel.until(lambda: "Snapshot after" in reply.twin.get("text/plain", ""))
     kernel.click("Stop")
     assert (kernel.finish(reply).status, kernel.finish(waiting).status) == ("error", "aborted")
     assert reply.traceback == "Stopped. The cells that were waiting did not run."
@@ -30,7 +31,7 @@ def test_a_double_click_reruns_once_on_the_main_thread(kernel):
     again = kernel.check("%gpudiag")
     kernel.click("No loading", times=2)
     [label] = kernel.until(lambda: kernel.value("[experiment.label for experiment in run.experiments]"))
-    result = rf"(?is){label}.*\d× \("  # the change since the last run is written in the same way
+    result = rf"(?is){label}.*(\d×|too uncertain)"  # the change since the last run is written in the same way
     kernel.until(lambda: all(re.search(result, each.twin["text/plain"]) for each in (reply, again)))
     kernel.until(lambda: kernel.button("No loading"))
     assert kernel.value("[bool(e.speedup) for e in run.experiments]") == [True]
@@ -136,9 +137,9 @@ def test_many_runs_leak_no_thread_file_widget_or_patch(kernel):
 import psutil
 ip = get_ipython()
 files = min(time.sleep(0.05) or psutil.Process().num_fds() for _ in range(10))  # IPython's history opens a journal
-(threading.active_count(), files, len(sys.modules['ipywidgets.widgets.widget']._instances),
+(threading.active_count(), files, len(nbgpudiag.present.ipywidgets_link.open_widgets()),
  sum(type(each) is nbgpudiag.Run for each in gc.get_objects()), len(ip.events.callbacks['post_execute']),
- int('showtraceback' in vars(ip)), int('clear_output' in vars(ip.display_pub)),
+ int('showtraceback' in vars(ip)), int('send' in vars(ip.kernel.session)),
  int('nbgpudiag' in str(getattr(ip.kernel.shell_stream._recv_callback, '__module__', ''))))"""
     counts = []
     for runs in 5, 40:
@@ -150,9 +151,12 @@ files = min(time.sleep(0.05) or psutil.Process().num_fds() for _ in range(10))  
 @pytest.mark.slow
 def test_nbconvert_keeps_the_report_and_little_else(tmp_path):
     cells = ["%load_ext nbgpudiag\nimport time", "%%gpudiag\ntime.sleep(1.2)"]
+    cells.append("%%gpudiag\nfrom IPython import display\nfor i in range(3):\n    display.clear_output()\n    print(i)")
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
     front_end.execute(notebook, tmp_path)
     (output,) = notebook.cells[1].outputs
     assert "Finished in" in output.data["text/plain"] and len(json.dumps(notebook)) < 100_000
+    report, printed = notebook.cells.pop().outputs
+    assert "Finished in" in report.data["text/plain"] and printed.text == "2\n"
     page, _ = HTMLExporter().from_notebook_node(notebook)
     assert page.count('src="data:image/svg+xml;base64,') == 2 and "Finished in" in page
