@@ -68,7 +68,7 @@ class Run:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The diagnosis, most important finding first. Never empty."""
+        """The diagnosis of the loop, most important finding first. Never empty."""
         from nbgpudiag.diagnose.engine import diagnose
 
         return diagnose(self.record)
@@ -82,9 +82,12 @@ class Run:
 
     @property
     def report(self) -> Report:
-        """The record, findings and experiments as one immutable value, which is what is shown and saved."""
+        """The record, findings and experiments as one immutable value, as shown: a failed run's error leads."""
+        from nbgpudiag.diagnose.error_verdict import lead_with_error
+
+        findings = lead_with_error(self.record, self.findings)
         change = self.since_last.change if self.since_last else None
-        return Report(self.record, tuple(self.findings), tuple(self.experiments), change, self.history)
+        return Report(self.record, findings, tuple(self.experiments), change, self.history)
 
     @property
     def phases(self) -> pd.DataFrame:
@@ -227,7 +230,7 @@ class Run:
         """Write the run, with its findings and experiments, as JSON for `nbgpudiag.load`. The write is atomic."""
         from nbgpudiag.record import storage
 
-        return storage.save(self.report, path)
+        return storage.save(replace(self.report, findings=tuple(self.findings)), path)
 
     def to_html(self) -> str:
         """Return the report as one self-contained page."""
@@ -242,7 +245,7 @@ class Run:
         return markdown.render(self.report)
 
     def __repr__(self) -> str:
-        return f"<Run of {self.wall_s:.1f} s: {self.findings[0].title}>"
+        return f"<Run of {self.wall_s:.1f} s: {self.report.findings[0].title}>"
 
     def _watcher(self) -> Watcher:
         from nbgpudiag.sandbox.deadline import Unwatched

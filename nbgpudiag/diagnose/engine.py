@@ -17,7 +17,7 @@ from nbgpudiag.record import ranks
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
-from nbgpudiag.record.vocabulary import FAILURE_KINDS, HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
+from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
 
 MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
 MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
@@ -53,11 +53,12 @@ def diagnose(record: Record) -> list[Finding]:
     """
     context = Context(record, slowest_rank_findings=_diagnose_slowest_rank(record))
     runner = _RuleRunner()
-    first, *others = findings = _find_all(context, runner)
+    findings = _find_all(context, runner)
+    first, *others = findings
     remarks = sorted(runner.failures)
-    if first.id not in FAILURE_KINDS:
+    if first.id != FindingKind.OUT_OF_MEMORY:
         remarks += _remark_on_run(context, findings)
-    evidence = " ".join([first.evidence, *remarks])
+    evidence = " ".join([first.evidence, *remarks]).strip()
     return [replace(first, evidence=evidence), *others]
 
 
@@ -69,8 +70,7 @@ def _find_all(context: Context, runner: _RuleRunner) -> list[Finding]:
     elif not _is_short_for_recompiles(only_verdict, findings):
         findings.append(only_verdict)
     if failures := runner.apply(Tier.FAILURE, context):
-        moot = _MOOT_OUT_OF_MEMORY if failures[0].id == FindingKind.OUT_OF_MEMORY else INCONCLUSIVE_KINDS
-        findings = failures + [finding for finding in findings if finding.id not in moot]
+        findings = failures + [finding for finding in findings if finding.id not in _MOOT_OUT_OF_MEMORY]
     if not findings:
         findings = [_rules_failed()]
     if context.record.outcome == "running":  # the panel's first screen has one finding, and this one cannot wait
@@ -129,7 +129,7 @@ def _is_short_for_recompiles(verdict: Finding, mistakes: list[Finding]) -> bool:
 
 
 def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) -> list[Finding]:
-    """Return the findings of every tier but the mistakes, in order."""
+    """Return the findings of the tiers that need a loop long enough to judge, in order."""
     findings = runner.apply(Tier.WARNING, context)
     causes = _find_causes(context, runner)
     has_other_problems = has_mistakes or bool(findings)

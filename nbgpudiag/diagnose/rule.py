@@ -13,7 +13,7 @@ from nbgpudiag.record.results import Finding
 class Tier(Enum):
     """When a rule is applied, and where its finding is listed."""
 
-    FAILURE = auto()  # why the run ended in an error; listed before all else
+    FAILURE = auto()  # why the run ran out of GPU memory; listed before all else
     MISTAKE = auto()  # listed first, and applied even to a run that is too short to judge
     WARNING = auto()  # listed next, whatever its share of the time
     EVALUATION = auto()  # a cause which, if it is major, takes the evaluation steps out of the other causes' view

@@ -120,7 +120,7 @@ def _layers_buttons(run: Run, start: Start) -> list[Choice]:
 def _trace_button(run: Run, start: Start, caution: str) -> Choice:
     limit_s = tracing.limit_s(run.record, start, TRACED_STEPS)
     purpose = f"Shows what the GPU is doing, in up to {duration(limit_s)}"
-    verdict = run.findings[0]
+    verdict = run.report.findings[0]
     return Choice(
         "Trace kernels",
         [purpose, caution],

@@ -15,7 +15,7 @@ from nbgpudiag.whatif.typed_edit import BlamedStatement, blamed_statement
 
 def find_statement(run: Run) -> BlamedStatement | None:
     """The statement to fill the box with, if a finding blames one."""
-    if run.start is None or not any(finding.location for finding in run.findings):
+    if run.start is None or not any(finding.location for finding in run.report.findings):
         return None
     return blamed_statement(_sources(run, run.start))
 
@@ -35,7 +35,7 @@ def _measure(run: Run, start: Start, statement: BlamedStatement, typed: str) -> 
         edit = statement.edit_to(typed, _sources(run, start))
     except ValueError as error:
         return f"Nothing was run. {error}"
-    blaming = next(finding for finding in run.findings if finding.location)
+    blaming = next(finding for finding in run.report.findings if finding.location)
     if blaming.id == FindingKind.MEMORY_GROWTH:
         return run.what_if(edit=edit, measure="memory")
     return run.what_if(edit=edit)

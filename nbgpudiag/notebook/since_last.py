@@ -55,7 +55,7 @@ def _describe_missing(namespace: dict[str, Any], text: str) -> str:
 
 def add_comparison(run: Run, baseline: Baseline | None) -> None:
     """Add a run that has just ended to its cell's history, and give it that history and its `since_last`."""
-    change, run.history = _history.add(run.record, run.findings[0].title)
+    change, run.history = _history.add(run.record, run.report.findings[0].title)
     if baseline:
         change = judge(baseline.pace, measure_pace(run.record), baseline.name)
     run.since_last = Comparison(change) if change else None

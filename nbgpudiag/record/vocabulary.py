@@ -33,7 +33,7 @@ class FindingKind(PlainStrEnum):
 
     # The run ended in an error
     OUT_OF_MEMORY = "out-of-memory"
-    ERROR = "error"
+    ERROR = "error"  # any other; it leads the report, and is not among `Run.findings`
     # The run may be killed
     MEMORY_LIMIT = "memory-limit"
     # Mistakes

@@ -56,8 +56,7 @@ def test_every_finding_has_a_recording():
     found = {kinds(recorded(name))[0] for name in NAMES}
     for name in JOBS:
         found.update(kinds(recorded_job(name)))
-    found.update(kinds(replace(recorded("two_steps"), outcome="failed")))
-    assert found == set(FindingKind)
+    assert found == set(FindingKind) - {FindingKind.ERROR}  # which no rule gives
 
 
 def test_every_finding_is_documented():
@@ -194,3 +193,11 @@ def test_predictions_are_near_the_gain_by_hand(name, changes, by_hand):
 )
 def test_a_large_gain_is_predicted_as_one(name, changes):
     assert predict(recorded(name), changes) > 2
+
+
+@pytest.mark.parametrize(("count", "words"), [(0, "another process"), (1, "another process"), (2, "2 other processes")])
+def test_a_shared_gpu_is_never_said_to_have_no_other_process(count, words):
+    record = next(record for record in map(recorded, NAMES) if "shared-gpu" in kinds(record))
+    cards = tuple(replace(card, other_processes=count) for card in record.cards)
+    [shared] = [finding for finding in diagnose(replace(record, cards=cards)) if finding.id == "shared-gpu"]
+    assert f"is also used by {words}," in shared.evidence

@@ -44,6 +44,6 @@ def test_the_report_leads_with_the_workers_own_error(error, title):
     loader = torch.utils.data.DataLoader(Rows(error), num_workers=1, multiprocessing_context="fork")
     with pytest.raises(type(error)), nbgpudiag.profile() as session:
         list(loader)
-    [verdict] = session.run.findings
+    [verdict] = session.run.report.findings
     assert (verdict.id, verdict.title) == ("error", title)
     assert verdict.location.source == "raise self.error from cause"

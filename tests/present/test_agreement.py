@@ -74,7 +74,7 @@ def reports_of(path):
     record = nbgpudiag.load(path).record
     chance = random.Random(path.name)
     records = [record, *(vary(record, chance) for vary in (fail, fail_early, stop, idle_afterwards, misread))]
-    return [Report(one, tuple(diagnose(one))) for one in records]
+    return [nbgpudiag.Run(one).report for one in records]
 
 
 def without_tags(markup):

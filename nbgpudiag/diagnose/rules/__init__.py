@@ -9,7 +9,6 @@ from nbgpudiag.diagnose.rules import (
     cpu_limit,
     debug_mode,
     dense_embedding,
-    error,
     evaluation,
     framework_part,
     frozen_recomputed,
@@ -44,7 +43,6 @@ from nbgpudiag.diagnose.rules import (
 # The order of this list has no effect.
 RULES: tuple[Rule, ...] = (
     Rule(out_of_memory.out_of_memory, Tier.FAILURE),
-    Rule(error.error, Tier.FAILURE),
     Rule(memory_limit.memory_limit, Tier.MISTAKE),
     Rule(gpu_unused.gpu_unused, Tier.MISTAKE),
     Rule(unused_batch.unused_batch, Tier.MISTAKE),

@@ -17,7 +17,7 @@ def shared_gpu(context: Context) -> Finding | None:
     if gpu is None or gpu.other_load is None or gpu.other_load < MIN_OTHER_LOAD:
         return None
     others = "another process"
-    if gpu.other_processes != 1:
+    if (gpu.other_processes or 0) > 1:  # the load may be that of one that has just ended
         others = f"{gpu.other_processes} other processes"
     return Finding(
         FindingKind.SHARED_GPU,
