@@ -99,9 +99,9 @@ def _reworded(context: Context, framework: Framework, finding: Finding) -> Findi
         return _for_whole_batches(context, finding, made_loader=made_loader)
     if finding.id == FindingKind.WORKER_RESTARTS and made_loader:
         return _for_restarting_workers(framework, finding)
-    if made_loader and "larger batch" in finding.advice and not finding.command:
-        for argument in framework.arguments_for("batch_size", 1):
-            return replace(finding, advice=f"{finding.advice} In {framework.name}, the batch size is `{argument}`.")
+    argument = next(iter(framework.arguments_for("batch_size", 1)), None)
+    if made_loader and argument and "larger batch" in finding.advice and not finding.command:
+        return replace(finding, advice=f"{finding.advice} In {framework.name}, the batch size is `{argument}`.")
     return _for_frameworks_loader(framework, finding, made_loader=made_loader)
 
 

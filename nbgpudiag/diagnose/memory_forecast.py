@@ -40,7 +40,9 @@ class Holder(Enum):
     WORKERS_COPIES = auto()  # of the pages that they inherited
 
 
-class Forecast(NamedTuple):
+class MemoryForecast(NamedTuple):
+    """A rise, with the room that is left for it."""
+
     holder: Holder
     rise: Rise
     free_bytes: int | None
@@ -52,7 +54,7 @@ class Forecast(NamedTuple):
         return math.inf if self.free_bytes is None else self.rise.seconds_for(self.free_bytes)
 
 
-def soonest_forecast(context: Context) -> Forecast | None:
+def soonest_forecast(context: Context) -> MemoryForecast | None:
     """The rise that fills its memory first, if that is within the job's time or at an unknown time."""
     record = context.record
     horizon_s = job_left_s(record) or DEFAULT_HORIZON_S
@@ -73,7 +75,7 @@ def is_nearly_full(room: MemoryRoom) -> bool:
     return room.free_bytes < min(NEARLY_FULL_SHARE * room.limit_bytes, MAX_NEARLY_FULL_BYTES)
 
 
-def _on_gpu(context: Context) -> Iterator[Forecast]:
+def _on_gpu(context: Context) -> Iterator[MemoryForecast]:
     record = context.record
     variable = _growing_variable(record)
     total_bytes = context.card.memory_bytes if context.card else None
@@ -81,7 +83,7 @@ def _on_gpu(context: Context) -> Iterator[Forecast]:
         free_bytes = None
         if total_bytes:
             free_bytes = max(0, total_bytes - _gpu_need_bytes(context, rise, total_bytes))
-        forecast = Forecast(Holder.GPU, rise, free_bytes, variable)
+        forecast = MemoryForecast(Holder.GPU, rise, free_bytes, variable)
         if not _variable_stops_first(record, forecast):
             yield forecast
 
@@ -96,25 +98,25 @@ def _gpu_need_bytes(context: Context, rise: Rise, total_bytes: int) -> int:
     return max([rise.last_bytes, *(need for need in needs if need < CACHE_FILLS_SHARE * total_bytes)])
 
 
-def _in_process(record: Record) -> Iterator[Forecast]:
+def _in_process(record: Record) -> Iterator[MemoryForecast]:
     variable = _growing_variable(record)
     for rise in _host_rises(record, lambda span: span.host_bytes, variable):
-        forecast = Forecast(Holder.PROCESS, rise, _host_free_bytes(record), variable)
+        forecast = MemoryForecast(Holder.PROCESS, rise, _host_free_bytes(record), variable)
         may_be_a_cache = variable is None and _first_epoch_ends_first(record, forecast)
         if not (may_be_a_cache or _variable_stops_first(record, forecast) or _fills_an_array(record, forecast)):
             yield forecast
 
 
-def _in_batches(record: Record) -> Iterator[Forecast]:
+def _in_batches(record: Record) -> Iterator[MemoryForecast]:
     variable = _growing_variable(record)
     for rise in _host_rises(record, _level_of(record, lambda reading: reading.shared_bytes), variable):
-        forecast = Forecast(Holder.BATCHES, rise, _host_free_bytes(record), variable)
+        forecast = MemoryForecast(Holder.BATCHES, rise, _host_free_bytes(record), variable)
         may_be_a_cache = variable is None and _first_epoch_ends_first(record, forecast)
         if not (may_be_a_cache or _variable_stops_first(record, forecast)):
             yield forecast
 
 
-def _in_workers(record: Record) -> Iterator[Forecast]:
+def _in_workers(record: Record) -> Iterator[MemoryForecast]:
     """Workers give their memory back when they end, and cannot copy more than they have inherited."""
     loader = _training_loader(record)
     memory = record.host_memory
@@ -125,7 +127,7 @@ def _in_workers(record: Record) -> Iterator[Forecast]:
         returned_bytes = max(0, rise.last_bytes - memory.readings[-1].worker_bytes)  # by workers that have ended since
         free_bytes = max(0, memory.room.free_bytes - returned_bytes)
         is_copying = first.inherited_bytes - last.inherited_bytes >= MOST * rise.bytes
-        forecast = Forecast(Holder.WORKERS_COPIES if is_copying else Holder.WORKERS, rise, free_bytes)
+        forecast = MemoryForecast(Holder.WORKERS_COPIES if is_copying else Holder.WORKERS, rise, free_bytes)
         copies_fit = is_copying and last.inherited_bytes < free_bytes
         workers_end_first = not loader.persistent_workers and _epoch_ends_first(loader, forecast)
         if not (copies_fit or workers_end_first or _first_epoch_ends_first(record, forecast)):
@@ -176,7 +178,7 @@ def _host_free_bytes(record: Record) -> int | None:
     return record.host_memory.room.free_bytes if record.host_memory else record.machine.memory_free_bytes
 
 
-def _fills_an_array(record: Record, forecast: Forecast) -> bool:
+def _fills_an_array(record: Record, forecast: MemoryForecast) -> bool:
     """Whether the rise is the first use of memory that was allocated before and fits, as in a replay buffer."""
     ends = _readings_around(record, forecast.rise)
     if not ends or forecast.free_bytes is None:
@@ -186,20 +188,20 @@ def _fills_an_array(record: Record, forecast: Forecast) -> bool:
     return was_allocated and last.allocated_bytes - last.own_bytes < forecast.free_bytes
 
 
-def _variable_stops_first(record: Record, forecast: Forecast) -> bool:
+def _variable_stops_first(record: Record, forecast: MemoryForecast) -> bool:
     variable = forecast.variable
     if variable is None or variable.stops_at_s is None:
         return False
     return variable.stops_at_s < record.wall_s + forecast.left_s
 
 
-def _first_epoch_ends_first(record: Record, forecast: Forecast) -> bool:
+def _first_epoch_ends_first(record: Record, forecast: MemoryForecast) -> bool:
     """A data set that caches its samples grows like a leak, until the second epoch tells them apart."""
     loader = _training_loader(record)
     return loader is not None and loader.passes <= 1 and _epoch_ends_first(loader, forecast)
 
 
-def _epoch_ends_first(loader: Loader, forecast: Forecast) -> bool:
+def _epoch_ends_first(loader: Loader, forecast: MemoryForecast) -> bool:
     if not loader.length or forecast.free_bytes is None:
         return False
     batches_left = -loader.batches % loader.length

@@ -1,4 +1,4 @@
-"""Sizing the what-ifs from a record: how many workers and how large a batch would fit its machine."""
+"""What the what-ifs need to know of a record: whether memory ran out, and the workers and the batch that would fit."""
 
 from __future__ import annotations
 

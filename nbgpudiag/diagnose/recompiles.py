@@ -60,12 +60,13 @@ def finding(context: Context) -> Finding | None:
         evidence += " The share leaves out the first compile."
     else:
         return None
+    lost_share = share + (1 - share) * compile_gain.launching_share(context)
     return Finding(
         FindingKind.RECOMPILING,
         title=title,
         evidence=evidence,
         advice=_EXPLANATIONS[compiling.cause].advice,
-        share=share + (1 - share) * compile_gain.launching_share(context) or None,
+        share=lost_share or None,
         location=compiling.called_at or context.record.model.called_at,
     )
 

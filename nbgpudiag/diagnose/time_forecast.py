@@ -41,15 +41,14 @@ def forecast(record: Record) -> Forecast:
     if costs and epochs.steps:
         expected = replace(expected, epoch_s=epochs.steps * (costs.training_s + costs.pauses_s))
 
-    planned = _planned_steps(record, plan, done)
+    planned = _planned_steps(plan, epochs)
     if record.outcome == "finished":
         fits_job = True if job_left_s(record) else None
         wall_s = record.wall_s
         expected = replace(expected, total_s=wall_s, low_s=wall_s, high_s=wall_s, fits_job=fits_job)
     elif costs and planned and planned >= done:
-        expected = _with_total(
-            replace(expected, may_stop_early=plan.may_stop_early), record, costs, epochs, planned - done
-        )
+        expected = replace(expected, may_stop_early=plan.may_stop_early)
+        expected = _with_total(expected, record, costs, epochs, steps_left=planned - done)
         expected = _with_job(expected, record)
     if expected.energy_j and expected.total_s:
         return replace(expected, total_energy_j=expected.energy_j * expected.total_s / record.wall_s)
@@ -64,7 +63,8 @@ def _steps_a_batch(batches: int, done: int) -> float:
 def _epochs(record: Record, plan: Plan, done: int) -> _Epochs:
     loader = main_loader(record)
     if loader is None or not loader.training or not loader.batches:
-        return _Epochs(plan.epoch_steps, max(0, done - 1) // plan.epoch_steps if plan.epoch_steps else 0)
+        ended = max(0, done - 1) // plan.epoch_steps if plan.epoch_steps else 0
+        return _Epochs(plan.epoch_steps, ended)
     ended = loader.passes - 1
     batches: float | None = loader.length
     if ended and loader.batches < (loader.length or math.inf) * ended:  # of unknown length, or left early
@@ -78,11 +78,10 @@ def _mean_pass(loader: Loader, *, is_finished: bool) -> float | None:
     return loader.batches / (loader.passes - 0.5) if loader.passes >= LEAST_PASSES else None
 
 
-def _planned_steps(record: Record, plan: Plan, done: int) -> float | None:
+def _planned_steps(plan: Plan, epochs: _Epochs) -> float | None:
     if plan.steps or not plan.passes:
         return plan.steps
-    epoch_steps = _epochs(record, plan, done).steps
-    return plan.passes * epoch_steps if epoch_steps else None
+    return plan.passes * epochs.steps if epochs.steps else None
 
 
 def _costs(record: Record, epochs: _Epochs) -> _Costs | None:

@@ -91,8 +91,10 @@ class Framework:
 
     def made(self, loader: Loader | None) -> bool:
         """Whether the framework made this loader, so that the user has no DataLoader call to edit."""
-        if loader is None or isinstance(self.own_loaders, bool):
-            return loader is not None and self.own_loaders is True
+        if loader is None:
+            return False
+        if isinstance(self.own_loaders, bool):
+            return self.own_loaders
         return loader.dataset in self.own_loaders
 
     def part(self, kind: str) -> Part | None:

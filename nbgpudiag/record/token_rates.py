@@ -18,8 +18,10 @@ class TokenRates(NamedTuple):
 def token_rates(record: Record) -> TokenRates:
     """Return the rates at steady state. Ranks are taken to have batches like those of this record."""
     sequences = record.sequences
-    step_s = stage_totals(record, "training" if sequences.training else "evaluation").step_s if sequences else None
-    if sequences is None or not step_s:
+    if sequences is None:
+        return TokenRates(None, None)
+    step_s = stage_totals(record, "training" if sequences.training else "evaluation").step_s
+    if not step_s:
         return TokenRates(None, None)
     steps_per_s = sum(1 / rank.step_s for rank in record.ranks if rank.step_s) or 1 / step_s
     real = None if sequences.tokens is None else sequences.tokens * steps_per_s

@@ -71,7 +71,7 @@ def _passes(record: Record, loader: Loader | None) -> int:
     if loader:
         return loader.passes
     stages = [span.stage for span in record.spans]
-    return sum(earlier != later == "evaluation" for earlier, later in pairwise(stages))
+    return sum(earlier != "evaluation" and later == "evaluation" for earlier, later in pairwise(stages))
 
 
 def _sample_ratio(context: Context) -> float:

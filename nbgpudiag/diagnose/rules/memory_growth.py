@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.memory_forecast import Forecast, Holder, job_left_s, soonest_forecast
+from nbgpudiag.diagnose.memory_forecast import Holder, MemoryForecast, job_left_s, soonest_forecast
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, size
@@ -36,7 +36,7 @@ def memory_growth(context: Context) -> Finding | None:
     return describe_forecast(context.record, forecast) if forecast else None
 
 
-def describe_forecast(record: Record, forecast: Forecast) -> Finding:
+def describe_forecast(record: Record, forecast: MemoryForecast) -> Finding:
     """Say when the memory will be full, and what fills it."""
     rise = forecast.rise
     variable = forecast.variable
@@ -59,7 +59,7 @@ def describe_forecast(record: Record, forecast: Forecast) -> Finding:
     )
 
 
-def _describe_room(record: Record, forecast: Forecast) -> str:
+def _describe_room(record: Record, forecast: MemoryForecast) -> str:
     sentence = f"{size(forecast.free_bytes)} is left"
     if forecast.holder is not Holder.GPU and record.host_memory:
         sentence += f" of {record.host_memory.room}"
@@ -68,7 +68,7 @@ def _describe_room(record: Record, forecast: Forecast) -> str:
     return f"{sentence}."
 
 
-def _blamed_line(record: Record, forecast: Forecast) -> Location | None:
+def _blamed_line(record: Record, forecast: MemoryForecast) -> Location | None:
     if forecast.holder in (Holder.WORKERS, Holder.WORKERS_COPIES):
         return next((loader.reads_at for loader in record.loaders if loader.training and loader.num_workers), None)
     return forecast.variable.location if forecast.variable else None

@@ -48,8 +48,6 @@ _EMPTYING_CACHE = _Remedy(
     advice=STOP_FREEING_MEMORY,
     command=None,
 )
-
-
 _SYNCHRONIZING = _Remedy(
     cause="Stopping to wait for the GPU",
     advice="Remove this call: PyTorch keeps its work in order by itself. To time GPU work, use torch.cuda.Event.",
