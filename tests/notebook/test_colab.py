@@ -8,7 +8,6 @@ from test_magics import CELLS, LOOP
 pytestmark = pytest.mark.parametrize("kernel", ["colab"], indirect=True)
 
 ENDLESS = "for x in itertools.cycle(loader):\n    step(x)\n"
-SPEEDUP = r"\d× \("
 
 
 def test_the_kernel_has_colabs_versions(kernel):
@@ -68,7 +67,7 @@ def test_a_what_if_by_a_click_and_from_code(kernel):
     kernel.check("import ipywidgets\nlabel = ipywidgets.Label()\nhandle = display('before', display_id=True)")
     reply = kernel.check(f"%%gpudiag -o run\nlabel.value = 'training'\nhandle.update('training')\n{LOOP}")
     kernel.click("No loading")
-    kernel.until(lambda: re.search(f"(?is)No loading.*{SPEEDUP}", reply.twin["text/plain"]))
+    kernel.until(lambda: "<b>no loading:</b>" in reply.twin["text/html"])
     kernel.until(lambda: kernel.button("No loading"))
     assert kernel.check("result = run.what_if(batch_size=16)").outputs == []
     assert kernel.value("[bool(each.speedup) for each in run.experiments]") == [True, True]
