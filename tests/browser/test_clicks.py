@@ -22,7 +22,7 @@ KEEP_ON_SUBSHELL = """routing = mock.patch("ipykernel.comm.comm.BaseComm._reply_
 routing.start();"""
 LOOP = "for x in loader:\n    step(x)\n    hold('steps')"
 TRAINING = f"%%gpudiag -o run\n{LOOP}"
-OTHER = "print('busy', flush=True)\nhold('other')"
+OTHER = "print('on hold', flush=True)\nhold('other')"
 VERDICTS = "print(*[experiment.verdict for experiment in run.experiments])"
 on_every_kernel = pytest.mark.parametrize("kernel", ["ipykernel 7", "subshells", "ipykernel 6"], indirect=True)
 
@@ -82,7 +82,7 @@ def cell(tab, index):
 def start_other_cell(tab):
     hold(tab, "other")
     tab.run(2, wait=False)
-    expect(cell(tab, 2).locator(".jp-OutputArea")).to_contain_text("busy")
+    expect(cell(tab, 2).locator(".jp-OutputArea")).to_contain_text("on hold")
 
 
 def added_text(button, side):
@@ -136,7 +136,7 @@ patch.start()""")
 
 @pytest.mark.parametrize("place", ["before", "evaluation", "after"])
 def test_stop_outside_a_training_step(tab, place):
-    pause = "print('busy', flush=True); hold('other')"
+    pause = "print('on hold', flush=True); hold('other')"
     body = {
         "before": f"{pause}\n{LOOP}",
         "evaluation": f"{LOOP}\nwith torch.no_grad():\n    for x in loader:\n        model(x)\n        {pause}",
@@ -146,7 +146,7 @@ def test_stop_outside_a_training_step(tab, place):
     hold(tab, "other")
     tab.run(1, f"%%gpudiag -o run\n{body[place]}", wait=False)
     outputs = cell(tab, 1).locator(".jp-OutputArea").first
-    expect(outputs).to_contain_text("busy")
+    expect(outputs).to_contain_text("on hold")
     tab.button("Stop").click()
     expect(tab.button("Stopping…")).to_be_visible()
     assert "To stop at once, interrupt the kernel." in added_text(tab.button("Stopping…"), "::after")
