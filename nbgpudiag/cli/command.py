@@ -1,4 +1,4 @@
-"""Parsing the arguments of `python -m nbgpudiag`, and starting the script or the self-test."""
+"""Parsing the arguments of `python -m nbgpudiag`, and starting the script, the comparison or the self-test."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbgpudiag.cli.batch import BatchJob
 from nbgpudiag.cli.reruns import Reruns, check_changes
 from nbgpudiag.cli.script import run_script
 from nbgpudiag.cli.script_cell import ScriptCell
-from nbgpudiag.runtime.limit_options import parse_seconds, parse_steps
+from nbgpudiag.runtime.shared_options import add_shared_options
 
 _USAGE = """%(prog)s [--steps N] [--seconds S] [--what-if KEY=VALUE] [--tune] [--save PATH] script.py [ARG...]
        %(prog)s --compare BEFORE AFTER [--fail-if-slower PERCENT]
@@ -70,17 +70,7 @@ def _make_parser() -> argparse.ArgumentParser:
         description="Run a training script unchanged, and report where its time goes.",
         allow_abbrev=False,
     )
-    parser.add_argument("--steps", metavar="N", type=parse_steps, help="end the script after N steps")
-    parser.add_argument("--seconds", metavar="S", type=parse_seconds, help="end the script after S seconds")
-    parser.add_argument(
-        "--what-if",
-        dest="what_ifs",
-        metavar="KEY=VALUE[,KEY=VALUE]",
-        action="append",
-        default=[],
-        help="afterwards, rerun a few steps with this change; may be repeated",
-    )
-    parser.add_argument("--tune", action="store_true", help="afterwards, search for the fastest settings")
+    add_shared_options(parser, "script", parse_changes=str)  # parsing them imports PyTorch, so `Reruns` does that later
     parser.add_argument("--save", metavar="PATH", help="for nbgpudiag.load; under torchrun or srun, a folder")
     compare.add_options(parser)
     parser.add_argument("--self-test", action="store_true", help="check the measurements on this machine")

@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 
 from nbgpudiag.notebook.magic_line import split
 from nbgpudiag.record.storage import check_replaceable
-from nbgpudiag.runtime.limit_options import parse_seconds, parse_steps
+from nbgpudiag.runtime.shared_options import add_shared_options
 
 MEMORY = "--memory"  # of the line magic
 AWAITED = "--awaited"  # added by our input transformer, together with the `await` before the magic's call
@@ -78,17 +78,7 @@ def _build_parser() -> argparse.ArgumentParser:
         type=_parse_variable,
         help="store the Run in this variable",
     )
-    parser.add_argument("--steps", metavar="N", type=parse_steps, help="end the cell after N steps")
-    parser.add_argument("--seconds", metavar="S", type=parse_seconds, help="end the cell after S seconds")
-    parser.add_argument(
-        "--what-if",
-        dest="what_ifs",
-        metavar="KEY=VALUE[,KEY=VALUE]",
-        type=_parse_changes,
-        action="append",
-        help="afterwards, rerun a few steps with this change; may be repeated",
-    )
-    parser.add_argument("--tune", action="store_true", help="afterwards, search for the fastest settings")
+    add_shared_options(parser, "cell", _parse_changes)
     parser.add_argument(
         "--save",
         metavar="PATH",

@@ -29,6 +29,8 @@ LOOK_EVERY_S = 0.2  # at Stop and the deadline, while the cell does something ot
 
 
 class InKernel:
+    """Runs tasks on fresh copies in the kernel's own process, as `Child` does in another."""
+
     def __init__(
         self, cell: RerunnableCell, copy: Copy, manifest: Manifest, scratch: Scratch, deadline: Deadline
     ) -> None:

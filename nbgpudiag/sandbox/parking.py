@@ -58,6 +58,8 @@ def _no_room(cause: str) -> str:
 
 
 class Parking:
+    """Moves the kernel's tensors off one GPU, and back. Those that are in `copy` take no further host memory."""
+
     def __init__(self, copy: Copy, gpu: int) -> None:
         self._copy = copy
         self._device = torch.device("cuda", gpu)

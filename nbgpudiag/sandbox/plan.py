@@ -30,8 +30,10 @@ class Costs(NamedTuple):
 
 
 def gpu_of(record: Record) -> int | None:
-    """The index of the GPU that the model is on."""
-    return torch.device(record.model.device).index or 0 if record.on_gpu and record.model.device else None
+    """The index of the GPU that the model is on, or None if it is on none."""
+    if not record.on_gpu or not record.model.device:
+        return None
+    return torch.device(record.model.device).index or 0
 
 
 def _card(record: Record) -> Gpu | None:

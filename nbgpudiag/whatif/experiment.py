@@ -29,11 +29,11 @@ from nbgpudiag.whatif.fitting.remedy import LEFTOVERS, NO_LEFTOVERS, try_remedy,
 from nbgpudiag.whatif.growth import NO_GROWTH, compare_growth
 from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak
 from nbgpudiag.whatif.interval import NOTICEABLE, Estimate, estimate, middle_rounds
-from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep import code_to_keep
 from nbgpudiag.whatif.keep_check import spare_variables, with_checked_code
 from nbgpudiag.whatif.offers import growth_limit_s, refusal
 from nbgpudiag.whatif.same_results import compare_results
-from nbgpudiag.whatif.source_edit import Sources
+from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 from nbgpudiag.whatif.whole_loop import loop_speedup, with_evaluation
@@ -92,15 +92,11 @@ def _what_if(
     assert start
     source = _edited_source(report, start, asked)
     growth = changes.step_growth(record, asked)
-    deadline = Deadline(seconds or time_limit.CLICK_S, watcher)
-    deadline.seconds = seconds or time_limit.for_changes(record, start, asked)
-    if leak:
-        deadline.seconds = seconds or growth_limit_s(record, start)
-    elif ran_out(record):
-        deadline.seconds = seconds or time_limit.for_fitting(record, start)
-    else:
-        blank = replace(blank, predicted=changes.predict(record, asked))
+    deadline = Deadline(time_limit.CLICK_S, watcher)  # made first, since working out the limit counts against it
+    deadline.seconds = seconds or _time_limit_s(record, start, asked, measures_growth=leak is not None)
     blank = replace(blank, seconds=deadline.seconds)
+    if leak is None and not ran_out(record):
+        blank = replace(blank, predicted=changes.predict(record, asked))
     values = changes.values(asked)
     spare = spare_variables(report, start, asked) | values_of(start, source.variables if source else ())
     # Workers need /dev/shm, which otherwise stays read-only if the user has data there.
@@ -118,6 +114,14 @@ def _what_if(
             return compare(TrialRunner(report, box, source), blank, deadline.seconds)
     except Exception as error:
         return failures.without_result(blank, error)
+
+
+def _time_limit_s(record: Record, start: Start, asked: Changes, *, measures_growth: bool) -> float:
+    if measures_growth:
+        return growth_limit_s(record, start)
+    if ran_out(record):
+        return time_limit.for_fitting(record, start)
+    return time_limit.for_changes(record, start, asked)
 
 
 def _edited_source(report: Report, start: Start, asked: Changes) -> EditedSource | None:

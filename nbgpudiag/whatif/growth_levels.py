@@ -105,10 +105,9 @@ class GrowthMeter(HostMemoryMonitor):
             self._gpu_levels.append(stats.allocated_bytes)
         if self._steps % self._steps_apart == 0 and (reading := self._read_processes(0.0)):
             self._host_levels.append(reading.job_bytes)
-        is_filling = _fills(self._gpu_levels, course.gpu_free_bytes) or _fills(
-            self._host_levels, course.host_free_bytes
-        )
-        if self._steps >= course.steps or is_filling:
+        fills_gpu = _fills(self._gpu_levels, course.gpu_free_bytes)
+        fills_host = _fills(self._host_levels, course.host_free_bytes)
+        if self._steps >= course.steps or fills_gpu or fills_host:
             raise Halt
 
     @property

@@ -16,8 +16,6 @@ from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.editing.document import MAGIC, Rewrite, merged
 from nbgpudiag.whatif.source_edit import Facts, Snippet, Sources
 
-__all__ = ["Facts", "Kept", "code_to_keep", "with_code"]
-
 _LOADER_POSITIONS = {"batch_size": 1, "num_workers": 5, "pin_memory": 7}  # in DataLoader's signature
 NO_LOADER_CALL = "No call in your code was found to make the training loader. A library may make it."
 HAS_MAGIC = "A line to change holds a magic or a shell command, so it is not shown as you typed it."

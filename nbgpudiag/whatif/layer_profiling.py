@@ -20,12 +20,13 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.record.units import duration
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.exceptions import Crashed, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.rerun import Rerun
-from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
-from nbgpudiag.whatif import failures, time_limit
+from nbgpudiag.sandbox.sandbox import obstacle
+from nbgpudiag.whatif import time_limit
+from nbgpudiag.whatif.changes.uncompiled import is_compiled
+from nbgpudiag.whatif.single_rerun import run_task
 from nbgpudiag.whatif.start import Start
-from nbgpudiag.whatif.tracing import run_with_retries
 
 MEASURING_COST = 3  # a measured step against a plain one, in a model of tiny layers
 RATES_S = 5.0  # for timing large products in each precision, with the loading of their kernels
@@ -76,7 +77,7 @@ def refusal(record: Record, start: Start | None) -> str | None:
         return reason
     if not record.on_gpu and record.model.device not in (None, "cpu"):
         return f"Layers can be timed on a CUDA GPU or on the CPU, and this model is on {record.model.device}."
-    if _is_compiled(record) and not _can_run_eagerly():
+    if is_compiled(record) and not _can_run_eagerly():
         return _CANNOT_RUN_EAGERLY
     return None
 
@@ -90,22 +91,15 @@ def profile_layers(record: Record, start: Start | None, watcher: Watcher) -> Lay
     task = _ProfiledRerun(_plan(record), record.model.device or "cpu", trains, _why_no_rate(record))
     deadline = Deadline(limit_s(record, start), watcher)
     deadline.status = "Measuring layers"
-    try:
-        with Sandbox(record, start, deadline) as sandbox:
-            result = run_with_retries(task, sandbox)
-    except StoppedByUser:
-        raise Refused("Measuring the layers was stopped.") from None
-    except OutOfTime:
-        raise Refused(f"The layers could not be measured within {duration(deadline.seconds)}.") from None
-    except Crashed as error:
-        raise Refused(failures.reason_for(error, deadline.seconds)) from None
+    too_slow = f"The layers could not be measured within {duration(deadline.seconds)}."
+    result = run_task(task, record, start, deadline, stopped="Measuring the layers was stopped.", too_slow=too_slow)
     if isinstance(result, Record):
         too_short = f"has too few steps; it needs {profiler.FEWEST_STEPS}"
         cause = f"failed ({result.error})" if result.outcome == "failed" else too_short
         raise Refused(f"Nothing could be measured by layer: the cell {cause}.")
     if not result.layers:
         raise Refused(_NO_MODULES)
-    if _is_compiled(record):
+    if is_compiled(record):
         result = replace(result, notes=(_RAN_EAGERLY, *result.notes))
     return result
 
@@ -113,10 +107,6 @@ def profile_layers(record: Record, start: Start | None, watcher: Watcher) -> Lay
 def _plan(record: Record) -> list[profiler.Role]:
     step_s = steady(record).step_s or whole(record).step_s or record.wall_s
     return profiler.plan(step_s, sum(record.steps.training) or whole(record).steps)
-
-
-def _is_compiled(record: Record) -> bool:
-    return record.model.compiled or record.compiling is not None
 
 
 def _can_run_eagerly() -> bool:

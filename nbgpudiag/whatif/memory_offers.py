@@ -10,14 +10,13 @@ from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.changes.ceiling import KEEPS, Ceiling
-from nbgpudiag.whatif.changes.data_loading import NumWorkers
-from nbgpudiag.whatif.changes.text_edit import TextEdit, find_text
+from nbgpudiag.whatif.changes.text_edit import find_text
+from nbgpudiag.whatif.changes.workers import NumWorkers
 from nbgpudiag.whatif.editing.kept_value import Kept, kept_by
 from nbgpudiag.whatif.growth_levels import find_leak
-from nbgpudiag.whatif.line_offers import NO_BUTTON, POSITION, LineButton, as_text_edit
 from nbgpudiag.whatif.proposals import memory_edits
 from nbgpudiag.whatif.proposals.blamed import Place, UserCode
-from nbgpudiag.whatif.proposals.safe_edits import Proposal
+from nbgpudiag.whatif.proposals.buttons import POSITION, LineButton, edit_button, no_button
 from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.start import Start
 
@@ -36,25 +35,25 @@ def button_for(finding: Finding, report: Report, start: Start) -> LineButton:
     place = code.place_at(finding.location) if finding.location else None
     if find_cause(record) == MemoryCause.EVALUATION_GRAPH:
         proposal = memory_edits.evaluated_without_gradients(place, code) if place else None
-        return _edit(proposal, code) or _none(_MAY_NEED_GRADIENTS)
+        return edit_button(proposal, code.sources) or no_button(_MAY_NEED_GRADIENTS)
     kept = kept_by(place.statement) if place else None
     if place is None or kept is None:
-        return _none(_NO_LINE)
+        return no_button(_NO_LINE)
     if memory_edits.feeds_backward(place, code):
-        return _none(_IS_TRAINED)
+        return no_button(_IS_TRAINED)
     proposal = None
     if leak and leak.holder is Holder.BATCHES:
         proposal = memory_edits.cloned(place, kept)
     elif _holds_graphs(kept, finding, record):
         proposal = memory_edits.detached(place, kept)
-    return _edit(proposal, code) or _ceiling(place, code)
+    return edit_button(proposal, code.sources) or _ceiling(place, code)
 
 
 def _no_workers(record: Record) -> LineButton:
     """A rerun needs about as much host memory as the kernel holds."""
     memory = record.host_memory
     if memory and memory.readings and memory.readings[-1].own_bytes > memory.room.free_bytes:
-        return _none("A rerun needs a copy of the data set too, and host memory has no room for one.")
+        return no_button("A rerun needs a copy of the data set too, and host memory has no room for one.")
     caution = "Loading may be slower: time that with what_if(num_workers=0)."
     return LineButton(NumWorkers(), Button("Without workers", 0, POSITION, caution=caution))
 
@@ -68,15 +67,6 @@ def _holds_graphs(kept: Kept, finding: Finding, record: Record) -> bool:
     return any(owner.graph_bytes > owner.bytes / 2 for owner in owners)
 
 
-def _edit(proposal: Proposal | None, code: UserCode) -> LineButton | None:
-    edit = as_text_edit(proposal.document, proposal.splices, code.sources) if proposal else None
-    if proposal is None or edit is None:
-        return None
-    line = proposal.document.data.count(b"\n", 0, proposal.splices[0].start) + 1
-    detail = f"{Path(proposal.document.name).name}, line {line}"
-    return LineButton(TextEdit(), Button(proposal.name, edit, POSITION, detail=detail, caution=proposal.caution))
-
-
 def _ceiling(place: Place, code: UserCode) -> LineButton:
     document = place.document
     statement = place.statement
@@ -86,10 +76,6 @@ def _ceiling(place: Place, code: UserCode) -> LineButton:
     except ValueError:
         is_this_one = False
     if not is_this_one:
-        return _none("The same statement is in several places, so a rerun cannot tell which to change.")
+        return no_button("The same statement is in several places, so a rerun cannot tell which to change.")
     detail = f"{Path(document.name).name}, line {statement.lineno} keeps nothing new"
     return LineButton(Ceiling(), Button("Ceiling", {KEEPS: text}, POSITION, detail=detail))
-
-
-def _none(reason: str) -> LineButton:
-    return LineButton(TextEdit(), Button(NO_BUTTON, None, POSITION, useless=reason))

@@ -15,7 +15,7 @@ from nbgpudiag.record.results import Finding, Offer, Report
 from nbgpudiag.record.units import duration
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind
 from nbgpudiag.sandbox import parking, plan, sandbox
-from nbgpudiag.whatif import memory_offers, time_limit
+from nbgpudiag.whatif import time_limit
 from nbgpudiag.whatif.changes import (
     ALL,
     Change,
@@ -28,7 +28,7 @@ from nbgpudiag.whatif.changes import (
     step_growth,
 )
 from nbgpudiag.whatif.changes.base import Button
-from nbgpudiag.whatif.changes.data_loading import CachedBatch
+from nbgpudiag.whatif.changes.cached_batch import CachedBatch
 from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, find_leak, steps_to_show
 from nbgpudiag.whatif.line_offers import LOADING_KINDS, LineButtons
 from nbgpudiag.whatif.prediction import ACCURACY, Prediction, is_worthwhile
@@ -108,35 +108,46 @@ def recommend(report: Report, shown: list[Offer]) -> Offer | None:
 
 
 def _with_line_buttons(candidates: list[_Candidate], report: Report, start: Start) -> list[_Candidate]:
-    """Add a button for each finding that has none to press. Only the verdict's is sure of a place up front."""
+    """Add a button for each finding that has none to press, up to and including any slowdown."""
     record = report.record
     if refusal(record, start, {}):  # the other buttons say why
         return candidates
-    candidates = list(candidates)
     line_buttons = LineButtons(report, start)
     answerable = len(list(_answerable(report)))
     for rank, finding in enumerate(report.findings[: answerable + 1]):
         own = [one for one in candidates if one.finding is not None and finding.id in one.button.answers]
-        can_press = any(_can_press(one, record, start) for one in own)
-        if can_press and finding.id != FindingKind.PYTHON_LOOP:  # a larger batch only dilutes such a loop
+        is_answered = any(_can_press(one, record, start) for one in own)
+        if is_answered and finding.id != FindingKind.PYTHON_LOOP:  # a larger batch only dilutes such a loop
             continue
-        no_loading = next((one for one in candidates if one.change.key == CachedBatch.key), None)
-        if finding.id in LOADING_KINDS and no_loading and _can_press(no_loading, record, start):
+        if finding.id in LOADING_KINDS and (no_loading := _find_no_loading(candidates, record, start)):
             if rank == 0:
-                candidates[candidates.index(no_loading)] = no_loading._replace(finding=rank)
+                candidates = [one._replace(finding=rank) if one is no_loading else one for one in candidates]
             continue
-        grows = finding.id == FindingKind.MEMORY_GROWTH
-        made = memory_offers.button_for(finding, report, start) if grows else line_buttons.for_finding(finding)
-        if made is None or (made.button.useless and own):
-            continue
-        if made.button.useless and rank > 0:
-            candidates.append(_Candidate(made.change, made.button, None, None))
-        else:
-            needs_room = rank > 0 or can_press or bool(made.button.useless)
-            if not needs_room:  # it takes the place of the others, so that the row does not grow
-                candidates = [one._replace(button=replace(one.button, needs_room=True)) for one in candidates]
-            candidates.append(_Candidate(made.change, replace(made.button, needs_room=needs_room), None, rank, grows))
+        made = line_buttons.for_finding(finding)
+        if made and not (made.button.useless and own):  # one disabled button is enough for a finding
+            line = _Candidate(made.change, made.button, None, rank, finding.id == FindingKind.MEMORY_GROWTH)
+            candidates = _with_line_button(candidates, line, is_answered=is_answered)
     return candidates
+
+
+def _find_no_loading(candidates: list[_Candidate], record: Record, start: Start) -> _Candidate | None:
+    """Return the button No loading, which is the ceiling of any finding on loading, if it can be pressed."""
+    no_loading = (one for one in candidates if one.change.key == CachedBatch.key)
+    return next((one for one in no_loading if _can_press(one, record, start)), None)
+
+
+def _with_line_button(candidates: list[_Candidate], line: _Candidate, *, is_answered: bool) -> list[_Candidate]:
+    """Add a line's button. It is sure of a place up front only if it is the verdict's one button to press."""
+    is_verdicts = line.finding == 0
+    if line.button.useless and not is_verdicts:
+        return [*candidates, line._replace(finding=None)]
+    if line.button.useless or is_answered or not is_verdicts:
+        return [*candidates, _needing_room(line)]
+    return [*map(_needing_room, candidates), line]  # it takes the place of the others, so that the row does not grow
+
+
+def _needing_room(candidate: _Candidate) -> _Candidate:
+    return candidate._replace(button=replace(candidate.button, needs_room=True))
 
 
 def _can_press(candidate: _Candidate, record: Record, start: Start) -> bool:

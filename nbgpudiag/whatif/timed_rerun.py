@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +9,12 @@ from typing import Any
 import torch
 
 from nbgpudiag.record.model import Location, Record
-from nbgpudiag.runtime.user_code import stack as frames_from
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.rerun import Rerun
-from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
+from nbgpudiag.whatif.applied_changes import AppliedChanges
 from nbgpudiag.whatif.changes import Changes, Setup
-from nbgpudiag.whatif.editing.edited_source import TRAINS, EditedSource
+from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.first_losses import FirstLosses, StepLosses
 from nbgpudiag.whatif.growth_levels import GrowthCourse, GrowthMeter, Rises
 from nbgpudiag.whatif.loader_overrides import Loaders, RowsRead
@@ -66,23 +64,15 @@ class TimedRerun:
         loaders = Loaders(self.record, self.pace.whole_passes)
         loaders.replay = self.replay or []
         loaders.rows_read = self.rows_read
-        packages: set[str] = set()
         meter = GrowthMeter(self.growth) if self.growth else None
         try:
             with ExitStack() as stack:
                 setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
-                earlier = self.source.install(rerun, stack) if self.source else ()
-                asked = changes.with_values(self.changes, rerun.values)
-                tests = changes.apply_or_watch(asked, setup, only_watches=self.only_watches)
-                loaders.install(rerun.replace, rerun.patches, [loader for _, loader in rerun.loaders])
+                applied = AppliedChanges(self.changes, self.source, rerun, setup, only_watches=self.only_watches)
 
                 def on_block(steps: int) -> None:
-                    if steps and not packages:
-                        if any(frame.f_code in earlier for frame in frames_from(sys._getframe())):
-                            refuse(TRAINS)
-                        packages.update(module.partition(".")[0] for module in calling_modules())
-                        for callback in setup.after_first_step:
-                            callback()
+                    if steps:
+                        applied.after_step()
 
                 timer = StepTimer(self.pace, loaders, changes.timed_card(self.record, self.changes), on_block)
                 first_losses = FirstLosses(loaders, reseeds=self.reseeds)
@@ -100,7 +90,7 @@ class TimedRerun:
 
                 record = rerun.run(on_step, setup.pinned)
                 losses = () if rerun.failure else first_losses.read()
-                in_effect = all(test(record) for test in tests)
+                in_effect = applied.are_in_effect(record)
             drawn = loaders.drawn[: timer.steps] if self.reports_drawn else []
             times_turnover = self.times_turnover and loaders.workers and not rerun.failure
             turnover_s = loaders.time_turnover() if times_turnover else 0.0
@@ -113,7 +103,7 @@ class TimedRerun:
             blocks=[] if rerun.failure else [replace(block, event=None) for block in timer.steady()],
             counts_samples=timer.counts_samples,
             turnover_s=turnover_s,
-            packages=packages,
+            packages=applied.packages,
             read_a_loader=loaders.fed_id is not None,
             loader_names=[name for name, loader in rerun.loaders if id(loader) == loaders.fed_id],
             loader_made_at=loaders.made_at,

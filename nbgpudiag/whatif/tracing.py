@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from nbgpudiag.record.kernels import Kernels
 from nbgpudiag.record.model import Record
@@ -12,15 +10,13 @@ from nbgpudiag.record.totals import whole
 from nbgpudiag.record.units import duration
 from nbgpudiag.runtime.halt import Halt
 from nbgpudiag.sandbox.deadline import Deadline, Watcher
-from nbgpudiag.sandbox.effects.file_overlay import FileView
-from nbgpudiag.sandbox.exceptions import Crashed, OutOfTime, Refused, StoppedByUser
+from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.rerun import Rerun
-from nbgpudiag.sandbox.sandbox import Sandbox, obstacle
+from nbgpudiag.sandbox.sandbox import obstacle
 from nbgpudiag.traces.capture import Capture, profiler_is_on
-from nbgpudiag.whatif import failures, time_limit
+from nbgpudiag.whatif import time_limit
+from nbgpudiag.whatif.single_rerun import run_task
 from nbgpudiag.whatif.start import Start
-
-T = TypeVar("T")
 
 MAX_STEPS = 200  # a trace grows with each step, and is written and read back whole
 WARM_UP_STEPS = 2  # cuDNN's choice of algorithms and the allocator's growth are over by then
@@ -85,26 +81,9 @@ def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> 
     task = _TracedRerun(steps, min(WARM_UP_STEPS, spare_steps), trains, record.on_gpu)
     deadline = Deadline(limit_s(record, start, steps), watcher)
     deadline.status = "Tracing kernels"
-    try:
-        with Sandbox(record, start, deadline) as sandbox:
-            result = run_with_retries(task, sandbox)
-    except StoppedByUser:
-        raise Refused("The trace was stopped.") from None
-    except OutOfTime:
-        raise Refused(f"The trace did not finish within {duration(deadline.seconds)}. Trace fewer steps.") from None
-    except Crashed as error:
-        raise Refused(failures.reason_for(error, deadline.seconds)) from None
+    too_slow = f"The trace did not finish within {duration(deadline.seconds)}. Trace fewer steps."
+    result = run_task(task, record, start, deadline, stopped="The trace was stopped.", too_slow=too_slow)
     if isinstance(result, Record):
         cause = f"failed ({result.error})" if result.outcome == "failed" else "has too few steps; it needs four"
         raise Refused(f"Nothing could be traced: the cell {cause}.")
-    return result
-
-
-def run_with_retries(task: Callable[[Rerun], T | Record], sandbox: Sandbox) -> T | Record:
-    """Run a task that returns the rerun's record if it fails, and again where that may help."""
-    result = sandbox.run(task, FileView())
-    if isinstance(result, Record) and failures.is_out_of_gpu_memory(result.failure) and sandbox.make_room():
-        result = sandbox.run(task, FileView())
-    if isinstance(result, Record) and not result.steps.training:  # it may have resumed from the run's last checkpoint
-        result = sandbox.run(task, FileView(hide_after=sandbox.start.time))
     return result

@@ -27,6 +27,7 @@ from nbgpudiag.whatif.changes import (
     unset_at_start,
     without_values,
 )
+from nbgpudiag.whatif.changes.base import has_finding
 from nbgpudiag.whatif.changes.text_edit import TextEdit, period_of
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
@@ -81,10 +82,10 @@ class TrialRunner:
         self.loader = main_loader(record)
         self.training = main_stage(record) != "evaluation" and any(record.steps.training)
         self.whole_passes = has_short_epochs(record)
-        self.waits_for_files = any(finding.id == FindingKind.SLOW_STORAGE for finding in report.findings)
+        self.waits_for_files = has_finding(report, FindingKind.SLOW_STORAGE)
         self.across_epochs = bool(self.loader and self.loader.passes > 1)
         self.first_model_steps = first_model_steps(record)
-        self.times_compiles = any(finding.id == FindingKind.RECOMPILING for finding in report.findings)
+        self.times_compiles = has_finding(report, FindingKind.RECOMPILING)
         self.counts_samples = True
         self.leads: list[tuple[Changes, float]] = []  # each trial's changes, and its `RerunTiming.lead_s`
         self._source = source
@@ -107,7 +108,7 @@ class TrialRunner:
 
     def include_evaluation(self) -> None:
         """Time from one evaluation to a later one, where it is a finding and comes often enough."""
-        is_a_finding = any(finding.id == FindingKind.EVALUATION for finding in self.report.findings)
+        is_a_finding = has_finding(self.report, FindingKind.EVALUATION)
         if is_a_finding and self.training and not self.whole_passes and evaluates_often(self.record):
             self.whole_passes = True
             self._evaluation_ends_pass = True

@@ -9,7 +9,8 @@ from nbgpudiag.record.model import Call, Gpu, Loader, Location, Model, Record, S
 from nbgpudiag.record.results import Edit
 from nbgpudiag.whatif.editing.document import Document
 from nbgpudiag.whatif.editing.history import History, Lines
-from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep import code_to_keep
+from nbgpudiag.whatif.source_edit import Facts
 
 AUTOCAST = 'with torch.autocast("cuda", torch.bfloat16):'
 LOOP = "for x in loader: step(x)"

@@ -19,8 +19,9 @@ from nbgpudiag.sandbox.deadline import Unwatched
 from nbgpudiag.whatif import caveats, experiment, interval
 from nbgpudiag.whatif.changes import ALL, needs_epoch_end, obstacle, prediction, step_growth
 from nbgpudiag.whatif.changes.base import SearchState
-from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep import code_to_keep
 from nbgpudiag.whatif.offers import offers
+from nbgpudiag.whatif.source_edit import Facts
 from nbgpudiag.whatif.trials import TrialRunner
 
 SLEEPY = """

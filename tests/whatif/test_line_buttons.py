@@ -13,6 +13,7 @@ from nbgpudiag.record.totals import main_stage
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif import line_offers, offers, reuse
 from nbgpudiag.whatif.line_offers import LineButtons
+from nbgpudiag.whatif.proposals.buttons import NO_BUTTON
 
 HOST, SYNC, LOOP = FindingKind.HOST_CODE, FindingKind.SYNC_STALL, FindingKind.PYTHON_LOOP
 
@@ -114,7 +115,7 @@ for x, y in loader:
     assert button_for(run, SYNC, "node += 1").value.startswith("rows = ")
 
 
-@pytest.mark.parametrize(("own_s", "name"), [(0.1, "Ceiling"), (0.01, line_offers.NO_BUTTON)])
+@pytest.mark.parametrize(("own_s", "name"), [(0.1, "Ceiling"), (0.01, NO_BUTTON)])
 def test_many_small_lines_get_the_ceiling_of_their_caller_if_they_add_up(notebook, own_s, name):
     run = notebook.profile("def chores():\n    a = 1\n    b = 2\nfor x, y in loader:\n    step(x, y)\n    chores()")
     report = blaming(run, FindingKind.UNEXPLAINED, "a = 1")

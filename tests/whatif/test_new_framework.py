@@ -38,7 +38,8 @@ from nbgpudiag.sandbox.copying import library_objects
 from nbgpudiag.sandbox.effects import subprocesses
 from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.traces.frame_names import user_location
-from nbgpudiag.whatif.keep import Facts, code_to_keep
+from nbgpudiag.whatif.keep import code_to_keep
+from nbgpudiag.whatif.source_edit import Facts
 
 
 def may_start_a_program():

@@ -18,28 +18,23 @@ from nbgpudiag.whatif import obstacles
 from nbgpudiag.whatif.changes.base import Change, Changes, Setup
 from nbgpudiag.whatif.changes.batch_size import BatchSize
 from nbgpudiag.whatif.changes.cache_frozen import CacheFrozen
+from nbgpudiag.whatif.changes.cached_batch import CachedBatch
 from nbgpudiag.whatif.changes.ceiling import Ceiling
 from nbgpudiag.whatif.changes.channels_last import ChannelsLast
 from nbgpudiag.whatif.changes.checkpointing import Checkpointing
 from nbgpudiag.whatif.changes.compiled import Compile
 from nbgpudiag.whatif.changes.cuda_debugging import CudaDebugging
-from nbgpudiag.whatif.changes.data_loading import (
-    CachedBatch,
-    NumWorkers,
-    PersistentWorkers,
-    PinMemory,
-    PrefetchFactor,
-    shared_memory_obstacle,
-)
 from nbgpudiag.whatif.changes.expandable_segments import ExpandableSegments
 from nbgpudiag.whatif.changes.fused_optimizer import FusedOptimizer
 from nbgpudiag.whatif.changes.local_data import LocalData
 from nbgpudiag.whatif.changes.on_gpu import Device
+from nbgpudiag.whatif.changes.pin_memory import PinMemory
 from nbgpudiag.whatif.changes.precision import TF32, CudnnBenchmark, MixedPrecision
 from nbgpudiag.whatif.changes.sparse_embeddings import SparseEmbeddings
 from nbgpudiag.whatif.changes.text_edit import TextEdit
 from nbgpudiag.whatif.changes.trim_padding import TrimPadding
 from nbgpudiag.whatif.changes.variables import Variables
+from nbgpudiag.whatif.changes.workers import NumWorkers, PersistentWorkers, PrefetchFactor, shared_memory_obstacle
 from nbgpudiag.whatif.prediction import Prediction, predict_step
 from nbgpudiag.whatif.step_model import StepModel
 from nbgpudiag.whatif.whole_loop import evaluation_share, loop_speedup

@@ -23,6 +23,7 @@ from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.whatif import recompute
 from nbgpudiag.whatif.changes.base import Button, Changes, Setup, Switch
 from nbgpudiag.whatif.checkpoint_calls import without_checkpoints
+from nbgpudiag.whatif.editing.model_lines import NO_MODEL
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
@@ -31,7 +32,6 @@ NO_BLOCKS = (
     "its forward method, and try that with edit={...}."
 )
 NOT_IN_USE = "The cell uses no activation checkpointing, so there is none to turn off."
-NO_MODEL = "No variable of yours was found that holds the model."
 _BY_HAND = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)  # for each x = block(x) in forward"
 _BY_HAND_OFF = "x = block(x)  # for each x = checkpoint(block, x, ...)"
 

@@ -13,7 +13,7 @@ from nbgpudiag.record.model import Location, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Change, Setup
-from nbgpudiag.whatif.changes.data_loading import PinMemory
+from nbgpudiag.whatif.changes.pin_memory import PinMemory
 from nbgpudiag.whatif.source_edit import Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel, cpu_arithmetic_s
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -17,7 +16,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime.module_tree import submodules
 from nbgpudiag.sandbox.effects.scope import inside
-from nbgpudiag.whatif.changes.base import Button, Change, Changes, Setup
+from nbgpudiag.whatif.changes.base import Button, Changes, OnlyOn, Setup
 from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.sparse_updates import SparseUpdates, without_sparse_gradients
@@ -38,17 +37,10 @@ SPARSE_LAUNCHING_S = 150e-6
 LEAST_LAUNCHING_SHARE = 1 / 4
 
 
-class SparseEmbeddings(Change):
+class SparseEmbeddings(OnlyOn):
     key = "sparse_embeddings"
+    noun = "sparse embeddings"
     advice_on_error = "It may not take sparse gradients. Leave the tables out of that line, with edit={...}."
-
-    def check(self, value: Any) -> bool:
-        if value is not True:
-            raise self.invalid(value, "True")
-        return True
-
-    def label(self, value: bool, record: Record) -> str:
-        return "sparse embeddings"
 
     def caution(self, value: bool, record: Record) -> str | None:
         optimizer = record.dense_embeddings and record.dense_embeddings.optimizer

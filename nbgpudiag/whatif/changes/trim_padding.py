@@ -20,6 +20,7 @@ from nbgpudiag.record.totals import steady
 from nbgpudiag.record.units import number
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import Button, Changes, SearchState, Setup, Switch, has_finding
+from nbgpudiag.whatif.changes.uncompiled import is_compiled
 from nbgpudiag.whatif.editing.call_site import CallSite
 from nbgpudiag.whatif.editing.document import Rewrite, Splice, first_line
 from nbgpudiag.whatif.editing.trimming_code import COLLATE_NAME, collate_function
@@ -68,7 +69,7 @@ class TrimPadding(Switch):
             return NOT_ON_HOST if sequences and not sequences.values_seen else NO_PADDING
         if sequences.padding.trimmed > (1 - LEAST_TRIMMED_SHARE) * sequences.positions:
             return NOTHING_TO_TRIM
-        return COMPILED if record.model.compiled or record.compiling else None
+        return COMPILED if is_compiled(record) else None
 
     def predict(self, value: bool, step: StepModel, record: Record) -> StepModel | None:
         """The passes shrink with the positions, until the host's calls are the limit. The optimizer's time stays."""

@@ -35,7 +35,6 @@ NOT_REACHED = (
     "The edit is in code that the cell does not run, or that a rerun cannot run again, such as the top level of a "
     "module that is already imported."
 )
-TRAINS = "An earlier statement that depends on the edit trains the model, so it cannot be run again before the cell."
 
 
 class _Text(NamedTuple):

@@ -16,6 +16,7 @@ from nbgpudiag.sandbox.deadline import Deadline, Watcher
 from nbgpudiag.sandbox.exceptions import Ended, Refused
 from nbgpudiag.sandbox.sandbox import Sandbox
 from nbgpudiag.whatif import changes, failures, obstacles, offers, time_limit
+from nbgpudiag.whatif.changes.base import has_finding
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.fitting.accumulation import with_accumulation
 from nbgpudiag.whatif.fitting.batch_search import BatchSearch
@@ -94,7 +95,7 @@ class _Fitting:
         size = self._beside_old_results(best)
         if size >= self._search.most:
             self._notes.append("That is all of the data.")
-        if any(finding.id == FindingKind.MEMORY_GROWTH for finding in trials.report.findings):
+        if has_finding(trials.report, FindingKind.MEMORY_GROWTH):
             self._notes.append("Memory grows from step to step, though, so any batch will run out in the end.")
 
         trial = self._fitted[size]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,13 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbgpudiag.record.model import Location, Record
 from nbgpudiag.runtime import allocator
-from nbgpudiag.runtime.user_code import stack as frames_from
-from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.rerun import Rerun
-from nbgpudiag.sandbox.user_objects import calling_modules
-from nbgpudiag.whatif import changes, failures
+from nbgpudiag.whatif import failures
+from nbgpudiag.whatif.applied_changes import AppliedChanges
 from nbgpudiag.whatif.changes import Changes, Setup
-from nbgpudiag.whatif.editing.edited_source import TRAINS, EditedSource
+from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.fitting.course import Course, Progress
 from nbgpudiag.whatif.fitting.room import Room
 from nbgpudiag.whatif.fitting.short_passes import Longest, ShortPasses
@@ -65,7 +62,6 @@ class MemoryRerun:
     def __call__(self, rerun: Rerun) -> MemoryTrial:
         loaders = ShortPasses(self.record, self.course.pass_batches, self.changes.get("batch_size"), self.longest)
         progress = Progress(self.course)
-        packages: set[str] = set()
         copied = set(rerun.namespace)
         try:
             with ExitStack() as stack:
@@ -73,19 +69,11 @@ class MemoryRerun:
                 if self.holds_old_results:
                     self._hold_old_results(rerun)
                 setup = Setup(self.record, stack, rerun.replace, rerun.tensors, loaders, rerun.namespace)
-                earlier = self.source.install(rerun, stack) if self.source else ()
-                asked = changes.with_values(self.changes, rerun.values)
-                tests = changes.apply_or_watch(asked, setup, only_watches=self.only_watches)
-                loaders.install(rerun.replace, rerun.patches, [loader for _, loader in rerun.loaders])
+                applied = AppliedChanges(self.changes, self.source, rerun, setup, only_watches=self.only_watches)
                 stack.enter_context(register_optimizer_step_post_hook(progress.on_update))
 
                 def on_step(training: bool, samples: int) -> None:
-                    if not packages:
-                        if any(frame.f_code in earlier for frame in frames_from(sys._getframe())):
-                            refuse(TRAINS)
-                        packages.update(module.partition(".")[0] for module in calling_modules())
-                        for callback in setup.after_first_step:
-                            callback()
+                    applied.after_step()
                     if not torch.cuda.is_current_stream_capturing():
                         torch.cuda.synchronize(self.room.gpu)  # or queued steps would outlast the course
                     progress.levels.append(torch.cuda.memory_allocated(self.room.gpu))
@@ -94,7 +82,7 @@ class MemoryRerun:
                 record = rerun.run(on_step, setup.pinned)
                 if record.outcome == "finished" and record.steps.training:  # no step followed to report the last
                     progress.has_evaluated |= progress.steps > 0 and not record.steps.training[-1]
-                in_effect = all(test(record) for test in tests)
+                in_effect = applied.are_in_effect(record)
         finally:
             loaders.stop_workers()
             loaders.let_go()
@@ -108,7 +96,7 @@ class MemoryRerun:
             progress=progress,
             rows=loaders.rows,
             longest=loaders.longest,
-            packages=packages,
+            packages=applied.packages,
             read_a_loader=loaders.fed_id is not None,
             loader_names=[name for name, loader in rerun.loaders if id(loader) == loaders.fed_id],
             loader_made_at=loaders.made_at,

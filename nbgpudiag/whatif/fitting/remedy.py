@@ -18,7 +18,7 @@ from nbgpudiag.whatif.fitting.memory_rerun import MemoryTrial
 from nbgpudiag.whatif.fitting.memory_trials import BEYOND_FAILURE, ENDS_DEBUG, FREED, MemoryTrials
 from nbgpudiag.whatif.fitting.room import NEGLIGIBLE_SHARE
 from nbgpudiag.whatif.growth_levels import MEASURE, MEMORY, rise_a_step
-from nbgpudiag.whatif.line_offers import NO_BUTTON
+from nbgpudiag.whatif.proposals.buttons import NO_BUTTON
 from nbgpudiag.whatif.start import Start
 
 LEFTOVERS = "leftovers"  # the argument of `what_if`

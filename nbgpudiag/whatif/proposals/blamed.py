@@ -1,4 +1,4 @@
-"""A blamed line as a statement: what is around it, what it runs, and text that names it without doubt."""
+"""A blamed line as a statement: what is around it, and what it runs."""
 
 from __future__ import annotations
 

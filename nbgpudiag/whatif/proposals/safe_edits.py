@@ -70,8 +70,11 @@ def without_call(place: Place, code: UserCode) -> Proposal | None:
 
 
 def _bare_call(statement: ast.stmt) -> str:
-    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-    return ast.unparse(statement.value.func) if is_call else ""  # type: ignore[attr-defined]
+    """Return the called function as it is written, if the statement is only a call, and else no text."""
+    match statement:
+        case ast.Expr(ast.Call(function)):
+            return ast.unparse(function)
+    return ""
 
 
 def without_debugging(place: Place) -> Proposal | None:

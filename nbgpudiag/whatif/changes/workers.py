@@ -1,14 +1,11 @@
-"""Changes to how batches are loaded: workers, prefetching, pinned memory, and no loading at all."""
+"""Changes to a DataLoader's workers: their number, how far they prefetch, and whether they persist."""
 
 from __future__ import annotations
 
-import ast
-import copy
 import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +15,9 @@ from torch.utils.data import IterableDataset
 from nbgpudiag.diagnose.limits import cores_in_words
 from nbgpudiag.diagnose.predict import most_workers
 from nbgpudiag.frameworks.framework import Arguments
-from nbgpudiag.measure.data.lengths import length_of
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Loader, Record
 from nbgpudiag.record.results import Report
-from nbgpudiag.record.totals import main_stage
 from nbgpudiag.record.units import counted, size
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.sandbox.effects.scope import refuse
@@ -36,12 +31,10 @@ from nbgpudiag.whatif.changes.base import (
     Switch,
 )
 from nbgpudiag.whatif.changes.local_data import LocalData
-from nbgpudiag.whatif.editing.call_site import CallSite
-from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH, Loaders
+from nbgpudiag.whatif.loader_overrides import DEFAULT_PREFETCH
 from nbgpudiag.whatif.obstacles import UNSHARDED, Blocked
 from nbgpudiag.whatif.prediction import is_worthwhile, predict_step
-from nbgpudiag.whatif.source_edit import Code, Sources
-from nbgpudiag.whatif.step_changes import with_pinning
+from nbgpudiag.whatif.source_edit import Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 MOST_WORKER_COUNTS = 5  # that Tune tries, so that time is left for the other changes
@@ -72,7 +65,7 @@ class NumWorkers(LoaderCount):
 
     def offer(self, report: Report) -> Button:
         now = self.current(report.record) or 0
-        if now and _gains_without_workers(report.record):
+        if now and gains_without_workers(report.record):
             restarts = (FindingKind.WORKER_RESTARTS,)
             return Button("No workers", 0, position=10, answers=_WAITS_FOR_BATCHES + restarts, unadvised=restarts)
         most = most_workers(report.record)
@@ -177,108 +170,7 @@ class PersistentWorkers(Switch, LoaderArgument):
 _NEED_WORKERS = (PersistentWorkers.key, PrefetchFactor.key)
 
 
-class PinMemory(Switch, LoaderArgument):
-    """Pinned batches, together with the non-blocking copies that make them pay."""
-
-    key = "pin_memory"
-    noun = "pinned memory"
-    needs_gpu = True
-
-    def blocked_by(self, value: bool, workers_now: int) -> set[Blocked]:
-        return {Blocked.PINNING} if value else set()
-
-    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        return with_pinning(step, record) if value else step
-
-    def offer(self, report: Report) -> Button:
-        answers = (FindingKind.SLOW_TRANSFER,)
-        if not self.current(report.record):
-            return Button("Pinned memory", True, position=20, answers=answers)
-        if is_worthwhile(predict_step(report.record, partial(with_pinning, record=report.record))):
-            return Button("Non-blocking copies", True, position=20, answers=answers)
-        return Button("Pinned memory", True, position=20, useless="The loader already pins its batches.")
-
-    def candidates(self, search: SearchState) -> list[bool]:
-        loader = main_loader(search.record)
-        if loader is None:
-            return []
-        return [True, False] if loader.pin_memory else [True]
-
-    def changes_nothing(self, value: bool, record: Record) -> bool:
-        return False  # a loader that pins already may still be followed by blocking copies
-
-    def apply(self, value: bool, setup: Setup) -> None:
-        super().apply(value, setup)
-        if value:
-            for name in ("to", "cuda"):
-                setup.replace(torch.Tensor, name, _non_blocking(getattr(torch.Tensor, name)))
-
-    def code(self, value: bool, sources: Sources) -> Code:
-        if not value:
-            return []
-        stages = (main_stage(sources.record), None)  # None in an older record
-        transfers = [call for call in sources.record.calls if call.phase == "transfer" and call.stage in stages]
-        places = [call.location for call in transfers if call.location and not call.non_blocking]
-        calls = {call.node: call for place in places for call in sources.calls_at(place)}
-        copies = [call for call in calls.values() if _copies_to_gpu(call)]
-        return [call.edited({"non_blocking": "True"}, {"non_blocking": _flag_position(call)}) for call in copies]
-
-
-class CachedBatch(Switch):
-    """The first batch again and again, which bounds what any fix to the input can gain."""
-
-    key = "cached_batch"
-    training_only = True
-    noun = "no loading"
-    alters_batches = True
-    needs_loader = True
-    caution_when_on = "One batch is repeated: no fix in itself, but the most that any fix to the input can gain."
-
-    def label(self, value: bool, record: Record) -> str:
-        return self.noun if value else "loading"
-
-    def caution(self, value: bool, record: Record) -> str | None:
-        if value and _ignores_batches(record):
-            return "The gain of dropping the unused loader. If you meant to train on its batches, fix that instead."
-        return super().caution(value, record)
-
-    def predict(self, value: bool, step: StepModel, record: Record) -> StepModel:
-        if not value:
-            return step
-        if step.workers and step.best_case:  # the loop no longer queues behind them for a core
-            share = step.running_share
-            step = replace(step, launching_s=share * step.launching_s, host_s=share * step.host_s)
-        return replace(step, making_s=0.0, waiting_s=0.0, pinning_s=0.0, workers=0)
-
-    def offer(self, report: Report) -> Button:
-        answers = []
-        if _ignores_batches(report.record):
-            answers.append(FindingKind.UNUSED_BATCH)
-        if _has_too_many_workers(report) and not _gains_without_workers(report.record):
-            answers.append(FindingKind.CPU_LIMIT)
-        return Button("No loading", True, position=70, answers=tuple(answers), unadvised=tuple(answers))
-
-    def apply(self, value: bool, setup: Setup) -> None:
-        if not value:
-            return
-        recorded = main_loader(setup.record)
-        setup.loaders.override(NumWorkers.key, 0)
-        setup.loaders.rows_read = None  # one batch is read, so the unread rows are left for other reruns
-        first_batches = _FirstBatches(setup.loaders, recorded.batches if recorded else 0)
-        setup.loaders.on_start.append(first_batches.repeat)
-
-
-def _ignores_batches(record: Record) -> bool:
-    loader = main_loader(record)
-    return bool(loader and loader.unused)
-
-
-def _has_too_many_workers(report: Report) -> bool:
-    commands = [finding.command or "" for finding in report.findings if finding.id == FindingKind.CPU_LIMIT]
-    return any(NumWorkers.key in command for command in commands)
-
-
-def _gains_without_workers(record: Record) -> bool:
+def gains_without_workers(record: Record) -> bool:
     return is_worthwhile(predict_step(record, lambda step: replace(step, workers=0)))
 
 
@@ -321,40 +213,7 @@ def shared_memory_obstacle(record: Record, loader: Loader, changes: Changes, gro
     )
 
 
-def _non_blocking(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `Tensor.to` or `Tensor.cuda`. Copies from the host are safe to unblock: CUDA stages what is not pinned."""
-
-    def copy_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        given_by_position = any(isinstance(arg, bool) for arg in args)
-        if tensor.is_cpu and not given_by_position:
-            kwargs["non_blocking"] = True
-        return original(tensor, *args, **kwargs)
-
-    return copy_tensor
-
-
-def _copies_to_gpu(call: CallSite) -> bool:
-    """Whether a call is `.cuda()`, or a `.to()` that names neither the CPU nor only a type.
-
-    A copy to the CPU must go on blocking, or its result would be read too soon.
-    """
-    if not isinstance(call.node.func, ast.Attribute) or call.name not in ("to", "cuda"):
-        return False
-    target = call.argument("device", 0)
-    if target is None:
-        return call.name == "cuda"
-    is_type = isinstance(target, ast.Attribute) and isinstance(vars(torch).get(target.attr), torch.dtype)
-    names_cpu = any(isinstance(node, ast.Constant) and node.value == "cpu" for node in ast.walk(target))
-    return not is_type and not names_cpu
-
-
-def _flag_position(call: CallSite) -> int:
-    """Return where `non_blocking` would be by position: after the device, and after the type if one is given."""
-    second = call.argument("non_blocking", 1)
-    return 1 if call.name == "cuda" or isinstance(getattr(second, "value", None), bool) else 2
-
-
-def _weak_fetcher(iterator: Any) -> Callable[[], Any]:
+def weak_fetcher(iterator: Any) -> Callable[[], Any]:
     """Return the iterator's `_next_data` without holding the iterator, which must end when the loop drops it."""
     reference = weakref.WeakMethod(iterator._next_data)
 
@@ -367,49 +226,11 @@ def _weak_fetcher(iterator: Any) -> Callable[[], Any]:
     return fetch
 
 
-class _FirstBatches:
-    """Each loader's first batch, which is loaded once for all epochs."""
-
-    def __init__(self, loaders: Loaders, recorded_batches: int) -> None:
-        self._drawn = loaders.drawn
-        self._recorded_batches = recorded_batches
-        self._batches: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]]] = weakref.WeakKeyDictionary()
-
-    def repeat(self, loader: Any, iterator: Any) -> None:
-        """Make the iterator yield that batch for a whole epoch, or as long as the run if the length is unknown."""
-        fetch = _weak_fetcher(iterator)
-        reference = weakref.ref(iterator)
-        left = length_of(loader) or self._recorded_batches or 1
-
-        def next_data() -> Any:
-            nonlocal left
-            if not left:
-                raise StopIteration
-            left -= 1
-            if loader in self._batches:
-                batch, rows = self._batches[loader]
-                _draw_again(reference(), rows)
-            else:
-                earlier = len(self._drawn)
-                batch = fetch()
-                self._batches[loader] = batch, self._drawn[earlier:]
-            return batch if isinstance(batch, torch.Tensor) else copy.copy(batch)  # loops pop their labels
-
-        iterator._next_data = next_data
-
-
-def _draw_again(iterator: Any, drawn: list[Any]) -> None:
-    """The recorder counts a batch's samples by its indices. Its shape may give another count, as of a graph's nodes."""
-    if drawn:
-        iterator._sampler_iter = iter(drawn)
-        iterator._next_index()
-
-
 def _refuse_repeated_items(loader: Any, iterator: Any) -> None:
     """Refuse the rerun if a stream's first two batches, which come from different workers, are the same."""
     if loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
         return
-    fetch = _weak_fetcher(iterator)
+    fetch = weak_fetcher(iterator)
     first_two: list[list[torch.Tensor]] = []
 
     def next_data() -> Any:
