@@ -70,7 +70,7 @@ def _make_parser() -> argparse.ArgumentParser:
         description="Run a training script unchanged, and report where its time goes.",
         allow_abbrev=False,
     )
-    add_shared_options(parser, "script", parse_changes=str)  # parsing them imports PyTorch, so `Reruns` does that later
+    add_shared_options(parser, "script", parse_changes=str)  # `reruns` parses them, since that needs PyTorch
     parser.add_argument("--save", metavar="PATH", help="for nbgpudiag.load; under torchrun or srun, a folder")
     compare.add_options(parser)
     parser.add_argument("--self-test", action="store_true", help="check the measurements on this machine")

@@ -84,6 +84,8 @@ class Framework:
     accumulation: str | None = None
     # The argument of `settings_call` that holds the number of those steps.
     accumulation_keyword: str | None = None
+    # The arguments that make it save, log or evaluate once in so many updates.
+    interval_keywords: tuple[str, ...] = ()
     # A sentence on how to evaluate less often, or in larger batches.
     evaluation_advice: str | None = None
     # For a loop that waits because the framework itself reads a tensor back, by the tensor's method that it calls.

@@ -108,6 +108,7 @@ HUGGING_FACE = Framework(
     own_loaders=True,
     accumulation="TrainingArguments(..., per_device_train_batch_size={size}, gradient_accumulation_steps={steps})",
     accumulation_keyword="gradient_accumulation_steps",
+    interval_keywords=("save_steps", "logging_steps", "eval_steps", "torch_empty_cache_steps"),
     evaluation_advice="In TrainingArguments, `eval_steps` sets how often, and `per_device_eval_batch_size` the batch.",
     reading_back_advice={
         "__bool__": "The Trainer tests the loss for NaN in every step. `logging_nan_inf_filter=False` ends that.",

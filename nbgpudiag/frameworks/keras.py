@@ -50,5 +50,6 @@ KERAS = Framework(
     gpu_command='with keras.device("cuda"):\n    model = ...\n    model.compile(...)\n    model.fit(...)',
     precision_command='keras.mixed_precision.set_global_policy("mixed_float16")  # before the model is made',
     accumulation="keras.optimizers.Adam(..., gradient_accumulation_steps={steps})\nmodel.fit(..., batch_size={size})",
+    interval_keywords=("save_freq",),
     evaluation_advice="In fit(), `validation_freq` sets how often, and `validation_batch_size` the batch.",
 )

@@ -103,5 +103,6 @@ LIGHTNING = Framework(
     settings_name="Trainer",
     accumulation="DataLoader(..., batch_size={size})\nTrainer(..., accumulate_grad_batches={steps})",
     accumulation_keyword="accumulate_grad_batches",
+    interval_keywords=("every_n_train_steps", "log_every_n_steps", "val_check_interval"),
     evaluation_advice="The Trainer's `check_val_every_n_epoch` and `limit_val_batches` set how often and how much.",
 )

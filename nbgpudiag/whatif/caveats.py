@@ -89,6 +89,16 @@ def _recompiled(record: Record) -> bool:
     return bool(record.compiling and record.compiling.recompiles)
 
 
+def about_period(runner: TrialRunner) -> list[str]:
+    """Say so if a rerun was shorter than an interval that the change alters."""
+    if runner.missed_period is None:
+        return []
+    return [
+        f"A rerun timed fewer steps than the interval of {runner.missed_period:,}, "
+        "so the figure may leave out what happens that rarely."
+    ]
+
+
 def about_speed(runner: TrialRunner, baseline: Arm, predicted: float | None) -> list[str]:
     """Say so if the baseline was much faster or slower than the profiled run."""
     recorded = steady(runner.record)

@@ -152,6 +152,8 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
         runner.across_epochs = True
     if changes.source_edits(blank.changes):  # an edit may be to the evaluation
         runner.include_evaluation()
+    if changes.source_edits(blank.changes) or changes.values(blank.changes):
+        runner.time_whole_periods(blank.changes)
     if changes.ends_recompiles(blank.changes):
         runner.spread_recompiles()
     deadline = runner.sandbox.deadline
@@ -212,6 +214,7 @@ def _notes(
         notes.append("The samples in a step could not be counted, so this compares steps per second.")
     notes += caveats.about_copy(record, unchanged)
     notes += caveats.about_later_steps(runner)
+    notes += caveats.about_period(runner)
     notes += caveats.about_speed(runner, before, blank.predicted)
     notes += caveats.about_job(record, before, after)
     if caution := changes.caution(record, blank.changes):

@@ -28,13 +28,13 @@ from nbgpudiag.whatif.changes import (
     without_values,
 )
 from nbgpudiag.whatif.changes.base import has_finding
-from nbgpudiag.whatif.changes.text_edit import TextEdit, period_of
 from nbgpudiag.whatif.editing.edited_source import EditedSource
 from nbgpudiag.whatif.failures import Failed
 from nbgpudiag.whatif.first_losses import StepLosses
 from nbgpudiag.whatif.growth_levels import GrowthCourse, Rises
 from nbgpudiag.whatif.loader_overrides import RowsRead
-from nbgpudiag.whatif.source_edit import Facts
+from nbgpudiag.whatif.periods import Periods, periods_of
+from nbgpudiag.whatif.source_edit import Facts, Sources
 from nbgpudiag.whatif.timed_rerun import RerunTiming, TimedRerun
 from nbgpudiag.whatif.timing import Block, Pace
 from nbgpudiag.whatif.whole_loop import (
@@ -88,7 +88,9 @@ class TrialRunner:
         self.times_compiles = has_finding(report, FindingKind.RECOMPILING)
         self.counts_samples = True
         self.leads: list[tuple[Changes, float]] = []  # each trial's changes, and its `RerunTiming.lead_s`
+        self.missed_period: int | None = None  # an interval, in steps, that was longer than a trial
         self._source = source
+        self._periods = Periods()
         self._evaluation_ends_pass = False
         self._recompile_s = 0.0  # added to each step that may still recompile
         self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
@@ -112,6 +114,11 @@ class TrialRunner:
         if is_a_finding and self.training and not self.whole_passes and evaluates_often(self.record):
             self.whole_passes = True
             self._evaluation_ends_pass = True
+
+    def time_whole_periods(self, changes: Changes) -> None:
+        """Time each side over whole intervals of any chore that the changes make rarer or more frequent."""
+        start = self.sandbox.start
+        self._periods = periods_of(Sources(Facts.of(self.report, start)), start, self._source, changes)
 
     def spread_recompiles(self) -> None:
         """Count the run's own recompiles, spread over its steps. A rerun's first steps have too many."""
@@ -164,7 +171,7 @@ class TrialRunner:
         return self._once(replace(task, pace=pace, rows_read=None, reseeds=reseeds)).losses
 
     def _task(self, changes: Changes, source: EditedSource | None, most_s: float) -> TimedRerun:
-        pace = replace(self._pace(most_s), period_steps=period_of(changes.get(TextEdit.key, {})))
+        pace = replace(self._pace(most_s), period_steps=self._periods.after if changes else self._periods.before)
         if self.first_model_steps:
             steps = self.first_model_steps / step_growth(self.record, changes)
             pace = replace(pace, most_steps=max(LEAST_MODEL_STEPS, steps))
@@ -193,6 +200,8 @@ class TrialRunner:
         seconds = sum(block.seconds for block in timing.blocks)
         samples = sum(block.samples for block in timing.blocks)
         steps = sum(block.steps for block in timing.blocks)
+        if steps < task.pace.period_steps:
+            self.missed_period = task.pace.period_steps
         restart_s = self._restart_s(min(turnovers, default=0.0), timing.record, seconds / steps)
         if self.epoch_samples:
             seconds += restart_s * samples / self.epoch_samples

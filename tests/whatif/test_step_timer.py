@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from nbgpudiag.whatif import timing
-from nbgpudiag.whatif.changes.text_edit import period_of
 from nbgpudiag.whatif.loader_overrides import Loaders
 
 STEP_S = 0.01
@@ -63,8 +62,7 @@ def test_compiles_in_the_first_steps_use_up_neither_the_warm_up_nor_the_window(m
 def test_an_edit_that_saves_every_so_often_is_timed_over_whole_periods(monkeypatch, steps):
     now_s = 0.0
     monkeypatch.setattr(timing, "perf_counter", lambda: now_s)
-    period = period_of({"save()": "if (step + 1) % 40 == 0: save()"})
-    pace = timing.Pace(window_s=600, most_s=600, step_s=0.001, warm_up_s=0.05, period_steps=period)
+    pace = timing.Pace(window_s=600, most_s=600, step_s=0.001, warm_up_s=0.05, period_steps=40)
     timer = timing.StepTimer(pace, Loaders(None), None, lambda steps: None)
     for step in range(steps):
         now_s += 0.001 + 0.04 * ((step + 1) % 40 == 0)

@@ -113,9 +113,3 @@ def _occurrences(document: Document, old: str, new: str) -> list[Rewrite]:
         if ".run_cell_magic(" not in document.line(first):  # IPython's translation of a magic quotes the whole cell
             rewrites.append(Rewrite(document, first, last, (splice,)))
     return rewrites
-
-
-def period_of(edit: dict[str, str]) -> int:
-    """Return the longest interval that an edit brings in, as in `step % 40 == 0`, or else 1."""
-    intervals = [int(digits) for new in edit.values() for digits in re.findall(r"%\s*(\d+)\s*==", new)]
-    return max([1, *intervals])
