@@ -33,7 +33,7 @@ class Measurement:
         self.clock = clock
         self.ended_at: float | None = None
         self.inspecting_s = 0.0  # the CPU time of the collectors' looks at the model
-        self.between_steps: list[Callable[[], object]] = []  # called on the training thread, after each burst
+        self.between_steps: list[Callable[[], object]] = []  # called on the training thread, as each window ends
         self._notes: dict[str, None] = {}  # an ordered set
 
         self.tracker = PhaseTracker(clock)

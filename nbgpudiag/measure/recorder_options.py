@@ -16,7 +16,7 @@ class RecorderOptions:
     seconds: float | None = None  # or after this long
     sampler: str = "timer"  # or "thread"
     on_step: OnStep | None = None
-    counts_operations: bool = True  # in one step, if a Python loop is suspected; that slows the step down
+    counts_operations: bool = True  # false leaves out the looks that slow steps: loops, frozen layers, padding, graphs
 
     def __post_init__(self) -> None:
         steps = self.steps

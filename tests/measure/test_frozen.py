@@ -341,6 +341,27 @@ def test_a_failure_of_the_tracing_becomes_a_note(monkeypatch):
     assert not _get_current_function_mode_stack()
 
 
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_loop_that_trains_through_torch_func_gets_neither_a_finding_nor_a_note(has_loader):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    data = torch.randn(SAMPLES, 8)
+
+    def loss_of(weights, x):
+        rows = x[torch.arange(BATCH - 1)]
+        return torch.func.functional_call(model, weights, rows).square().mean()
+
+    with nbgpudiag.profile() as session:
+        for _ in range(3):
+            for x in DataLoader(data, BATCH) if has_loader else data.split(BATCH):
+                gradients = torch.func.grad(loss_of)(weights, x)
+                weights = {name: weights[name] - 0.01 * gradients[name] for name in weights}
+    assert not [note for note in session.run.record.notes if "Frozen" in note]
+    assert session.run.record.frozen is None
+    assert len(session.run.steps) == 3 * SAMPLES // BATCH
+    assert not _get_current_function_mode_stack()
+
+
 def test_a_compiled_function_is_not_compiled_again():
     graphs = []
     network = frozen_network()

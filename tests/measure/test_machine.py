@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from nbgpudiag.measure.machine import Cgroup, describe, storage_of
+from nbgpudiag.measure.file_systems import storage_of
+from nbgpudiag.measure.machine import Cgroup, describe
 from nbgpudiag.record.model import Storage
 
 V2 = {

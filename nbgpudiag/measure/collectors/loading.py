@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbgpudiag.measure import machine
+from nbgpudiag.measure import file_systems
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record, Storage
@@ -43,7 +43,7 @@ class LoadingCollector(Collector):
         paths = list(self._files.paths.copy())
         storage = self._storage
         if paths and (storage is None or self.measurement.ended_at):
-            storage = machine.storage_of(paths)
+            storage = file_systems.storage_of(paths)
             self._storage = storage
         if storage is None:
             return None

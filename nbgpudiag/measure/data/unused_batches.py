@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _push_mode
+from torch.overrides import _get_current_function_mode_stack, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.data.observing_mode import ObservingMode
 from nbgpudiag.runtime import function_modes, guard, module_tree, user_code
 
 # The training steps that must ignore their batch before the loader counts as unused. More steps would be surer, but
@@ -26,17 +28,14 @@ STEPS_FOR_VERDICT = 3
 _METADATA = frozenset({"__get__", "size", "dim", "numel", "__len__", "element_size", "is_pinned", "is_floating_point"})
 
 
-class UnusedBatchTracker(TorchFunctionMode):
+class UnusedBatchTracker(ObservingMode):
     """Follows batches until one may have been used, or `unused` is proved. Operations pass unseen while `is_paused`."""
 
     def __init__(self, is_paused: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
-        super().__init__()
+        super().__init__(self._check_inputs, self._propagate, self._give_up)
         self.unused = False
         self._is_paused = is_paused
         self._on_error = on_error
-        self._with_lost_arguments = guard.guarded(function_modes.with_lost_arguments, self._give_up)
-        self._before_operation = guard.guarded(self._check_inputs, self._give_up)
-        self._after_operation = guard.guarded(self._propagate, self._give_up)
         self._derived: Any = WeakIdKeyDictionary()  # as a set: the batches' tensors, and all computed from them
         self._versions: Any = WeakIdKeyDictionary()  # of every tensor that has passed through the mode
         self._batches_followed = 0
@@ -44,12 +43,12 @@ class UnusedBatchTracker(TorchFunctionMode):
         self._installed = False  # on PyTorch's stack of modes
         # Compiled code would be compiled again for the mode, so a loop that has any is not followed.
         variables = user_code.variables_in_use(sys._getframe())
-        self._done = any(map(guard.is_compiled, variables.values()))
+        self.is_over = any(map(guard.is_compiled, variables.values()))
 
     @property
     def gone(self) -> bool:
         """Whether the tracker has finished and left the stack of modes, so that `unused` is final."""
-        return self._done and not self._installed
+        return self.is_over and not self._installed
 
     def follow(self, batch: Any) -> None:
         """Start to follow a batch that has just been fetched. No earlier batch may be waiting to be used."""
@@ -61,7 +60,7 @@ class UnusedBatchTracker(TorchFunctionMode):
         if self.unused or not all_plain_tensors:
             self.finish()
             return
-        if self._done:
+        if self.is_over:
             return
         if not self._installed and _get_current_function_mode_stack():
             return  # the `with` block of another mode would pop this mode in place of its own
@@ -72,7 +71,7 @@ class UnusedBatchTracker(TorchFunctionMode):
 
     def before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         """Finish if the model gets the batch, or must not run under a mode."""
-        if self._done or self._any_derived(inputs) or _conflicts_with_mode(module):
+        if self.is_over or self._any_derived(inputs) or _conflicts_with_mode(module):
             self.finish()
 
     def before_backward(self, losses: Any) -> None:
@@ -82,7 +81,7 @@ class UnusedBatchTracker(TorchFunctionMode):
 
     def after_step(self, trained: bool) -> None:
         """Count a step. `trained`: it had a backward pass."""
-        if trained and self._installed and not self._done:
+        if trained and self._installed and not self.is_over:
             self._steps_without_use += 1
 
     def finish(self) -> None:
@@ -90,35 +89,23 @@ class UnusedBatchTracker(TorchFunctionMode):
 
         PyTorch takes a mode off the stack during a call that the mode handles, such as `backward`, and puts it back.
         """
-        self._done = True
+        self.is_over = True
         self._derived.clear()  # `torch.utils.swap_tensors` refuses a tensor that has a weak reference
         self._versions.clear()
         if self._installed and function_modes.leave_stack(self):
             self._installed = False
 
-    @guard.skipped
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs)
-        kwargs = self._with_lost_arguments(sys._getframe(1), func, args, kwargs) or kwargs
-        if self._done or self._is_paused():
-            return func(*args, **kwargs)
-        inputs = self._before_operation(args, kwargs)
-        result = func(*args, **kwargs)
-        if not self._done:
-            self._after_operation(func, args, inputs, result)
-        return result
-
     def _give_up(self, error: Exception) -> None:
-        self._done = True
+        self.is_over = True
         self._on_error(error)
 
-    def _check_inputs(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def _check_inputs(self, _caller: FrameType, _func: Any, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
         """Return an operation's tensors, and stop following if one of them has escaped the mode."""
+        if self._is_paused():
+            return None
         inputs = list(batches.tensors((args, kwargs)))
         if self._batches_followed > 1:  # in the first step, every tensor is new to the mode
-            self._done = any(map(self._changed_unseen, inputs))
+            self.is_over = any(map(self._changed_unseen, inputs))
         return inputs
 
     def _changed_unseen(self, tensor: torch.Tensor) -> bool:
@@ -127,7 +114,9 @@ class UnusedBatchTracker(TorchFunctionMode):
             return False
         return bool(self._versions.get(tensor) != _version(tensor))
 
-    def _propagate(self, func: Any, args: Any, inputs: list[torch.Tensor], result: Any) -> None:
+    def _propagate(
+        self, _caller: FrameType, func: Any, args: Any, _kwargs: Any, inputs: list[torch.Tensor], result: Any
+    ) -> None:
         """Note an operation's tensors, and mark its outputs as derived from a batch if an input is."""
         outputs = list(batches.tensors(result))
         for tensor in inputs + outputs:
@@ -135,7 +124,7 @@ class UnusedBatchTracker(TorchFunctionMode):
         if not any(tensor in self._derived for tensor in inputs):
             return
         if self._escapes(func, args, outputs):
-            self._done = True
+            self.is_over = True
         self._mark_derived(outputs)
 
     def _escapes(self, func: Any, args: Any, outputs: list[torch.Tensor]) -> bool:

@@ -109,7 +109,8 @@ class Origins:
         elif not self._has_loader and (selection := self._selection(name, inputs[0], outputs)) is not None:
             self._add_rows(inputs[0][0], selection, tensors[0])
         elif _RANDOM.search(name):
-            self.decisions += torch.Tensor.numel(tensors[0]) <= MOST_DECIDING_NUMBERS
+            if torch.Tensor.numel(tensors[0]) <= MOST_DECIDING_NUMBERS:
+                self.decisions += 1
             self.note_reading(inputs, None)
         elif name in _ACROSS_SAMPLES or any(_leaves_the_frozen_work(tensor, origin) for tensor in tensors):
             self.note_reading(inputs, None)

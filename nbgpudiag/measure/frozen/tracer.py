@@ -15,9 +15,9 @@ from types import FrameType
 from typing import Any, Literal
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.data.observing_mode import ObservingMode
 from nbgpudiag.measure.frozen import calls, weights
 from nbgpudiag.measure.frozen.calls import Conclusion, FrozenCall, ModuleName, ModuleNames
 from nbgpudiag.measure.frozen.generators import Generators
@@ -38,7 +38,7 @@ _FOR_THE_LOSS = "num_items_in_batch"  # Hugging Face's models hand this count to
 _overrides: Any = torch.overrides
 
 
-class FrozenTracer(TorchFunctionMode):
+class FrozenTracer(ObservingMode):
     """Watches the thread that calls `start`, until it `is_over`. Call `close` then, or to give up."""
 
     def __init__(
@@ -50,8 +50,7 @@ class FrozenTracer(TorchFunctionMode):
         *,
         has_loader: bool,
     ) -> None:
-        super().__init__()
-        self.is_over = False
+        super().__init__(self._timed(self._prepare_operation), self._timed(self._add_operation), on_error)
         self.cost_s = 0.0
         self._trained = trained
         self._generators = generators
@@ -70,9 +69,6 @@ class FrozenTracer(TorchFunctionMode):
         self._draws_at_fetch: object = None
         self._state_before_call: object = None
         self._is_paused = False
-        self._before_operation = guarded(self._timed(self._prepare_operation), on_error)
-        self._after_operation = guarded(self._timed(self._origins.add_operation), on_error)
-        self._with_lost_arguments = guarded(function_modes.with_lost_arguments, on_error)
         self._before_call = guarded(self._timed(self._begin_call), on_error)
         self._after_call = guarded(self._timed(self._end_call), on_error)
         self._make_way = guarded(self.close, on_error)
@@ -126,26 +122,18 @@ class FrozenTracer(TorchFunctionMode):
 
     # Operations
 
-    @skipped
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs)
-        kwargs = self._with_lost_arguments(sys._getframe(1), func, args, kwargs) or kwargs
-        origin = None if self.is_over else self._before_operation(func, (args, kwargs))
-        result = func(*args, **kwargs)
-        if origin is not None and not self.is_over:
-            self._after_operation(func, (args, kwargs), origin, result)
-        return result
-
-    def _prepare_operation(self, func: Any, inputs: object) -> Origin | None:
+    def _prepare_operation(self, _caller: FrameType, func: Any, args: Args, kwargs: Kwargs) -> Origin | None:
         if get_ident() != self._thread:
             return None
         if func is torch.Tensor.backward or func is torch.autograd.backward:
             self._end_step()
             return None
-        return self._origins.of_call(name_of(func), inputs)
+        return self._origins.of_call(name_of(func), (args, kwargs))
+
+    def _add_operation(
+        self, _caller: FrameType, func: Any, args: Args, kwargs: Kwargs, origin: Origin, result: object
+    ) -> None:
+        self._origins.add_operation(func, (args, kwargs), origin, result)
 
     def _end_step(self) -> None:
         """Keep the calls on the latest batch. Any before them were an evaluation's."""
@@ -252,14 +240,19 @@ class FrozenTracer(TorchFunctionMode):
     def _draws(self) -> object:
         return self._generators.python_state(), self._origins.decisions
 
+    def _count_event(self) -> None:
+        """Tracing also ends under a transform of `torch.func`, whose tensors have no memory to tell them by."""
+        self._events += 1
+        if self._events > MAX_EVENTS or torch._C._functorch.peek_interpreter_stack() is not None:
+            self.is_over = True
+
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with its cost counted, and with neither a mode nor a subclass seeing its own operations."""
 
         def call(*args: Any) -> Any:
             began = time.perf_counter()
-            self._events += not self._is_paused
-            if self._events > MAX_EVENTS:
-                self.is_over = True
+            if not self._is_paused:
+                self._count_event()
             with batches.without_subclass_code():
                 result = function(*args)
             self.cost_s += time.perf_counter() - began

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from nbgpudiag.measure.data import batches
+from nbgpudiag.measure.data.observing_mode import ObservingMode
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.call_tree import CallTree, Operation
 from nbgpudiag.runtime import function_modes, passive
@@ -27,19 +26,16 @@ _overrides: Any = torch.overrides
 _graph_nodes_made = torch._C._autograd._get_sequence_nr
 
 
-class OperationCounter(TorchFunctionMode):
+class OperationCounter(ObservingMode):
     """Fills `tree` between `start` and `finish`, which one thread must call. `is_loading` tells when a loader runs."""
 
     def __init__(self, is_loading: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
-        super().__init__()
+        super().__init__(self._prepare_operation, self._note_operation, on_error)
         self.tree = CallTree()
         self.cost_s = 0.0
         self.met_compiled_code = False  # and stopped there, since that code would be compiled again for the mode
-        self._is_counting = False
         self._is_loading = is_loading
         self._thread = get_ident()
-        self._note = guarded(self._note_operation, on_error)
-        self._prepare = guarded(self._prepare_call, on_error)
         self._make_way = guarded(self._make_way_for_compiled_code, on_error)
         self._patches = Patches()
         self._push_mode = _overrides._push_mode
@@ -55,7 +51,6 @@ class OperationCounter(TorchFunctionMode):
         self._patches.set(_overrides, "has_torch_function", self._has_torch_function_without_mode)
         self._patches.set(_overrides, "_push_mode", self._push_unless_finished)
         dynamo.on_entering_compiled_code(self._patches, self._make_way)
-        self._is_counting = True
         self._push_mode(self)
 
     def finish(self, within_loop: bool = False) -> None:
@@ -64,43 +59,29 @@ class OperationCounter(TorchFunctionMode):
         `within_loop`, this may be called from a function that the mode handles, such as `backward`. PyTorch has then
         taken the mode off the stack, and the patches stay until it tries to put it back.
         """
-        self._is_counting = False
+        self.is_over = True
         self.tree.release()
         if function_modes.leave_stack(self) or not within_loop:
             self._patches.undo()
-
-    @skipped
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs)
-        if not self._is_counting and type(func) is not FunctionType:  # only a function in Python loses arguments
-            return func(*args, **kwargs)
-        kwargs = self._prepare(sys._getframe(1), func, args, kwargs) or kwargs
-        if not self._is_counting:
-            return func(*args, **kwargs)
-        nodes_before = _graph_nodes_made()
-        result = func(*args, **kwargs)
-        self._note(sys._getframe(1), func, args, result, _graph_nodes_made() - nodes_before)
-        return result
-
-    def _prepare_call(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Returns the keyword arguments to pass on."""
-        began = time.perf_counter()
-        if get_ident() == self._thread:
-            self.tree.release_returned(caller)
-        kwargs = function_modes.with_lost_arguments(caller, func, args, kwargs)
-        self.cost_s += time.perf_counter() - began
-        return kwargs
 
     def _make_way_for_compiled_code(self) -> None:
         if get_ident() == self._thread:
             self.met_compiled_code = True
             self.finish(within_loop=True)
 
-    def _note_operation(self, caller: FrameType, func: Any, args: Any, result: Any, graph_nodes: int) -> None:
-        if not self._is_counting or get_ident() != self._thread or self._is_loading():
+    def _prepare_operation(self, caller: FrameType, *_: Any) -> int | None:
+        """Returns the number of autograd's nodes so far."""
+        if get_ident() != self._thread:
+            return None
+        began = time.perf_counter()
+        self.tree.release_returned(caller)
+        self.cost_s += time.perf_counter() - began
+        return _graph_nodes_made()
+
+    def _note_operation(
+        self, caller: FrameType, func: Any, args: Any, _kwargs: Any, nodes_before: int, result: Any
+    ) -> None:
+        if self._is_loading():
             return
         began = time.perf_counter()
         if getattr(func, "__name__", "") in _METADATA:
@@ -108,7 +89,7 @@ class OperationCounter(TorchFunctionMode):
                 self._parameter_read = id(args[0])
             return
         with batches.without_subclass_code():
-            operation = _describe(args, result, graph_nodes)
+            operation = _describe(args, result, _graph_nodes_made() - nodes_before)
         if operation:
             self.tree.add(caller, operation._replace(parameter=operation.parameter or self._parameter_read))
         self._parameter_read = None
@@ -129,7 +110,7 @@ class OperationCounter(TorchFunctionMode):
 
     @skipped
     def _push_unless_finished(self, mode: Any) -> None:
-        if mode is self and not self._is_counting:
+        if mode is self and self.is_over:
             self._patches.undo()
         else:
             self._push_mode(mode)
