@@ -7,7 +7,14 @@ import pytest
 
 from nbgpudiag.measure.timing.aggregate import SPAN_SLOTS, Aggregator
 from nbgpudiag.measure.timing.cuda_events import Stamp
-from nbgpudiag.measure.timing.phase_tracker import AFTER_BACKWARD, AFTER_FORWARD, Invocation, Mark, RepeatedCalls
+from nbgpudiag.measure.timing.phase_tracker import (
+    AFTER_BACKWARD,
+    AFTER_FORWARD,
+    INFERRED,
+    Invocation,
+    Mark,
+    RepeatedCalls,
+)
 from nbgpudiag.measure.timing.window import Anchor, StepWindow, Timing
 
 
@@ -92,7 +99,7 @@ def test_a_wait_for_the_gpu_belongs_to_the_kernels_and_is_noted_as_blocked():
 def test_calls_that_left_no_marks_are_split_off_as_the_marked_one_was(waits_ms, expected):
     """101 calls of 1 ms each. The first one shows for how long each waits for kernels."""
     item = Invocation(None, "item")
-    further = RepeatedCalls("sync", item, after_mark=0, count=100, timed=10, timed_s=0.01)
+    further = RepeatedCalls("sync", item, after_mark=0, count=100, timed_s=[0.0005, 0.0015, *[0.001] * 8])
     aggregator = aggregate(
         Moment("other", 0, 0),
         Moment("sync", 0, waits_ms, item),
@@ -103,6 +110,24 @@ def test_calls_that_left_no_marks_are_split_off_as_the_marked_one_was(waits_ms, 
     (call,) = aggregator.calls()
     assert phases_ms(aggregator) == pytest.approx(expected, abs=0.01)
     assert (call.count, call.host_s, call.blocked_s) == pytest.approx((101, 0.101, 0.101 * waits_ms))
+
+
+def test_one_slow_call_is_not_multiplied_and_the_users_wait_beside_many_calls_stays_theirs():
+    calls = RepeatedCalls("sync", Invocation(None, "item"), after_mark=0, count=200, timed_s=[0.005, 1e-5, 1e-5])
+    aggregator = aggregate(
+        Moment(AFTER_FORWARD, 0, 0, repeats=(calls,)), Moment("backward", 100, 100), Moment("other", 101, 101)
+    )
+    assert phases_ms(aggregator) == pytest.approx({"sync": 6.99, "other": 93.01, "backward": 1})
+
+
+def test_the_gpu_is_busy_through_repeated_module_calls_whose_reads_wait_for_it():
+    item = Invocation(None, "item")
+    further = RepeatedCalls("sync", item, after_mark=0, count=100, timed_s=[0.0006])
+    aggregator = aggregate(
+        Moment("sync", 0, 0.6, item), Moment(INFERRED, 0.6, 0.6, repeats=(further,)), Moment("other", 90.6, 90.6)
+    )
+    (span,) = aggregator.spans()
+    assert span.busy["forward"] == pytest.approx(0.09)
 
 
 @pytest.mark.parametrize(

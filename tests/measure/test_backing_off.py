@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import nbgpudiag
 from nbgpudiag.measure.hooks.detail import DetailProbes
 from nbgpudiag.measure.recorder import Recorder
+from nbgpudiag.measure.steps import repeated_forward
 from nbgpudiag.measure.timing import bursts
 from nbgpudiag.record.totals import whole
 
@@ -86,6 +87,19 @@ def test_each_token_without_a_loader_is_a_step_of_its_own_size(untimed_steps):
     run, measurement = measured(loop)
     assert run.steps.samples.tolist() == sizes
     assert (measurement.dispatcher.fast_path.steps > 60) == (untimed_steps == 1000)
+
+
+def test_the_batch_after_many_small_calls_gives_the_steps_size(monkeypatch):
+    monkeypatch.setattr(repeated_forward, "DENSE_CALLS_S", math.inf)
+    model = torch.nn.Linear(8, 1)
+
+    def loop():
+        for _ in range(5):
+            acted = sum(model(torch.ones(4, 8)).sum() for _ in range(30))
+            (acted + model(torch.ones(120, 8)).sum()).backward()
+
+    run, _ = measured(loop)
+    assert run.steps.samples.tolist() == [120] * 5
 
 
 def test_steps_after_leaving_a_loader_of_long_generations_are_counted(untimed_steps):

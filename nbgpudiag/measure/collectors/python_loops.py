@@ -112,7 +112,8 @@ class PythonLoopCollector(Collector):
     def _next_step_stands_alone(self) -> bool:
         """Counting slows a step, so it avoids a burst, whose steps stand for many others. Some loops time all steps."""
         is_timed = self.measurement.tracker.marks is not None
-        return not is_timed or self.measurement.counter.steps < FIRST_STEPS or self._steps_waited > BURST_STEPS + 1
+        is_one_of_many = self.measurement.counter.steps < FIRST_STEPS and self.measurement.bursts.is_cheap("training")
+        return not is_timed or is_one_of_many or self._steps_waited > BURST_STEPS + 1
 
     def _finish_count(self, counter: OperationCounter, training: bool, samples: int) -> None:
         self._is_counting = False

@@ -20,7 +20,7 @@ from nbgpudiag.measure.timing.phase_tracker import Invocation, RepeatedCalls
 from nbgpudiag.runtime.guard import skipped
 from nbgpudiag.runtime.patches import InstanceMethod
 
-TIMED_REPEATS = 64  # give their mean time to about a tenth
+TIMED_REPEATS = 64  # give their usual time to about a tenth
 MAX_SITES = 1000  # bounds memory where code is made without end
 # What a call costs that gets no full probe, by the overhead benchmark. It is too short to time.
 LOOKUP_S = 0.6e-6
@@ -47,8 +47,7 @@ class CallSite:
         began = self._now()
         result = self._method(*args, **kwargs)
         if repeats:
-            repeats.timed += 1
-            repeats.timed_s += self._now() - began
+            repeats.timed_s.append(self._now() - began)
         return result
 
 

@@ -16,7 +16,14 @@ from nbgpudiag.runtime.patches import Patches
 
 _SHOW = "_showwarnmsg"  # every warning that passes the filters goes through it, also under `catch_warnings`
 _REGISTRY = "__warningregistry__"  # where a module's globals note the warnings that were shown for its lines
-_PROBES = ("measure/hooks/", "measure/steps/fast_path.py", "measure/model/", "measure/data/", "distributed/")
+_PROBES = (
+    "measure/hooks/",
+    "measure/steps/fast_path.py",
+    "measure/model/",
+    "measure/data/",
+    "measure/frozen/",
+    "distributed/",
+)
 _MODE_CALLER = "handle_torch_function"  # through it, a function in Python calls a mode, which calls the function again
 
 

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
-from nbgpudiag.measure.data.batches import UNKNOWN_SIZE
+from nbgpudiag.measure.data.batches import UNKNOWN_SIZE, sample_count
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.steps.called_modules import CalledModule
 from nbgpudiag.measure.steps.step_size import ModuleInput, StepSize
@@ -46,6 +46,7 @@ class Step:
         self.trained_module: CalledModule | None = None  # the first with weights to train that built a graph
         self.sites = {opener: 0}  # each with the number of backward passes that came before it
         self.calls: dict[int, int] = {}  # after the first, by their module's id
+        self.repeated_rows: dict[int, int] = {}  # of each repeated module's latest input
         self.backwards = 0
         self.updates = 0
         self.built_graph = False
@@ -156,11 +157,17 @@ class StepBoundaries:
             return False
         return step.awaits_backward or step.awaits_fetch()
 
-    def is_repeat(self, module_id: int, grad: bool) -> bool:
+    def is_repeat(self, module_id: int, grad: bool, inputs: Any) -> bool:
         """Whether a forward pass is only one more of many in its step, as for each token of a sequence."""
         step = self.step
         if step is None or step.calls.get(module_id, 0) < MIN_REPEATS:
             return False
+        if not step.queues:  # a larger input may be the step's batch
+            rows = sample_count(inputs)
+            is_alike = step.repeated_rows.get(module_id) == rows
+            step.repeated_rows[module_id] = rows
+            if not is_alike:
+                return False
         is_like_earlier = grad == step.built_graph and not step.backwards and not self.fetched_from
         return is_like_earlier and self.forward_cannot_open()
 

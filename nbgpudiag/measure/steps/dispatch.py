@@ -197,7 +197,7 @@ class Dispatcher:
         if self._inside:
             self._see_layer(module, args or kwargs)
             return False
-        if self._repeats.try_begin(module):
+        if self._repeats.try_begin(module, args or kwargs):
             self._enter_repeat(module, args or kwargs)
             return True
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from nbgpudiag.measure.steps.boundaries import StepBoundaries
@@ -20,12 +22,12 @@ class RepeatedForward:
         self._called_at = 0.0
         self.is_under_way = False
 
-    def try_begin(self, module: torch.nn.Module) -> bool:
+    def try_begin(self, module: torch.nn.Module, inputs: Any) -> bool:
         """Take this call, if it is only one more of many. Returns whether `end` must follow."""
         previous_at = self._called_at
         self._called_at = self._now()
         is_dense = self._called_at - previous_at < DENSE_CALLS_S
-        self.is_under_way = is_dense and self._boundaries.is_repeat(id(module), torch.is_grad_enabled())
+        self.is_under_way = is_dense and self._boundaries.is_repeat(id(module), torch.is_grad_enabled(), inputs)
         if self.is_under_way:
             self._tracker.before_repeat()
         return self.is_under_way

@@ -156,9 +156,13 @@ class Bursts:
         self._window.begins_second_rollout = True
 
     def note_rising_memory(self) -> None:
-        """Bring bursts closer together. Memory is read only after one, and a quick rise could fill the GPU sooner."""
+        """Bring bursts closer together. Memory is read after each, and a quick rise could fill the GPU between two."""
         if self._rising_from is None:
             self._rising_from = self._steps
+
+    def is_cheap(self, stage: RowStage) -> bool:
+        """Whether timing a step of this stage has been seen to cost little, so that its first steps are all timed."""
+        return stage in self._cheap_stages
 
     def until_next_burst(self) -> tuple[float, float]:
         """How many steps may pass without a call to `add`, and until when."""
@@ -317,7 +321,7 @@ class Bursts:
 
     def _lacks_first_steps(self) -> bool:
         """Whether too few steps of the present stage have been timed to go by the budget."""
-        wanted = FIRST_STEPS if self._stage in self._cheap_stages else BURST_STEPS
+        wanted = FIRST_STEPS if self.is_cheap(self._stage) else BURST_STEPS
         return self._timed_steps[self._stage] < wanted
 
     def _update_step_s(self, window: StepWindow) -> float:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from nbgpudiag.measure.timing.clock import Clock
@@ -55,12 +56,13 @@ class RepeatedCalls:
     call: Invocation
     after_mark: int  # how many marks had been made
     count: int = 0
-    timed: int = 0
-    timed_s: float = 0.0
+    timed_s: list[float] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
-        return self.timed_s * self.count / max(1, self.timed)
+        """The median stands for the untimed calls, since one that lost its core would be multiplied in a mean."""
+        untimed = self.count - len(self.timed_s)
+        return sum(self.timed_s) + untimed * median(self.timed_s or [0.0])
 
 
 class Mark(NamedTuple):

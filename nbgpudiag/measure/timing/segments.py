@@ -10,6 +10,7 @@ from nbgpudiag.measure.timing.phase_tracker import (
     AFTER_FORWARD,
     BACKWARD,
     FORWARD,
+    INFERRED,
     OPTIMIZER,
     OTHER,
     SYNC,
@@ -25,6 +26,7 @@ from nbgpudiag.record.model import COMPUTE_PHASES
 # Launching a loss or clipping gradients takes well under this. Host work that is longer, with nothing
 # queued on the GPU after it, is the user's own.
 LONG_GAP_S = 0.001
+OPERAND_S = 0.00005  # is added for each call without marks, for the few operations that make its tensor
 BACKLOG_S = 0.0001  # an event on an idle GPU lags by some tens of microseconds
 BACKLOG_SHARE = 0.1  # of the host's time in a phase; the last kernel alone can explain a smaller lag
 
@@ -64,11 +66,11 @@ def split_into_segments(marks: list[Mark], reached_at: list[float], on_gpu: bool
         lag_s = reached_at[index + 1] - end.host  # how far the GPU was behind the host at the end
 
         phase = USUAL_PHASE.get(start.state, start.state)
-        gaps = 1 + sum(repeats.count for repeats in start.repeats)
+        long_gap_s = LONG_GAP_S + sum(repeats.seconds + repeats.count * OPERAND_S for repeats in start.repeats)
         if start.state in _GAPS:
             computes = _gpu_was_busy(seconds, lag_s) if on_gpu else cpu_s > host_s / 2
             is_users_work = next_phase == FORWARD and index not in between_modules and not (on_gpu and computes)
-            if not is_users_work and (computes or min(host_s, seconds) < gaps * LONG_GAP_S):
+            if not is_users_work and (computes or min(host_s, seconds) < long_gap_s):
                 phase = _phase_of_gap(start.state, next_phase)
         elif start.state not in _INCIDENTAL:
             next_phase = phase
@@ -91,9 +93,12 @@ def _split_off(repeats: RepeatedCalls, whole: Segment, blocked_share: float) -> 
     host_s = min(repeats.seconds, whole.host_s)
     blocked_s = max(blocked_share * host_s, min(host_s, whole.blocked_s))
     seconds = min(host_s - blocked_s, whole.seconds - whole.busy_s)
+    busy_s = whole.busy_s + max(0.0, blocked_s - whole.blocked_s)
+    if whole.state == INFERRED and blocked_s > repeats.count * BACKLOG_S:  # each module call outlasted its launch
+        busy_s = whole.seconds
     rest = whole._replace(
         seconds=whole.seconds - seconds,
-        busy_s=min(whole.seconds - seconds, whole.busy_s + max(0.0, blocked_s - whole.blocked_s)),
+        busy_s=min(whole.seconds - seconds, busy_s),
         host_s=whole.host_s - host_s,
         blocked_s=max(0.0, whole.blocked_s - blocked_s),
     )

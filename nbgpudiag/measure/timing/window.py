@@ -1,4 +1,4 @@
-"""A window of steps: some that were not timed, and then a burst that was. It is the unit of aggregation."""
+"""A window of steps: some that were not timed, and then usually a burst. It is the unit of aggregation."""
 
 from __future__ import annotations
 
