@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,15 +71,22 @@ class Cgroup:
 
     def memory_rooms(self) -> Iterator[MemoryRoom]:
         """What is left under each memory limit. Cached files count as free, since the kernel drops them on demand."""
-        for folder in self._folders("memory"):
-            for limit_file, usage_file in _MEMORY_FILES:
-                limit = _read_words(folder / limit_file)
-                if not (limit and limit[0].isdigit()):  # version 2 writes "max" for no limit
-                    continue
-                limit_bytes = int(limit[0])
-                if limit_bytes < _NO_MEMORY_LIMIT_BYTES and (usage := _read_words(folder / usage_file)):
-                    held_bytes = int(usage[0]) - _read_cached_bytes(folder)
-                    yield MemoryRoom(limit_bytes, max(0, limit_bytes - held_bytes), "cgroup")
+        for limit_file, usage_file in self._memory_files:
+            limit = _read_words(limit_file)
+            if not (limit and limit[0].isdigit()):  # version 2 writes "max" for no limit
+                continue
+            limit_bytes = int(limit[0])
+            if limit_bytes < _NO_MEMORY_LIMIT_BYTES and (usage := _read_words(usage_file)):
+                held_bytes = int(usage[0]) - _read_cached_bytes(usage_file.parent)
+                yield MemoryRoom(limit_bytes, max(0, limit_bytes - held_bytes), "cgroup")
+
+    @cached_property
+    def _memory_files(self) -> list[tuple[Path, Path]]:
+        """The files of each memory limit and its usage. They are polled, and most candidates do not exist."""
+        candidates = [
+            (folder / limit, folder / usage) for folder in self._folders("memory") for limit, usage in _MEMORY_FILES
+        ]
+        return [files for files in candidates if os.access(files[0], os.R_OK)]
 
     def _folders(self, controller: str) -> Iterator[Path]:
         """The folders of this process's group for `controller`, and of its ancestors. Some may not exist."""

@@ -31,6 +31,7 @@ class MemoryMeter:
 
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self._clock = clock
+        self._process: psutil.Process | None = None
         self._due_at = 0.0
         self._baseline = MemoryInUse()
         self._growth_bytes = FIRST_GROWTH_BYTES
@@ -42,7 +43,7 @@ class MemoryMeter:
             return None
         self._due_at = now + min(MAX_INTERVAL_S, INTERVAL_SHARE * age_s)
         stats = None if gpu_index is None else allocator.read_stats(gpu_index)
-        return MemoryInUse(stats.allocated_bytes if stats else None, _read_host_bytes())
+        return MemoryInUse(stats.allocated_bytes if stats else None, self._read_host_bytes())
 
     def check_growth(self, reading: MemoryInUse) -> bool:
         """Return whether either kind of memory has risen past the threshold. If so, `reading` is the new baseline."""
@@ -54,15 +55,15 @@ class MemoryMeter:
         self._growth_bytes *= 2
         return True
 
+    def _read_host_bytes(self) -> int | None:
+        try:
+            self._process = self._process or psutil.Process()
+            usage = self._process.memory_info()
+        except (OSError, psutil.Error):
+            return None
+        shared_bytes: int = getattr(usage, "shared", 0)  # mapped files and the workers' batches are not a leak
+        return usage.rss - shared_bytes
+
 
 def _rise_bytes(before: int | None, after: int | None) -> int:
     return (after or 0) - (before or 0)
-
-
-def _read_host_bytes() -> int | None:
-    try:
-        usage = psutil.Process().memory_info()
-    except (OSError, psutil.Error):
-        return None
-    shared_bytes: int = getattr(usage, "shared", 0)  # mapped files and the workers' batches are not a leak
-    return usage.rss - shared_bytes
