@@ -314,3 +314,21 @@ def test_without_a_gpu(browser, lab):
         tab.ask("run.what_if(pin_memory=True)")
         expect(tab.panel.locator(".nbg-result").first).to_have_class(re.compile("nbg-refused"))
         tab.shoot("refused")
+
+
+def test_a_view_that_is_built_before_it_joins_the_page_draws_its_charts(browser, lab):
+    """After a reload, ipywidgets may attach a finished view, and gives it its classes only a moment later."""
+    with Tab(browser, lab) as tab:
+        tab.open([SETUP, "%%gpudiag --steps 20\nfor x in loader:\n    step(x)"])
+        tab.run(0)
+        tab.run(1)
+        assert tab.drawn() > 0
+        tab.panel.evaluate(
+            """panel => {
+                const view = document.createElement("div");
+                view.innerHTML = `<nbg-charts></nbg-charts>${panel.querySelector("nbg-feed").outerHTML}`;
+                panel.after(view);
+                queueMicrotask(() => view.classList.add("nbg-live"));
+            }"""
+        )
+        expect(tab.page.locator("nbg-charts[drawn]")).to_have_count(2)

@@ -16,6 +16,12 @@ function findPanel(element) {
   return element.closest(".nbg-live");
 }
 
+// ipywidgets gives a view its classes only after attaching it, so an element that came with the view must wait longer.
+function whenInPanel(element, action) {
+  if (findPanel(element)) queueMicrotask(action);
+  else setTimeout(action);
+}
+
 function appendElement(parent, tag, text = "") {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text;
@@ -243,14 +249,14 @@ class ChartsElement extends HTMLElement {
 // Holds the charts' data as its text. Each update replaces the element, which redraws the charts.
 class FeedElement extends HTMLElement {
   connectedCallback() {
-    queueMicrotask(() => findPanel(this)?.querySelector("nbg-charts")?.draw());
+    whenInPanel(this, () => findPanel(this)?.querySelector("nbg-charts")?.draw());
   }
 }
 
 // Holds the collapsible sections. An update replaces the element, so the panel remembers which ones are open.
 class SectionsElement extends HTMLElement {
   connectedCallback() {
-    queueMicrotask(() => this.restoreOpenSections());
+    whenInPanel(this, () => this.restoreOpenSections());
   }
 
   restoreOpenSections() {
@@ -283,6 +289,10 @@ class CopyElement extends HTMLElement {
 // Stands above the edit box, and gives that the attributes which its widget has no traits for.
 class EditCaptionElement extends HTMLElement {
   connectedCallback() {
+    whenInPanel(this, () => this.markArea());
+  }
+
+  markArea() {
     const area = this.closest(".nbg-edit");
     area?.setAttribute("data-lm-suppress-shortcuts", "true"); // Shift+Enter would run the cell, and end this panel
     area?.setAttribute("spellcheck", "false"); // which also keeps quotes straight on macOS

@@ -2,14 +2,13 @@
 // Core widgets give a script one way to do that: a click on a hidden button.
 class FallbackElement extends HTMLElement {
   connectedCallback() {
-    const panel = this.closest(".nbg-live");
-    if (panel) setTimeout(() => reportDrawn(panel)); // after the charts have read the same update
+    setTimeout(() => reportDrawn(findPanel(this))); // after the charts have read the same update
   }
 }
 
 function reportDrawn(panel) {
-  const button = panel.querySelector("button.nbg-drawn");
-  if (panel.hasReportedDrawn || !button || !panel.querySelector("nbg-charts[drawn]")) return;
+  const button = panel?.querySelector("button.nbg-drawn");
+  if (!button || panel.hasReportedDrawn || !panel.querySelector("nbg-charts[drawn]")) return;
   panel.hasReportedDrawn = true;
   button.click();
 }
