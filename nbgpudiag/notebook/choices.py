@@ -31,15 +31,20 @@ def build_choices(run: Run) -> list[Choice]:
     if start is None:
         return []
     if ran_out(run.record):  # there is no speed to tune, and no step to trace
-        reruns = [*_what_if_buttons(run), *_measure_longer_buttons(run, start)]
-        what_fits = _what_fits_buttons(run, start)
-        fixes = [button for button in reruns if button.primary and button.action]
-        if not fixes or any(button.action for button in what_fits):
-            return [*what_fits, *_free_memory_buttons(run), *reruns]
-        others = [button for button in reruns if button not in fixes]
-        folded = [replace(button, primary=False) for button in what_fits]  # so that the row does not grow
-        return [*fixes, *_free_memory_buttons(run), *others, *folded]
+        return _out_of_memory_buttons(run, start)
     return [*_free_memory_buttons(run), *_rerun_buttons(run, start), *_what_fits_buttons(run, start)]
+
+
+def _out_of_memory_buttons(run: Run, start: Start) -> list[Choice]:
+    """What fits comes first, unless it cannot run and a what-if can."""
+    reruns = [*_what_if_buttons(run), *_measure_longer_buttons(run, start)]
+    what_fits = _what_fits_buttons(run, start)
+    fixes = [button for button in reruns if button.primary and button.action]
+    if not fixes or any(button.action for button in what_fits):
+        return [*what_fits, *_free_memory_buttons(run), *reruns]
+    others = [button for button in reruns if button not in fixes]
+    folded = [replace(button, primary=False) for button in what_fits]  # so that the row does not grow
+    return [*fixes, *_free_memory_buttons(run), *others, *folded]
 
 
 def _what_fits_buttons(run: Run, start: Start) -> list[Choice]:

@@ -25,8 +25,7 @@ from nbgpudiag.runtime.patches import Patches
 MAX_SLOTS = 20  # JupyterLab shows only a cell's first 50 outputs
 MAX_STREAM_CHARS = 20_000  # each addition to a stream sends all of its text again
 
-_OUTPUT_KINDS = ("stream", "display_data", "execute_result", "error")
-_ROUTED_KINDS = (*_OUTPUT_KINDS, "update_display_data", "clear_output")
+_ROUTED_KINDS = ("stream", "display_data", "execute_result", "error", "update_display_data", "clear_output")
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _OVERWRITTEN_TEXT = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)  # a progress bar's earlier states
 

@@ -159,7 +159,7 @@ class Panel:
             self._outputs.draw(run.report, full=True)
             self._reruns.offer()
         except Exception as error:
-            self._reruns.release(f"The result could not be drawn ({error}); it is in run.experiments.")
+            self._reruns.add_message(f"The result could not be drawn ({error}); it is in run.experiments.")
 
     def close(self) -> None:
         """Close the widgets and let go of the run. The static view stays in the notebook."""

@@ -102,8 +102,8 @@ class RerunControls:
             view.show_message(f"What-ifs cannot be offered ({describe_error(error)}).")
         self._show_buttons()
 
-    def release(self, message: str) -> None:
-        """Accept clicks again, and show `message` below the buttons."""
+    def add_message(self, message: str) -> None:
+        """Show `message` below the buttons, after any earlier ones, as soon as no rerun is under way."""
         with self._lock:
             self._messages.append(message)
             self._show_state()
@@ -111,8 +111,8 @@ class RerunControls:
     def _show_buttons(self) -> None:
         with self._lock:
             if view := self._outputs.view:
-                view.buttons.show_waiting([click.button_name for click in self._waiting])
-                view.buttons.enable(self._current is None and not self._stop_button.is_armed)
+                is_idle = self._current is None and not self._stop_button.is_armed
+                view.buttons.set_states(enabled=is_idle, waiting=[click.button_name for click in self._waiting])
 
     def _show_state(self) -> None:
         """Show the messages, unless a progress bar is in their place, and the buttons' states."""
@@ -154,9 +154,10 @@ class RerunControls:
             self._cell_listener = None
 
     def _drop(self, click: _Click, message: str) -> None:
+        """Be done with a click, whether or not it ran, and say what became of it."""
         with self._lock:
             self._leave_queue(click)
-            self.release(message)
+            self.add_message(message)
 
     def _forget_waiting(self) -> None:
         """The panel is gone, so nobody would see these clicks' reruns or could stop them."""

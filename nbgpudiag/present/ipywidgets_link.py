@@ -22,6 +22,14 @@ def is_capturing_output() -> bool:
     return any(getattr(widget, "msg_id", "") for widget in open_widgets().values())
 
 
+def separate_buffers(state: dict[str, Any]) -> tuple[dict[str, Any], list[Any], list[Any]]:
+    """Return the state without its binary values, the path to each of them, and the values."""
+    from ipywidgets.widgets.widget import _remove_buffers
+
+    plain_state, paths, buffers = _remove_buffers(state)
+    return plain_state, paths, buffers
+
+
 def create_widget(widget_type: Any, css_classes: Sequence[str], **traits: Any) -> Any:
     """Create a widget that has its CSS classes from the start; `add_class` would send a message for each."""
     return widget_type(_dom_classes=css_classes, **traits)

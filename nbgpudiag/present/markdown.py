@@ -9,7 +9,7 @@ from nbgpudiag.present import comparisons, summary, what_ifs
 from nbgpudiag.present.figures import build_figures
 from nbgpudiag.present.phases import build_breakdown
 from nbgpudiag.present.sections import model_layers
-from nbgpudiag.present.strings import clip
+from nbgpudiag.present.strings import clip, split_at_backticks
 from nbgpudiag.present.text import align, describe_run, join_paragraphs
 from nbgpudiag.present.tokens import describe_rates
 from nbgpudiag.record.comparison import RunChange
@@ -39,13 +39,13 @@ def render(report: Report) -> str:
     if location := verdict.location:
         blocks.append(_escape(f"{location}:"))
         blocks.append(_fence(location.source.strip()))
-    blocks.append(_escape(verdict.evidence))
-    blocks.append(_escape(verdict.advice))
+    blocks.append(_format_prose(verdict.evidence))
+    blocks.append(_format_prose(verdict.advice))
     if verdict.command:
         blocks.append(_fence(verdict.command))
     blocks.append(_tabulate_phases(report.record))
     blocks += _describe_layers(report.record)
-    bullets = [f"- {_escape(fact)}" for fact in _list_facts(report)]
+    bullets = [f"- {_format_prose(fact)}" for fact in _list_facts(report)]
     blocks.append("\n".join(bullets))
     return join_paragraphs(block for block in blocks if block) + "\n"
 
@@ -73,7 +73,7 @@ def _describe_layers(record: Record) -> list[str]:
     if not record.layers:
         return []
     table = model_layers.build_table(record.layers)
-    sentences = [_escape(sentence.replace("`", "")) for sentence in table.lead]
+    sentences = [_format_prose(sentence) for sentence in table.lead]
     rows = [row[:LAYER_COLUMNS] for row in (table.head, *table.rows)]
     lines = [" ".join(clip(line).splitlines()).rstrip() for line in align(rows)]
     return [*sentences, _fence_lines(lines)]
@@ -109,9 +109,24 @@ def _list_facts(report: Report) -> list[str]:
 
 def _escape(text: str) -> str:
     """Make one line that Markdown shows as it is."""
-    line = " ".join(clip(text).split())
-    line = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", line)
-    return line.replace("<", "&lt;").replace(">", "&gt;")
+    return _escape_syntax(" ".join(clip(text).split()))
+
+
+def _format_prose(sentence: str) -> str:
+    """Make one line, in which only what is in backticks is set as code."""
+    pieces = []
+    for fragment in split_at_backticks(sentence.strip()):
+        text = re.sub(r"\s+", " ", fragment.text)
+        if fragment.is_code and "<" not in text:  # some forums read HTML even there
+            pieces.append(f"`{text}`")
+        else:
+            pieces.append(_escape_syntax(text))
+    return "".join(pieces)
+
+
+def _escape_syntax(text: str) -> str:
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text)
+    return escaped.replace("<", "&lt;").replace(">", "&gt;")
 
 
 def _fence(code: str) -> str:

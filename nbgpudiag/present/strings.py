@@ -1,4 +1,4 @@
-"""Preparing strings for display: bounding their size, and finding the names in them."""
+"""Preparing strings for display: bounding their size, and finding the code in them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from typing import NamedTuple
 
 MAX_TEXT_BYTES = 1000  # an error message or a generated source line can run to megabytes
-_NAME_IN_BACKTICKS = re.compile(r"`([^`\s]+)`")
+# Single backticks around part of a line, with no space just inside them. A stray one in the user's text stays as it is.
+_CODE_IN_BACKTICKS = re.compile(r"(?<![`\w])`(?!\s)([^`\n]+)(?<!\s)`(?!`)")
 
 
 class Fragment(NamedTuple):
-    """A piece of a sentence: either prose, or a name that was in backticks."""
+    """A piece of a sentence: either prose, or code that was in backticks."""
 
     text: str
     is_code: bool
@@ -36,6 +37,6 @@ def clip_to(text: str, characters: int) -> str:
 
 
 def split_at_backticks(sentence: str) -> list[Fragment]:
-    """Clip a sentence and split it into prose and names, which alternate."""
-    pieces = _NAME_IN_BACKTICKS.split(clip(sentence))
+    """Clip a sentence and split it into prose and code, which alternate."""
+    pieces = _CODE_IN_BACKTICKS.split(clip(sentence))
     return [Fragment(piece, is_code=index % 2 == 1) for index, piece in enumerate(pieces)]

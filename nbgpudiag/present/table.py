@@ -48,7 +48,7 @@ class Table:
     head: Sequence[str] = ()
     rows: Sequence[Row] = ()
     note: str = ""
-    lead: Sequence[str] = ()  # sentences above the rows, with names in backticks
+    lead: Sequence[str] = ()  # sentences above the rows, with code in backticks
 
     @classmethod
     def from_facts(cls, title: str, facts: NamedValues, note: str = "") -> Table:

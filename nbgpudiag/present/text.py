@@ -80,7 +80,7 @@ def _join_blocks(blocks: Iterable[list[str]]) -> str:
 
 def render_comparison(change: RunChange) -> str:
     """A comparison by itself as plain text, safe to print in a terminal."""
-    return join_paragraphs(["\n".join(clip(line).rstrip() for line in _format_comparison(change, history=()))])
+    return _join_blocks([_format_comparison(change, history=())])
 
 
 def join_paragraphs(paragraphs: Iterable[str]) -> str:

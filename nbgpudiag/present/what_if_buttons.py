@@ -95,14 +95,13 @@ class WhatIfButtons:
         if choice:  # the button may have been withdrawn while the click was on its way
             on_click(choice)
 
-    def enable(self, enabled: bool) -> None:
-        """Enable or disable the buttons. One without an action, or one that is waiting, stays disabled."""
-        self._enabled = enabled
-        self._show_states()
+    def set_states(self, *, enabled: bool, waiting: Collection[str]) -> None:
+        """Enable or disable the buttons, and mark by name those whose clicks wait for their turn.
 
-    def show_waiting(self, names: Collection[str]) -> None:
-        """Mark the buttons whose clicks wait for their turn, and no others."""
-        self._waiting = names
+        A button without an action, or one that is waiting, stays disabled.
+        """
+        self._enabled = enabled
+        self._waiting = waiting
         self._show_states()
 
     def _show_states(self) -> None:

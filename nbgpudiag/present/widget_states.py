@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ipywidgets.widgets.widget import _remove_buffers
-
-from nbgpudiag.present.ipywidgets_link import open_widgets
+from nbgpudiag.present.ipywidgets_link import open_widgets, separate_buffers
 
 REQUEST = b'"request_states"'
 
@@ -21,7 +19,7 @@ class Answer(NamedTuple):
 def build_answer() -> Answer:
     """The state of every open widget. The page asks only once, so the user's own must be among them."""
     states = {model_id: _describe(widget) for model_id, widget in open_widgets().items()}
-    states, paths, buffers = _remove_buffers(states)
+    states, paths, buffers = separate_buffers(states)
     return Answer({"method": "update_states", "states": states, "buffer_paths": paths}, buffers)
 
 

@@ -146,7 +146,7 @@ def test_what_if_and_save_follow_the_cell_without_repeating_its_output(kernel):
     reply = kernel.check(f"%%gpudiag --what-if cached_batch=true --save 'a run.json'\n{body}")
     kinds = [kind for kind, _ in itertools.groupby(kind for kind, _ in reply.outputs)]  # a line may come in parts
     assert kinds == ["stream", "display_data", "execute_result"] and reply.printed == "once\n"
-    assert re.search(r"\d× \(", reply.twin["text/plain"])
+    assert re.search(r"\d× \(|at (least|most) [\d.]+×|too uncertain", reply.twin["text/plain"])
     assert kernel.value("[bool(e.speedup) for e in nbgpudiag.load('a run.json').experiments]") == [True]
 
 

@@ -38,6 +38,14 @@ def test_each_form_has_the_verdict_the_figures_and_the_what_ifs(show):
         assert fact in shown
 
 
+def test_backticks_set_code_and_a_stray_one_stays():
+    sentence = "Run `del old, older`, see `%gpudiag --memory`, and mind a ` or a ``` here."
+    noted = sample_reports.report(sample_reports.record(notes=(sentence,)))
+    tried = replace(sample_reports.report(), experiments=(Experiment({}, "fits", reason=sentence),))
+    for page in html.page(noted), html.page(tried), MarkdownIt().render(markdown.render(noted)):
+        assert "Run <code>del old, older</code>, see <code>%gpudiag --memory</code>, and mind a ` or a ``` here" in page
+
+
 @every_form
 @pytest.mark.parametrize(
     ("changes", "said", "unsaid"),

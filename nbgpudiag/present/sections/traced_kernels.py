@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from nbgpudiag.diagnose.precision_advice import mixed_precision
 from nbgpudiag.present.phases import MEANINGS
+from nbgpudiag.present.strings import clip_to
 from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
 from nbgpudiag.record.kernels import Copies, Gap, Kernels
 from nbgpudiag.record.results import Report
@@ -46,9 +47,7 @@ def short_name(kernel: str) -> str:
     if functor := _FUNCTOR.search(signature):
         name = name.removeprefix("vectorized_").removeprefix("unrolled_")
         name += f"<{functor[1]}>"
-    if len(name) > MAX_NAME_CHARS:
-        return name[: MAX_NAME_CHARS - 1] + "…"
-    return name
+    return clip_to(name, MAX_NAME_CHARS)
 
 
 def _operators_table(kernels: Kernels) -> Table:
