@@ -136,7 +136,7 @@ class PanelWidgets:
         pictures = ""
         if not is_running or not self.has_bokeh:
             pictures = states.fallback(macros.chart_pictures(record))  # hidden once Bokeh has drawn
-        silence_notice = states.silence_notice() if is_running else ""
+        silence_notice = states.silence_notice(record.wall_s) if is_running else ""
         self._verdict.value = f"{macros.verdict(report)}{silence_notice}"
         self._figures.value = str(macros.headline_figures(record))
         self._phases.value = f"{html.render_chart_data(record)}{pictures}{macros.phase_breakdown(record)}"
