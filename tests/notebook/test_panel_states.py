@@ -97,7 +97,7 @@ def test_a_busy_kernel_hears_that_bokeh_draws_and_answers_a_reloaded_page(kernel
 
     kernel.check(f"{IMPORTS}image = ipywidgets.Image(value=b'bytes')")
     image_id = kernel.value("image.model_id")
-    reply = kernel.send("%%gpudiag\nwhile True:\n    step(torch.ones(1, 4))")
+    reply = kernel.send("%%gpudiag\nwhile True:\n    for x in loader:\n        step(x)")
     kernel.until(lambda: kernel.button("Stop"))
     assert running_pictures()
     drawn = [key for key, state in kernel.widgets.items() if "nbg-drawn" in state.get("_dom_classes", ())][-1]
