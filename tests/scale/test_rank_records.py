@@ -110,7 +110,7 @@ def test_dead_damaged_and_absent_ranks_leave_the_others(tmp_path):
     assert list(run.ranks["outcome"]) == ["missing", "lost", "finished", "failed", "finished", "missing"]
     assert list(run.ranks["step_s"].isna()) == [True, False, False, False, False, True]
     assert (run.record.outcome, run.record.error[:7]) == ("failed", "Rank 1:")
-    assert "rank 4" in run.findings[1].title
+    assert "rank 4" in run.findings[0].title
     report = " ".join(text.render(run.report).split())
     assert "Nothing was reported by ranks 0, 5" in report
     assert "rank-0.json is cut short" in report

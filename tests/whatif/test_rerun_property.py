@@ -87,7 +87,8 @@ def break_rerun(run, chance, fault, changes):
     if fault in endings:
         run.watcher = AtSomeMoment(chance, endings[fault], processes=2 if "kill" in fault else 0)
     with pytest.raises(KeyboardInterrupt) if fault == "interrupt" else nullcontext():
-        assert run.what_if(variables={"BREAK_AT": chance.randrange(3)}, **changes).verdict == "failed"
+        experiment = run.what_if(variables={"BREAK_AT": chance.randrange(3)}, **changes)
+        assert experiment.verdict == ("stopped" if fault == "stop" else "failed")
 
 
 def check_no_bit_changes(notebook, temporary_folder, seed, fault):
