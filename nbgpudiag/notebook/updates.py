@@ -21,6 +21,10 @@ BUDGET = 0.002
 EAGER_S = 3.0
 EAGER_BUDGET = 0.01
 SHORTEST_PAUSE_S = 0.5  # figures that change faster cannot be read
+# One costly update, as when a garbage collection falls into it, must not hold the panel still for minutes.
+LONGEST_PAUSE_S = 30.0
+LONGEST_PAUSE_SHARE = 0.5  # of the run so far
+STALE_VERDICT_RATIO = 2  # a verdict is renewed once the run is this many times as long, whatever the kind of update
 POLL_S = 0.3  # between looks for a click on Stop, on a kernel that needs polling
 FULL_EVERY = 4  # updates, from the second one on; the others move only the figures and the charts
 JOIN_TIMEOUT_S = 5  # a stuck update must not hold up the report
@@ -45,6 +49,7 @@ class UpdateThread(threading.Thread):
         self._draw = draw
         self._poll = poll
         self._ended = threading.Event()
+        self._diagnosed_at_s = 0.0
         self._findings: tuple[Finding, ...] = ()
 
     def request_end(self) -> None:
@@ -80,12 +85,15 @@ class UpdateThread(threading.Thread):
             recent_costs_s.append(self.cost_s - cost_before_s)
             mean_cost_s = sum(recent_costs_s) / len(recent_costs_s)
             budget = EAGER_BUDGET if is_eager else BUDGET
-            pause_s = max(SHORTEST_PAUSE_S, mean_cost_s / budget)
+            longest_s = min(LONGEST_PAUSE_S, LONGEST_PAUSE_SHARE * (monotonic() - began))
+            pause_s = max(SHORTEST_PAUSE_S, min(mean_cost_s / budget, longest_s))
 
     def _update(self, *, full: bool, is_eager: bool) -> None:
         record = self._recorder.snapshot()
         lacks_verdict = not self._findings or is_inconclusive(self._findings[0])
-        if full or is_eager or lacks_verdict:
+        is_stale = record.wall_s >= STALE_VERDICT_RATIO * self._diagnosed_at_s
+        if full or is_eager or lacks_verdict or is_stale:
+            self._diagnosed_at_s = record.wall_s
             self._findings = tuple(diagnose(record))
         if not self._ended.is_set():
             self._draw(Report(record, self._findings), full=full)

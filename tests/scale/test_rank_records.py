@@ -85,6 +85,11 @@ def test_repeated_pauses_make_a_straggler_and_a_single_one_does_not(tmp_path, pa
     assert ("straggler" in [finding.id for finding in nbgpudiag.load(tmp_path).findings]) == is_straggler
 
 
+def test_after_a_few_steps_a_slow_rank_is_not_ruled_out(tmp_path):
+    finding = load_job(tmp_path, 2, [1], {"data": 0.3}, steps=4, spans=4).findings[0]
+    assert "unknown whether one is slow" in finding.evidence
+
+
 @pytest.mark.slow
 def test_256_ranks_stay_readable(tmp_path):
     run = load_job(tmp_path, 256, range(136, 144), steps=40, spans=10)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.rank_lag import communication_s, find_lag
+from nbgpudiag.diagnose.rank_lag import MIN_STEPS, communication_s, find_lag
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.record.ranks import by_speed, typical
 from nbgpudiag.record.results import Finding
@@ -37,6 +37,8 @@ def communication(context: Context) -> Finding | None:
     waits = f"waits {duration(waited_s)} of a {duration(step_s)} step for the others."
     if lag:
         evidence = f"Even the slowest rank {waits}"
+    elif len(by_speed(ranks)) > 1 and min(one.steps or 0 for one in by_speed(ranks)) < MIN_STEPS:
+        evidence = f"A typical rank {waits} With so few steps it is unknown whether one is slow, or the exchange."
     elif len(by_speed(ranks)) > 1:
         evidence = f"A typical rank {waits} None is always last: the exchange is slow, or they take turns being late."
     else:
