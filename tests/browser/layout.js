@@ -41,7 +41,7 @@
     const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
     while (walker.nextNode()) {
       const node = walker.currentNode;
-      if (!node.data.trim() || !node.parentElement.checkVisibility()) continue;
+      if (!node.data.trim() || !node.parentElement.checkVisibility({ visibilityProperty: true })) continue;
       const frames = [];
       for (let parent = node.parentElement; parent !== root.parentElement; parent = parent.parentElement) {
         if (!parent.matches("svg *") && getComputedStyle(parent).display !== "inline") frames.push(parent);

@@ -30,6 +30,6 @@ def test_stop_and_the_cure_for_leftovers(browser, lab):
         assert tab.ask(LEFTOVER) == ""
         tab.run(1)
         tab.button("Without leftovers").click()
-        expect(tab.panel.locator(".nbg-result")).to_contain_text("Run `del old`, which frees 700 MB")
+        expect(tab.panel.locator(".nbg-result")).to_contain_text("Run del old, which frees 700 MB")
         assert tab.ask(VERDICTS) == "fits"
         tab.shoot("clicks-leftovers")
