@@ -11,7 +11,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from benchmarks.overhead import checks, peers, steady, whole_runs
+from benchmarks.overhead import checks, peers, profile, steady, whole_runs
 from benchmarks.tables import met, print_table
 from tests import simulator
 from tests.workloads import check
@@ -30,6 +30,7 @@ HARD_SHAPES = {
     "tokens": "Generating 200 tokens for each batch",
     "free-tokens": "Generating with no loader, so that each token is a step",
 }
+COSTLY_WORKLOADS = ("six_workers_on_one_core", "small_gan", "priorities_kept_as_tensors", "tiny_batches")
 WHOLE_RUN_TARGET = 0.05
 ESTIMATE_TOLERANCE = 0.02
 
@@ -103,6 +104,19 @@ def workload_rows(args):
         }
 
 
+def profile_rows(args):
+    def row(title, shares):
+        return {"Run": title} | {source: percent(share) for source, share in shares.items()}
+
+    device = args.devices[-1]
+    for name, (title, _) in LOOPS.items():
+        yield row(f"{title}, after 5 s", profile.profile_loop(name, device, steady.FIRST_S, 2 * args.seconds))
+    for name, title in HARD_SHAPES.items():
+        yield row(title, profile.profile_loop(name, device, 0, steady.FIRST_S + args.seconds))
+    for name in COSTLY_WORKLOADS if simulator.present() else ():
+        yield row(f"`{name}`", profile.profile_workload(check.HERE / f"{name}.py"))
+
+
 def check_rows(args):
     for device in args.devices:
         yield from checks.run_checks(device)
@@ -132,6 +146,7 @@ PARTS = {
     "hard-shapes": hard_shape_rows,
     "peers": peer_rows,
     "workloads": workload_rows,
+    "profile": profile_rows,
     "checks": check_rows,
 }
 

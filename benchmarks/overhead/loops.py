@@ -122,9 +122,10 @@ def make_loop(name):
     return loop
 
 
-def run_for(loop, seconds, around_step=nullcontext):
+def run_for(loop, seconds, around_step=nullcontext, together=True):
     """Returns the times at which the steps ended, from a zero for the start."""
-    pair.begin_together()
+    if together:
+        pair.begin_together()
     began = time.perf_counter()
     ends = [0.0]
     for _ in loop.steps(around_step):

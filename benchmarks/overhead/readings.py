@@ -1,4 +1,4 @@
-"""What `checks.py` reads inside its kernels."""
+"""What `checks.py` and `profile.py` read inside their kernels."""
 
 import gc
 import itertools
@@ -63,3 +63,26 @@ def many_steps(count):
 def gpu_bytes():
     gc.collect()
     return torch.cuda.memory_allocated()
+
+
+SOURCES = {
+    "LoopCollector": "Steps and phases",
+    "StackCollector": "Stack samples",
+    "PythonLoopCollector": "Counting operations",
+    "GpuCollector": "NVML",
+    "HostMemoryCollector": "Host memory",
+}
+
+
+def read_costs():
+    """The seconds that each part of nbgpudiag has charged itself with so far, and the run's own as "wall"."""
+    from nbgpudiag.measure.recorder import Recorder
+    from nbgpudiag.record.model import Record
+
+    recorder = Recorder.active()
+    costs = dict.fromkeys([*SOURCES.values(), "Other checks"], 0.0)
+    for collector in recorder._collectors:
+        record = collector.contribute(Record(recorder.measurement.wall_s, "running"))
+        costs[SOURCES.get(type(collector).__name__, "Other checks")] += record.overhead_s or 0.0
+    costs["Panel"] = sum(getattr(thread, "cost_s", 0.0) for thread in threading.enumerate())
+    return costs | {"wall": recorder.measurement.wall_s}

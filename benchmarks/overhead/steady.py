@@ -73,8 +73,9 @@ def overhead_between(plain_ends, measured_ends, start_s, end_s):
 
 
 def read_estimate(kernel):
-    overhead_s, wall_s = kernel.value("run.record.overhead_s, run.record.wall_s")
-    return overhead_s / (wall_s - overhead_s)
+    kernel.check("from nbgpudiag.record.overhead import estimate_delay_s")
+    delay_s, wall_s = kernel.value("estimate_delay_s(run.record), run.record.wall_s")
+    return delay_s / (wall_s - delay_s)
 
 
 def in_turns(name, device, seconds, magic=MAGIC):

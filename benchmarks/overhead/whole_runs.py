@@ -1,6 +1,6 @@
 """The overhead on the project's workloads, from the cell's first statement until the GPU has finished its last."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from benchmarks.overhead.pair import started_pair
@@ -20,8 +20,7 @@ _END = "\ntorch.cuda.is_initialized() and torch.cuda.synchronize(); ended_at_ = 
 class WholeRun(NamedTuple):
     plain_s: float
     overhead: float  # the share that is added to that
-    estimate: float | None  # of it, in the report
-    busy: float
+    estimate: float  # of it, in the report
 
 
 def runs_to_its_end(path):
@@ -29,23 +28,24 @@ def runs_to_its_end(path):
     return "raises" not in check.read_cells(path.read_text())[0]
 
 
-def time_workload(path, magic=MAGIC):
-    """One run in each kernel of a new pair. With no `magic`, both run the plain cell."""
+@contextmanager
+def pair_for(path):
+    """Gives a pair that has run a workload's set-up, and the workload's cell."""
     expect, setup, train = check.read_cells(path.read_text())
-    cell = _BEGIN + train + _END
     with ExitStack() as stack:
         places = [stack.enter_context(check.folders(expect.get("slow_ms"), expect.get("read_ms", 0))) for _ in range(2)]
         pair = stack.enter_context(started_pair(**expect.get("env", {})))
-        kernels = (pair.plain, pair.measured)
-        for kernel, (local, slow) in zip(kernels, places):
+        for kernel, (local, slow) in zip((pair.plain, pair.measured), places):
             kernel.check(_SET_UP.format(local=str(local), slow=slow and str(slow)))
         load_extension(pair)
         pair.run_in_both(setup)
-        pair.side_by_side(cell, magic + cell)
-        plain_s, measured_s = (kernel.value("ended_at_ - began_at_") for kernel in kernels)
-        return WholeRun(
-            plain_s,
-            measured_s / plain_s - 1,
-            read_estimate(pair.measured) if magic else None,
-            pair.measured.value("sum(sum(s.busy.values()) for s in run.record.spans)/run.wall_s") if magic else 0,
-        )
+        yield pair, train
+
+
+def time_workload(path):
+    """One run in each kernel of a new pair."""
+    with pair_for(path) as (pair, train):
+        cell = _BEGIN + train + _END
+        pair.side_by_side(cell, MAGIC + cell)
+        plain_s, measured_s = (kernel.value("ended_at_ - began_at_") for kernel in (pair.plain, pair.measured))
+        return WholeRun(plain_s, measured_s / plain_s - 1, read_estimate(pair.measured))

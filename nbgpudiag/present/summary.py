@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Literal
 
 from nbgpudiag.record.model import Gpu, Record
+from nbgpudiag.record.overhead import estimate_delay_s
 from nbgpudiag.record.results import Finding, Report
 from nbgpudiag.record.units import counted, duration, number
 from nbgpudiag.record.vocabulary import FAILURE_KINDS, HEALTHY_KINDS, INCONCLUSIVE_KINDS
@@ -112,11 +113,12 @@ def describe_software(record: Record) -> str:
 
 def describe_overhead(record: Record) -> str | None:
     """What measuring cost, as a sentence; None if that is unknown."""
-    if record.overhead_s is None or not record.wall_s:
+    delay_s = estimate_delay_s(record)
+    if delay_s is None:
         return None
-    if record.overhead_s >= record.wall_s:  # some of the cost lies outside the run's own time
-        return f"Measuring cost about {duration(record.overhead_s)}."
-    percentage = 100 * (record.overhead_s / record.wall_s)
+    if delay_s >= record.wall_s:  # some of the cost lies outside the run's own time
+        return f"Measuring cost about {duration(delay_s)}."
+    percentage = 100 * (delay_s / record.wall_s)
     if percentage < SMALLEST_OVERHEAD_PERCENT:
         return f"Measuring cost under {SMALLEST_OVERHEAD_PERCENT} % of the run."
     return f"Measuring cost about {number(percentage)} % of the run."

@@ -421,7 +421,7 @@ class Record:
     machine: Machine = field(default_factory=Machine)
     model: Model = field(default_factory=Model)
     clues: tuple[Observation, ...] = ()
-    overhead_s: float | None = None  # what measuring cost, estimated
+    overhead_s: float | None = None  # the time of our own code; overhead.py estimates what that cost
     from_trace: bool = False  # read from a `torch.profiler` trace, not measured
     kernels: Kernels | None = None  # once a few steps have been traced
     member: RankId | None = None  # the rank that this record describes: of several, a typical one

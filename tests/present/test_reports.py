@@ -204,3 +204,9 @@ def test_lines_are_shown_among_their_neighbours():
     lines = build_sections(sample_reports.report(), {"Cell 5": source})[0].tables[1]
     assert [(line, str(time)) for line, time, _ in lines.rows] == [("2", ""), ("3", ""), ("4", "3 s · 15 %"), ("5", "")]
     assert lines.rows[2][2] == "    loss.backward()"
+
+
+@pytest.mark.parametrize(("queued_s", "expected"), [(0.0, "about 5 %"), (10.0, "about 0.5 %")])
+def test_our_own_time_costs_little_while_the_gpu_has_work_queued(queued_s, expected):
+    span = Span("training", 0.0, 10.0, steps=10, sampled={"forward": 10.0}, busy={"forward": queued_s})
+    assert expected in summary.describe_overhead(Record(10.0, "finished", spans=(span,), overhead_s=0.4))
