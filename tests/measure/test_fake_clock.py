@@ -215,6 +215,20 @@ def test_many_calls_of_a_module_are_one_forward_pass_and_the_code_after_them_is_
     assert recorder.measurement.tracker.marks_made < 5 * 50
 
 
+@pytest.mark.parametrize("switches", [math.inf, 1])
+def test_bursts_that_begin_and_end_inside_a_closure_keep_the_phases_apart(time, monkeypatch, switches):
+    monkeypatch.setattr(DetailProbes, "switches_left", switches)
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with time.recorder() as recorder:
+        for x in DataLoader(torch.ones(1200, 3), BATCH):
+            optimizer.step(lambda x=x: model(x).sum().backward())
+            time.wait(0.01)
+
+    assert recorder.measurement.dispatcher.fast_path.steps > 300
+    assert whole(recorder.record).phases["other"] == pytest.approx(6.0, abs=0.05)
+
+
 def test_the_time_limit_ends_the_loop_after_the_step_that_reaches_it(time):
     costs = Costs()
     with time.recorder(seconds=3.005) as recorder:

@@ -33,6 +33,7 @@ class Probes:
         self._details = DetailProbes()
         self.factory = ProbeFactory(dispatcher, on_error)
         self.on_update: Callable[[FrameType], None] = lambda frame: None  # given the frame of an optimizer's step
+        self._silent_regions: set[int] = set()  # ids of those that were entered while the detail probes were off
         self.always_detail = False  # which also rules the fast path out
 
     def install(self) -> None:
@@ -78,6 +79,17 @@ class Probes:
         for layer in _LARGE_LAYERS:
             factory.wrap(layer, "reset_parameters", resets.before_reset)
 
+    @skipped
+    def _is_observed(self, region: record_function, is_left: bool) -> bool:
+        """A region's end is observed if its start was, since a burst may begin or end within an optimizer's closure."""
+        if is_left:
+            was_silent = id(region) in self._silent_regions
+            self._silent_regions.discard(id(region))
+            return not was_silent
+        if not self._details.on:
+            self._silent_regions.add(id(region))
+        return self._details.on
+
     def _add_optimizer_probe(self, method: str, on_step: Callable[[], None], on_zero_grad: Callable[[], None]) -> None:
         """Optimizers name their calls for the profiler. Dynamo does not guard on that, as it would on their hooks."""
         original = getattr(record_function, method)
@@ -85,11 +97,11 @@ class Probes:
         on_zero_grad = self.factory.guard(on_zero_grad)
         on_update = self.factory.guard(self.on_update)
         dispatcher = self._dispatcher
-        details = self._details
+        is_observed = self._is_observed
 
         @skipped
         def probe(region: Any, *error: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and details.on and dispatcher.armed:
+            if not torch.compiler.is_dynamo_compiling() and dispatcher.armed and is_observed(region, bool(error)):
                 name = str(region.name)
                 if name.startswith("Optimizer.step"):
                     on_step()
