@@ -172,6 +172,7 @@ def run_in_turns(loop, clock, alone_s, turns, steps_a_turn):
     for turn in range(turns):
         if turn or not is_plain:
             clock.await_turn()
+        pair.start_on_core(turn // 2)
         run_steps(steps, steps_a_turn)
         wait_for_gpu()
         ended = clock.now()

@@ -125,6 +125,13 @@ def await_turn():
     Seat.signals.turns[Seat.number].acquire()
 
 
+def start_on_core(number):
+    """Move this thread to one of its cores, and leave it free. Each kernel would else keep to a core of its own."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[number % len(cores)]})
+    os.sched_setaffinity(0, cores)
+
+
 def pass_turn():
     Seat.signals.turns[1 - Seat.number].release()
 
