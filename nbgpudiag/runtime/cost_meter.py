@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-CALL_S = 2e-6  # what the wrappers around a metered call add, by the overhead benchmark
+CALL_S = 2e-6  # an estimate of what the wrappers around a metered call add
 MAX_CALL_S = 0.0005  # a probe that took longer lost its core or the GIL, or did work that is timed by itself
 
 

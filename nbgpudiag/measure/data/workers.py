@@ -30,7 +30,8 @@ REST_AFTER_S = 0.25
 # long-lived one costs little and still keeps the live panel current.
 REPORT_INTERVAL_SHARE = 1 / 3
 MAX_REPORT_INTERVAL_S = 1.0
-# A look at one fetch, and at the gap before it, reads the scheduler and /proc. They thin out as reports do, to this.
+# A look at one fetch, and at the gap before it, reads the scheduler and /proc. Like reports, looks come further apart
+# as the worker ages, up to this interval.
 MAX_LOOK_INTERVAL_S = 0.2
 RECENT_GAPS = 16  # stand for the gaps that were not timed
 MIN_WAITING_SHARE = 1 / 3  # of the fetches' time, neither on a core nor queued for one: they may wait for files

@@ -20,9 +20,9 @@ from nbgpudiag.measure.timing.phase_tracker import Invocation, RepeatedCalls
 from nbgpudiag.runtime.guard import skipped
 from nbgpudiag.runtime.patches import InstanceMethod
 
-TIMED_REPEATS = 64  # give their usual time to about a tenth
+TIMED_REPEATS = 64  # a site's calls that are timed between two marks; their median stands for the rest
 MAX_SITES = 1000  # bounds memory where code is made without end
-# What a call costs that gets no full probe, by the overhead benchmark. It is too short to time.
+# An estimate of what a call costs that gets no full probe. It is too short to time as it runs.
 LOOKUP_S = 0.6e-6
 
 

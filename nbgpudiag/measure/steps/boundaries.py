@@ -45,7 +45,7 @@ class Step:
         self.size = size
         self.trained_module: CalledModule | None = None  # the first with weights to train that built a graph
         self.sites = {opener: 0}  # each with the number of backward passes that came before it
-        self.calls: dict[int, int] = {}  # after the first, by their module's id
+        self.calls: dict[int, int] = {}  # how often each module was called after the opener, by its id
         self.repeated_rows: dict[int, int] = {}  # of each repeated module's latest input
         self.backwards = 0
         self.updates = 0
