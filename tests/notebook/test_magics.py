@@ -174,7 +174,7 @@ log.error('after')
     [
         ("run.Run.save", "not saved"),
         ("present.widgets.PanelWidgets.__init__", "panel could not be shown"),
-        ("present.what_if_buttons.WhatIfButtons.enable", "panel failed"),
+        ("present.what_if_buttons.WhatIfButtons.set_states", "panel failed"),
         ("whatif.start.Start.__enter__", "What-ifs are off"),
         ("diagnose.engine.diagnose", "report could not be written"),
     ],
