@@ -48,6 +48,14 @@ class Reply:
     twin: dict = field(default_factory=dict)
     idle: bool = False
 
+    def add(self, kind, content):
+        """Join a stream's pieces as a front end does: the kernel's flush timer may cut a line anywhere."""
+        last_kind, last = self.outputs[-1] if self.outputs else (None, {})
+        if kind == last_kind == "stream" and content["name"] == last["name"]:
+            last["text"] += content["text"]
+        else:
+            self.outputs.append((kind, dict(content)))
+
     @property
     def printed(self):
         return "".join(content["text"] for kind, content in self.outputs if kind == "stream")
@@ -121,7 +129,7 @@ class FrontEnd:
             if kind == "display_data":
                 reply.twin = self.twins[twin]
         elif kind != "execute_input" and data.get("text/html") != "":
-            reply.outputs.append((kind, content))
+            reply.add(kind, content)
 
     @property
     def shown(self):

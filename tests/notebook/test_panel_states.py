@@ -82,7 +82,8 @@ def test_an_output_widget_is_cleared_as_usual(kernel):
     body = "clear_output()\nwith ipywidgets.Output():\n    clear_output()\n    print('inside')"
     with recording(kernel) as messages:
         kernel.check(f"%%gpudiag\n{IMPORTS}{body}")
-    assert [message["content"]["text"] for message in messages if message["msg_type"] == "stream"] == ["inside\n"]
+    pieces = [message["content"]["text"] for message in messages if message["msg_type"] == "stream"]
+    assert "".join(pieces) == "inside\n"  # the kernel's flush timer may cut a line in two
     assert [message["content"] for message in messages].count({"wait": False}) == 1
 
 
