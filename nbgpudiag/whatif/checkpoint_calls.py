@@ -32,9 +32,7 @@ def without_checkpoints(sources: Sources) -> list[Rewrite]:
     direct = [call for line in lines for call in sources.calls_at(line)]
     if rewrites := _rewrite_all(direct, sources):
         return rewrites
-    switches = sources.calls(_SWITCHES)
-    current = [call for call in switches if sources.history.is_current(call.document.name, call.node.lineno)]
-    return _rewrite_all(current, sources)
+    return _rewrite_all(sources.current_calls(_SWITCHES), sources)
 
 
 def _rewrite_all(calls: list[CallSite], sources: Sources) -> list[Rewrite]:

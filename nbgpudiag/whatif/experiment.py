@@ -39,10 +39,10 @@ from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 from nbgpudiag.whatif.whole_loop import loop_speedup, with_evaluation
 
 MOST_ROUNDS = 100  # only a backstop: the time limit or a clear answer ends the rounds long before
-PLANNED_TRIALS = 8  # one rerun may take this fraction of the time, so that there are four rounds
+PLANNED_TRIALS = 8  # the time is divided among this many reruns, so that there are four rounds
 SHORTEST_TRIAL_S = 0.7  # enough for warm-up and the timed window
-NEXT_ROUND = 1.1  # it is begun if it fits while taking this many times as long as the last, as rounds vary
-# In so short a run, these mislead.
+NEXT_ROUND = 1.1  # rounds vary, so another is begun only if this many times the last one's duration is left
+# The findings that are never named as a rerun's bottleneck: in so short a run, they mislead.
 _NOT_OF_THE_LOOP = (
     FindingKind.TOO_SHORT,
     FindingKind.SLOWDOWN,
@@ -64,7 +64,10 @@ class Round(NamedTuple):
 
 
 def what_if(report: Report, start: Start | None, asked: Changes, seconds: float | None, watcher: Watcher) -> Experiment:
-    """Raises ValueError for a bad change or time limit. Without `seconds`, the limit is the one that suits the cell."""
+    """Measure the changes. Without `seconds`, the limit is the one that suits the cell.
+
+    Raises ValueError for a bad change or time limit.
+    """
     options = {key: value for key, value in asked.items() if key in (MEASURE, LEFTOVERS)}
     if options not in ({}, {MEASURE: MEMORY}, {LEFTOVERS: False}):
         raise ValueError(f"Besides the changes, give either {MEASURE}={MEMORY!r} or {LEFTOVERS}=False, not {options}.")
@@ -157,10 +160,10 @@ def compare(runner: TrialRunner, blank: Experiment, most_s: float) -> Experiment
     if changes.ends_recompiles(blank.changes):
         runner.spread_recompiles()
     deadline = runner.sandbox.deadline
-    spare_s = max(0.0, deadline.left_s - most_s)
+    reserved_s = max(0.0, deadline.left_s - most_s)
     runner.sandbox.prepare()
-    trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - spare_s) / PLANNED_TRIALS)
-    rounds = _run_rounds(runner, blank, trial_s, spare_s)
+    trial_s = max(SHORTEST_TRIAL_S, (deadline.left_s - reserved_s) / PLANNED_TRIALS)
+    rounds = _run_rounds(runner, blank, trial_s, reserved_s)
     in_training = _estimate(rounds)
     result = _for_the_loop(runner, blank.changes, in_training)
     baselines = [one.before for one in rounds]
@@ -222,8 +225,8 @@ def _notes(
     return notes + runner.sandbox.notes()
 
 
-def _run_rounds(runner: TrialRunner, blank: Experiment, trial_s: float, spare_s: float) -> list[Round]:
-    """At least one round, or an error. It leaves `spare_s` unused, and for a gain the time to check its code."""
+def _run_rounds(runner: TrialRunner, blank: Experiment, trial_s: float, reserved_s: float) -> list[Round]:
+    """Return at least one round, or raise. It leaves `reserved_s` unused, and for a gain the time to check its code."""
     deadline = runner.sandbox.deadline
     rounds: list[Round] = []
     while len(rounds) < MOST_ROUNDS:
@@ -247,7 +250,7 @@ def _run_rounds(runner: TrialRunner, blank: Experiment, trial_s: float, spare_s:
         is_first = len(rounds) == 1  # it pays for imports and compiling, so the second is always tried
         if compile_cost.has_enough_rounds(blank, len(rounds), so_far.verdict):
             break
-        if so_far.clear or (not is_first and next_round_s + check_s > deadline.left_s - spare_s):
+        if so_far.clear or (not is_first and next_round_s + check_s > deadline.left_s - reserved_s):
             break
     return rounds
 

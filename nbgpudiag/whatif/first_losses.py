@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpudiag.runtime.checkpoints import in_backward_pass
 from nbgpudiag.runtime.guard import guarded, skipped
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.effects.scope import inside
@@ -18,7 +19,6 @@ from nbgpudiag.whatif.loader_overrides import Loaders
 STEPS = 6  # enough for a wrong update to show. Later, training has amplified rounding errors too much
 MOST_LOSSES_A_STEP = 64  # a loop may call `backward` for each sample
 OTHER_SEED = 7919  # any number that is unlikely to be the user's
-_NO_GRAPH_TASK = -1
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class FirstLosses:
 
     def _note_backward(self, tensors: Any) -> None:
         # Reentrant checkpointing starts backward passes of its own, within the user's.
-        if not inside() or torch._C._current_graph_task_id() != _NO_GRAPH_TASK:
+        if not inside() or in_backward_pass():
             return
         if _is_capturing():  # the values exist only when the graph is replayed
             self._is_watching = False

@@ -47,6 +47,7 @@ class FirstCalls:
 
         @skipped
         def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # As `checkpoints.in_backward_pass`, which Dynamo would try to compile if it were called from here.
             is_recomputed = torch._C._current_graph_task_id() != -1
             if is_recomputed or (os.getpid(), get_ident()) != self._caller:
                 return original(module, *args, **kwargs)

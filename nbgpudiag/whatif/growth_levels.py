@@ -17,9 +17,10 @@ from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.runtime import allocator
 from nbgpudiag.runtime.halt import Halt
 
-MEASURE = "measure"  # the argument of `what_if` that asks for growth in the place of speed, with the value:
+# `what_if(measure="memory")` compares growth in the place of speed.
+MEASURE = "measure"
 MEMORY = "memory"
-FEWEST_LEVELS = 8  # two for each quarter
+FEWEST_LEVELS = 8  # readings of the memory in use: two for each quarter of a rerun
 GPU_STEPS = 24  # the allocator's figures are exact, but in the first quarter the rerun itself keeps the losses
 HOST_STEPS = 96  # twice the steps that the host's allocator may take to settle
 HOST_RISE_BYTES = 96 * 2**20  # well above the few MB by which host memory varies

@@ -21,7 +21,7 @@ NO_LOADER_CALL = "No call in your code was found to make the training loader. A 
 HAS_MAGIC = "A line to change holds a magic or a shell command, so it is not shown as you typed it."
 
 
-class Kept(NamedTuple):
+class CodeToKeep(NamedTuple):
     """Code to keep, before it has been run."""
 
     edits: tuple[Edit, ...]
@@ -42,7 +42,7 @@ class Kept(NamedTuple):
         return self.edits[0].location if self.edits else None
 
 
-def with_code(experiment: Experiment, kept: Kept, run_again: Sequence[str] = ()) -> Experiment:
+def with_code(experiment: Experiment, kept: CodeToKeep, run_again: Sequence[str] = ()) -> Experiment:
     """Give an experiment its code, which counts as checked unless it is a sketch."""
     code = f"# A sketch, not checked.\n{kept.code}" if kept.sketch else kept.code
     return replace(
@@ -56,7 +56,7 @@ def with_code(experiment: Experiment, kept: Kept, run_again: Sequence[str] = ())
     )
 
 
-def code_to_keep(facts: Facts, changes: Changes) -> Kept:
+def code_to_keep(facts: Facts, changes: Changes) -> CodeToKeep:
     """Write the edits that make these changes. Those with a place come first."""
     sources = Sources(facts)
     settings, rest = _edit_framework_settings(sources, changes)
@@ -70,7 +70,7 @@ def code_to_keep(facts: Facts, changes: Changes) -> Kept:
     reasons = [part.reason for part in parts if isinstance(part, Snippet)]
     if any(MAGIC in edit.old for edit in placed):
         reasons.append(HAS_MAGIC)
-    return Kept((*placed, *unplaced), " ".join(dict.fromkeys(reasons)) or None)
+    return CodeToKeep((*placed, *unplaced), " ".join(dict.fromkeys(reasons)) or None)
 
 
 def _edit_framework_settings(sources: Sources, changes: Changes) -> tuple[list[Rewrite], Changes]:

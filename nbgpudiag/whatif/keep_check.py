@@ -17,13 +17,13 @@ from nbgpudiag.whatif.changes import Changes
 from nbgpudiag.whatif.editing.edited_source import EditedSource, needed_variables, values_of
 from nbgpudiag.whatif.editing.history import Lines
 from nbgpudiag.whatif.failures import Failed
-from nbgpudiag.whatif.keep import Kept, code_to_keep, with_code
+from nbgpudiag.whatif.keep import CodeToKeep, code_to_keep, with_code
 from nbgpudiag.whatif.source_edit import Facts, Sources, lines_of
 from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner
 
 ABOUT_AS_FAST = 0.85  # of the measured speed. One short rerun varies by about 10 %
-LOOKS = 2  # at code that seems slower than that; the faster counts, since a busy machine only adds time
+MOST_RERUNS = 2  # of code that seems slower than that; the faster counts, since a busy machine only adds time
 MOST_LOADER_CALLS = 3  # that are tried, where several may have made the loader: training, validation and test
 NO_EFFECT = "The likeliest line was edited in a rerun, but that did not make the change."
 
@@ -90,7 +90,7 @@ def with_code_checked_by(
 
 
 def _with_best_code(check: Check, facts: Facts, start: CellStart, measured: Experiment) -> Experiment:
-    tried: list[Kept] = []
+    tried: list[CodeToKeep] = []
     for choice in range(MOST_LOADER_CALLS):
         chosen = replace(facts, loader_choice=choice)
         kept = code_to_keep(chosen, measured.changes)
@@ -107,7 +107,7 @@ def _with_best_code(check: Check, facts: Facts, start: CellStart, measured: Expe
     return with_code(measured, general._replace(sketch=NO_EFFECT)) if general.edits else measured
 
 
-def _check(check: Check, start: CellStart, measured: Experiment, facts: Facts, kept: Kept) -> Experiment | None:
+def _check(check: Check, start: CellStart, measured: Experiment, facts: Facts, kept: CodeToKeep) -> Experiment | None:
     """Returns None if the edits ran, but did not make the changes."""
     run_again: tuple[str, ...] = ()
     try:
@@ -129,7 +129,7 @@ def _fastest(runner: TrialRunner, measured: Experiment, source: EditedSource, mo
     deadline = runner.sandbox.deadline
     deadline.announce("Checking the code to keep")
     trials = [runner.check(measured.changes, source, most_s)]
-    while len(trials) < LOOKS and trials[-1].seconds < deadline.left_s:
+    while len(trials) < MOST_RERUNS and trials[-1].seconds < deadline.left_s:
         if not trials[-1].in_effect or _is_about_as_fast(trials[-1], measured):
             break
         trials.append(runner.check(measured.changes, source, most_s))

@@ -24,7 +24,7 @@ from nbgpudiag.sandbox.exceptions import Refused
 from nbgpudiag.sandbox.rerun import Rerun
 from nbgpudiag.sandbox.sandbox import obstacle
 from nbgpudiag.whatif import time_limit
-from nbgpudiag.whatif.changes.uncompiled import is_compiled
+from nbgpudiag.whatif.changes.uncompiled import can_run_eagerly, is_compiled
 from nbgpudiag.whatif.single_rerun import run_task
 from nbgpudiag.whatif.start import Start
 
@@ -50,7 +50,7 @@ class _ProfiledRerun:
         steps = profiler.LayerProfiler(self.roles, device, self.trains)
         with ExitStack() as stack:
             stack.enter_context(dispatcher_restored())
-            if _can_run_eagerly():
+            if can_run_eagerly():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             steps.tracker.install(rerun.patches, stack)
             stack.callback(steps.end_step)
@@ -77,13 +77,13 @@ def refusal(record: Record, start: Start | None) -> str | None:
         return reason
     if not record.on_gpu and record.model.device not in (None, "cpu"):
         return f"Layers can be timed on a CUDA GPU or on the CPU, and this model is on {record.model.device}."
-    if is_compiled(record) and not _can_run_eagerly():
+    if is_compiled(record) and not can_run_eagerly():
         return _CANNOT_RUN_EAGERLY
     return None
 
 
 def profile_layers(record: Record, start: Start | None, watcher: Watcher) -> LayerProfile:
-    """Raises `Refused` with the reason if the layers cannot be measured."""
+    """Measure a few steps by layer. Raises `Refused` with the reason if that cannot be done."""
     if reason := refusal(record, start):
         raise Refused(reason)
     assert start
@@ -107,10 +107,6 @@ def profile_layers(record: Record, start: Start | None, watcher: Watcher) -> Lay
 def _plan(record: Record) -> list[profiler.Role]:
     step_s = steady(record).step_s or whole(record).step_s or record.wall_s
     return profiler.plan(step_s, sum(record.steps.training) or whole(record).steps)
-
-
-def _can_run_eagerly() -> bool:
-    return hasattr(torch.compiler, "set_stance")
 
 
 def _why_no_rate(record: Record) -> str | None:

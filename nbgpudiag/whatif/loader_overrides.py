@@ -146,15 +146,13 @@ class Loaders:
         replace(cls, "_get_iterator", get_iterator)
 
     def _is_target(self, loader: Any) -> bool:
-        """Whether a loader is to be altered: it is, unless the record shows that its like only evaluated."""
+        """Whether a loader is to be altered: it is, unless the record shows that such loaders only evaluated."""
         if self._record is None or self._main is None:
             return False
         if not self._main.training:
             return True
-        sampler = loader._index_sampler
         dataset = type(core_dataset(loader.dataset)).__name__
-        batch_size = attribute(sampler, "batch_size") if loader._auto_collation else None
-        length = None if isinstance(loader.dataset, IterableDataset) else length_of(sampler)
+        batch_size, length = batching_of(loader)
         alike = [
             one
             for one in self._record.loaders
@@ -180,6 +178,7 @@ class Loaders:
             edit(loader)
 
     def _ordered(self, loader: Any, sampler: Any) -> Any:
+        """Return the sampler from which the loader draws in this rerun."""
         if loader not in self._targets or isinstance(loader.dataset, IterableDataset):
             return sampler
         if self.repeat_short_passes and not self._whole_passes and self._main:
@@ -259,21 +258,28 @@ class Loaders:
             self.fed_by = None
 
 
-class _ReorderedSampler:
+class SamplerWrapper:
+    """Stands in for a loader's sampler of batches, and has its attributes."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        if batch_size := attribute(sampler, "batch_size"):  # the recorder reads only stored attributes
+            self.batch_size = batch_size
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+
+class _ReorderedSampler(SamplerWrapper):
     """A loader's stream of indices, changed only in which rows come when.
 
     If `repeat_to` is not 0, its full batches are repeated until a pass has that many.
     """
 
     def __init__(self, sampler: Any, loaders: Loaders, repeat_to: int) -> None:
-        self._sampler = sampler
+        super().__init__(sampler)
         self._loaders = loaders
         self._repeat_to = repeat_to
-        if batch_size := attribute(sampler, "batch_size"):  # the recorder reads only stored attributes
-            self.batch_size = batch_size
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
 
     def __len__(self) -> int:
         return max(len(self._sampler), self._repeat_to)
@@ -318,6 +324,14 @@ class _ReorderedSampler:
         rows_read.ran_out = True
         yield from postponed
         yield from batches
+
+
+def batching_of(loader: Any) -> tuple[int | None, int | None]:
+    """Return a loader's batch size and its number of batches. Each is None if it is unknown."""
+    sampler = loader._index_sampler
+    batch_size = attribute(sampler, "batch_size") if loader._auto_collation else None
+    length = None if isinstance(loader.dataset, IterableDataset) else length_of(sampler)
+    return batch_size, length
 
 
 def _rows(batch: Any) -> list[int | str]:

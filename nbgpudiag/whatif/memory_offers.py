@@ -12,7 +12,7 @@ from nbgpudiag.whatif.changes.base import Button
 from nbgpudiag.whatif.changes.ceiling import KEEPS, Ceiling
 from nbgpudiag.whatif.changes.text_edit import find_text
 from nbgpudiag.whatif.changes.workers import NumWorkers
-from nbgpudiag.whatif.editing.kept_value import Kept, kept_by
+from nbgpudiag.whatif.editing.kept_value import KeptValue, kept_by
 from nbgpudiag.whatif.growth_levels import find_leak
 from nbgpudiag.whatif.proposals import memory_edits
 from nbgpudiag.whatif.proposals.blamed import Place, UserCode
@@ -58,7 +58,7 @@ def _no_workers(record: Record) -> LineButton:
     return LineButton(NumWorkers(), Button("Without workers", 0, POSITION, caution=caution))
 
 
-def _holds_graphs(kept: Kept, finding: Finding, record: Record) -> bool:
+def _holds_graphs(kept: KeptValue, finding: Finding, record: Record) -> bool:
     """Whether most of what grows is autograd's. Only the GPU's memory is counted by owner."""
     names = {clue.name for clue in record.clues if clue.kind == "grows" and clue.location == finding.location}
     owners = [owner for owner in record.memory.owners if owner.name in names] if record.memory else []

@@ -68,13 +68,13 @@ def invitation(record: Record, start: Start) -> str:
 
 def refusal(record: Record, start: Start | None, changes: Changes) -> str | None:
     """Say why a what-if with these changes would be refused, as far as that is known without trying."""
-    if start and (reason := obstacle(record, changes, start.obstacles)):
+    if start is None:
+        return sandbox.obstacle(start)
+    if reason := obstacle(record, changes, start.obstacles) or sandbox.obstacle(start):
         return reason
-    if reason := sandbox.obstacle(start):
+    if plan.kernel_reason(record, start) and (reason := kernel_obstacle(changes)):
         return reason
-    if start and plan.kernel_reason(record, start) and (reason := kernel_obstacle(changes)):
-        return reason
-    if start and plan.cannot_fit_beside(record, start):
+    if plan.cannot_fit_beside(record, start):
         return parking.obstacle()
     return None
 
@@ -177,6 +177,7 @@ def _answerable(report: Report) -> Iterator[Finding]:
 
 
 def _place(candidate: _Candidate) -> tuple[float, float, int]:
+    """Return the key by which the buttons are sorted."""
     if candidate.finding is None:
         return math.inf, 0.0, candidate.button.position
     return candidate.finding, -(candidate.gain or 0.0), candidate.button.position

@@ -137,9 +137,14 @@ class Sources:
         for name, document in self.documents.items():
             aliases = _aliases_in(document)
             if name in self.cells:
-                aliases = of_cells = of_cells | aliases
+                of_cells = of_cells | aliases
+                aliases = of_cells
             by_document[name] = aliases
         return by_document
+
+    def current_calls(self, pattern: str) -> list[CallSite]:
+        """Return those of `calls` that no later cell has replaced."""
+        return [call for call in self.calls(pattern) if self.history.is_current(call.document.name, call.node.lineno)]
 
     def latest_call(self, pattern: str) -> CallSite | None:
         return next(iter(self.calls(pattern)), None)

@@ -65,7 +65,7 @@ def limit_s(record: Record, start: Start, steps: int) -> float:
 
 
 def trace(record: Record, start: Start | None, watcher: Watcher, steps: int) -> tuple[Kernels, bytes]:
-    """Raises `Refused` with the reason if the steps cannot be traced."""
+    """Return the summary of these steps and their gzipped trace. Raises `Refused` if they cannot be traced."""
     if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
         raise ValueError(f"steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r}.")
     if record.member:

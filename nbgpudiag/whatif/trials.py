@@ -59,6 +59,8 @@ _LEAST_PART_S = 1e-9  # keeps a rate finite
 
 @dataclass(frozen=True)
 class Trial:
+    """One timed rerun."""
+
     throughput: float  # samples per second
     error: float  # its relative standard error, from the spread of the steps
     batch: float  # samples a step
@@ -93,7 +95,7 @@ class TrialRunner:
         self._periods = Periods()
         self._evaluation_ends_pass = False
         self._recompile_s = 0.0  # added to each step that may still recompile
-        self._small_record = replace(record, steps=Steps(), samples=(), readings=(), kernels=None)  # quick to send
+        self._small_record = without_tables(record)
         self._rows_read = self._unread_rows()
         self._hide_after: float | None = None
         self._has_made_steps = False
@@ -307,6 +309,11 @@ class TrialRunner:
             )
         deadline.announce(status)
         return timing
+
+
+def without_tables(record: Record) -> Record:
+    """Return the record without its long tables, so that it is quick to send to a rerun."""
+    return replace(record, steps=Steps(), samples=(), readings=(), kernels=None)
 
 
 def _error(blocks: list[Block]) -> float:

@@ -27,12 +27,12 @@ from nbgpudiag.whatif.start import Start
 from nbgpudiag.whatif.trials import Trial, TrialRunner, mean_throughput
 
 COMPARISON_SHARE = 0.35  # of the time that is left once the sandbox is ready, kept for the final comparison
-PLANNED_TRIALS = 14  # one rerun may take this fraction of the search: about seven settings, each seen twice
+PLANNED_TRIALS = 14  # the search's time is divided among this many reruns: about seven settings, each seen twice
 SHORTEST_TRIAL_S = 0.5  # enough for warm-up and a few steps
 MOST_SWEEPS = 3  # over all of the changes: workers, then what needs workers, then workers again
 WORTHWHILE = 1.04  # a step of the search must gain this much, or the simpler setting stays
-SURE = 1.25  # a larger difference needs no second look
-# A setting is dropped if its ratio is below these after one, two and three looks. One look is noisy, so it gets slack.
+SURE = 1.25  # a larger difference needs no second rerun
+# A setting is dropped if its speed against the best is below these after one, two and three reruns. One rerun is noisy.
 HOPELESS = (0.9, 1.0, 1.0)
 
 
@@ -107,9 +107,9 @@ class _Search:
     """Tries one change at a time on top of the best so far, and keeps it if it is faster and has the same results."""
 
     def __init__(
-        self, runner: TrialRunner, allowed: tuple[str, ...], loader_obstacles: dict[str, Found], spare_s: float
+        self, runner: TrialRunner, allowed: tuple[str, ...], loader_obstacles: dict[str, Found], reserved_s: float
     ) -> None:
-        """It leaves `spare_s` of the sandbox's time unused."""
+        """It leaves `reserved_s` of the sandbox's time unused."""
         self.best: dict[str, Any] = {}  # the fastest changes so far
         self.complete = True  # false if the time ran out
         self.altering: list[str] = []  # the labels of the changes that were faster, but altered the results
@@ -119,8 +119,8 @@ class _Search:
         self._loader_obstacles = loader_obstacles
         self._changes = [change for change in ALL if not change.opt_in or change.key in allowed]
         self._deadline = runner.sandbox.deadline
-        self._spare_s = spare_s
-        self._most_s = max(SHORTEST_TRIAL_S, (self._deadline.left_s - spare_s) / PLANNED_TRIALS)
+        self._reserved_s = reserved_s
+        self._most_s = max(SHORTEST_TRIAL_S, (self._deadline.left_s - reserved_s) / PLANNED_TRIALS)
         self._last_trial_s = 0.0
         self._trials: dict[str, list[Trial]] = {}
 
@@ -139,7 +139,7 @@ class _Search:
 
         It sweeps again while that helps: workers that were of no use may pay once they persist, and so on.
         """
-        self._throughput({}, looks=1)
+        self._throughput({}, reruns=1)
         for _ in range(MOST_SWEEPS):
             improved = False
             for candidate in self._candidates():
@@ -160,7 +160,7 @@ class _Search:
             waits_for_files=self._runner.waits_for_files,
             whole_passes=self._runner.whole_passes,
             predict=partial(predict, self._record),
-            left_s=self._deadline.left_s - self._spare_s,
+            left_s=self._deadline.left_s - self._reserved_s,
         )
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
@@ -189,8 +189,8 @@ class _Search:
 
     def _beats_best(self, candidate: Changes) -> bool:
         try:
-            for looks, hopeless in enumerate(HOPELESS, start=1):
-                ratio = self._throughput(candidate, looks) / self._throughput(self.best, looks)
+            for reruns, hopeless in enumerate(HOPELESS, start=1):
+                ratio = self._throughput(candidate, reruns) / self._throughput(self.best, reruns)
                 if ratio < hopeless or ratio > SURE or not self._has_time_for(trials=2):
                     break
         except (Refused, Failed, Crashed):  # out of memory, say; the baseline has run, so the fault is this setting's
@@ -210,12 +210,12 @@ class _Search:
         return True
 
     def _has_time_for(self, trials: int) -> bool:
-        return trials * self._last_trial_s <= self._deadline.left_s - self._spare_s
+        return trials * self._last_trial_s <= self._deadline.left_s - self._reserved_s
 
-    def _throughput(self, changes: Changes, looks: int) -> float:
+    def _throughput(self, changes: Changes, reruns: int) -> float:
         """Return the mean samples per second with these changes, after at least this many reruns."""
         trials = self._trials.setdefault(_key(changes), [])
-        while len(trials) < looks:
+        while len(trials) < reruns:
             self._deadline.announce(f"Tuning: {label(self._record, changes) if changes else 'as it is'}")
             trials.append(self._runner.trial(changes, self._most_s))
             self._last_trial_s = trials[-1].seconds

@@ -66,6 +66,7 @@ __all__ = [
     "source_edits",
     "step_growth",
     "timed_card",
+    "unchanged_share",
     "unset_at_start",
     "values",
     "with_values",

@@ -68,8 +68,14 @@ class _KeepsNothingNew(Ceiling):
         return [document.replacing(kept.value, f"({_FIRST}(({document.segment(kept.value)})))")]
 
     def apply(self, value: Any, setup: Setup) -> None:
-        kept: dict[None, Any] = {}
-        setattr(builtins, _FIRST, lambda item: kept.setdefault(None, item))
+        kept: list[Any] = []
+
+        def first_value(item: Any) -> Any:
+            if not kept:
+                kept.append(item)
+            return kept[0]
+
+        setattr(builtins, _FIRST, first_value)
         setup.stack.callback(delattr, builtins, _FIRST)
 
 

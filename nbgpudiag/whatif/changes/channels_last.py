@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from nbgpudiag.diagnose.context import Context
 from nbgpudiag.measure.model.parts import IMAGE_KERNEL_DIMENSIONS
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.model_parts import ModelPart
@@ -15,7 +14,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime import module_tree, optimizers
 from nbgpudiag.whatif.changes.base import Button, Changes, OnlyOn, SearchState, Setup
-from nbgpudiag.whatif.changes.precision import VOLTA, MixedPrecision
+from nbgpudiag.whatif.changes.precision import VOLTA, MixedPrecision, compute_capability
 from nbgpudiag.whatif.first_step import before_first_update
 from nbgpudiag.whatif.source_edit import Code, Sources
 from nbgpudiag.whatif.step_model import StepModel
@@ -86,5 +85,4 @@ def _suits(record: Record) -> bool:
     parts = _unconverted(record)
     if sum(part.convolutions for part in parts) < LEAST_CONVOLUTIONS or any(part.has_volumes for part in parts):
         return False
-    card = Context(record).card
-    return card is not None and (card.capability or 0.0) >= VOLTA
+    return (compute_capability(record) or 0.0) >= VOLTA

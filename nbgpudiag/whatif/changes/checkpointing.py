@@ -78,12 +78,12 @@ class Checkpointing(Switch):
         return Button("Checkpointing", True, position=20) if smaller_step_helps(report.record) else None
 
     def apply(self, value: bool, setup: Setup) -> None:
-        uses = _count_uses(setup, skips=not value)
+        calls = _CheckpointCalls(setup, skips=not value)
         if value:
             _turn_on_in_first_call(setup)
 
         def check_is_used() -> None:
-            if not uses and torch.is_grad_enabled():
+            if not calls.were_made and torch.is_grad_enabled():
                 refuse(NO_BLOCKS if value else NOT_IN_USE)
 
         setup.after_first_step.append(check_is_used)
@@ -99,8 +99,8 @@ class Checkpointing(Switch):
         return [sources.once_defined(name, lines)]
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
-        uses = _count_uses(setup, skips=False)
-        return lambda record: bool(uses) == value
+        calls = _CheckpointCalls(setup, skips=False)
+        return lambda record: calls.were_made == value
 
 
 def _likeness(module: torch.nn.Module, name: str, sources: Sources) -> tuple[bool, bool, int]:
@@ -129,20 +129,21 @@ def _around_nothing() -> Iterator[None]:
     yield
 
 
-def _count_uses(setup: Setup, *, skips: bool) -> list[None]:
-    """Return a list that is filled once a checkpoint is made. If it `skips` them, their functions just run."""
-    uses: list[None] = []
-    generator = getattr(*checkpoints.NON_REENTRANT)
-    apply = getattr(*checkpoints.REENTRANT)
+class _CheckpointCalls:
+    """Notes whether a rerun makes any checkpoint. If it `skips` them, their functions just run."""
 
-    def around(*args: Any, **kwargs: Any) -> Iterator[None]:
-        uses[:] = [None]
-        return _around_nothing() if skips else generator(*args, **kwargs)
+    def __init__(self, setup: Setup, *, skips: bool) -> None:
+        self.were_made = False
+        generator = getattr(*checkpoints.NON_REENTRANT)
+        apply = getattr(*checkpoints.REENTRANT)
 
-    def reentrant(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
-        uses[:] = [None]
-        return function(*args) if skips else apply(function, preserves_random_state, *args)
+        def around(*args: Any, **kwargs: Any) -> Iterator[None]:
+            self.were_made = True
+            return _around_nothing() if skips else generator(*args, **kwargs)
 
-    setup.replace(*checkpoints.NON_REENTRANT, around)
-    setup.replace(*checkpoints.REENTRANT, reentrant)
-    return uses
+        def reentrant(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
+            self.were_made = True
+            return function(*args) if skips else apply(function, preserves_random_state, *args)
+
+        setup.replace(*checkpoints.NON_REENTRANT, around)
+        setup.replace(*checkpoints.REENTRANT, reentrant)

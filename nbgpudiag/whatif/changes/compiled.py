@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.diagnose.context import Context
 from nbgpudiag.record.model import COMPUTE_PHASES, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import NO_MODULE, Button, Change, Changes, SearchState, Setup, has_finding
-from nbgpudiag.whatif.changes.precision import VOLTA
+from nbgpudiag.whatif.changes.precision import VOLTA, compute_capability
 from nbgpudiag.whatif.changes.uncompiled import Uncompiled, is_compiled
 from nbgpudiag.whatif.editing import model_lines
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
@@ -40,7 +39,7 @@ FUSION_GAINS = (1.3, 2.5)  # of the kernels that are no matrix work, where a tra
 LAUNCHING_GAINS = (0.9, 1.8)  # fewer kernels, but guards to check
 GRAPH_GAINS = (1.5, 6.0)  # one launch for each pass
 
-_COMPILER_ERRORS = ("BackendCompilerFailed", "InductorError", "CppCompileError", "torch._dynamo", "riton")
+_COMPILER_ERRORS = ("BackendCompilerFailed", "InductorError", "CppCompileError", "torch._dynamo", "Triton", "triton")
 _ANSWERS = (FindingKind.GPU_BOUND, FindingKind.LAUNCH_BOUND)
 
 
@@ -161,9 +160,9 @@ def _missing_tool(record: Record) -> str | None:
         if not shutil.which(compiler):
             return f"torch.compile needs a C++ compiler, and `{compiler}` was not found. Install one, or set CXX."
         return None
-    card = Context(record).card
-    if card and card.capability and card.capability < VOLTA:
-        return f"torch.compile needs a GPU of compute capability {VOLTA} or more, and this one has {card.capability}."
+    capability = compute_capability(record)
+    if capability and capability < VOLTA:
+        return f"torch.compile needs a GPU of compute capability {VOLTA} or more, and this one has {capability}."
     if importlib.util.find_spec("triton") is None:
         return "torch.compile needs the package `triton` for a GPU, and it is not installed."
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]

@@ -15,7 +15,7 @@ from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime import optimizers
 from nbgpudiag.whatif.changes.base import Button, Changes, OnlyOn, SearchState, Setup
 from nbgpudiag.whatif.first_step import before_first_update
-from nbgpudiag.whatif.source_edit import Code, Snippet, Sources, lines_of
+from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_model import StepModel
 
 # The gains of the optimizer's phase, in the worst case and the best.
@@ -60,7 +60,8 @@ class FusedOptimizer(OnlyOn):
         )
         launching_gain = LAUNCHING_GAINS[case]
         if not all(optimizer.momentum for optimizer in record.model.optimizers):
-            kernels_gain = launching_gain = 1.0  # plain SGD is one kernel already
+            kernels_gain = 1.0  # plain SGD is one kernel already
+            launching_gain = 1.0
         return replace(
             step,
             kernels_s=step.kernels_s * (1 - share + share / kernels_gain),
@@ -84,11 +85,10 @@ class FusedOptimizer(OnlyOn):
 
     def code(self, value: bool, sources: Sources) -> Code:
         names = _fusable(sources.record)
-        calls = sources.calls("|".join(names)) if names else []
-        current = [call for call in calls if sources.history.is_current(*lines_of(call)[:2])]
-        if not current:
+        calls = sources.current_calls("|".join(names)) if names else []
+        if not calls:
             return [Snippet(f"torch.optim.{names[0] if names else 'AdamW'}(..., fused=True)", reason=NO_CALL)]
-        return [call.edited({"foreach": None, "fused": "True"}) for call in current]
+        return [call.edited({"foreach": None, "fused": "True"}) for call in calls]
 
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
         return lambda record: bool(record.model.optimizers) and not _fusable(record)

@@ -69,7 +69,7 @@ class MixedPrecision(Switch):
         saved_s = saved_by_autocast_s(record)
         if saved_s is not None:
             step = with_shorter_kernels(step, saved_s)
-        elif (_capability(record) or VOLTA) >= VOLTA:
+        elif (compute_capability(record) or VOLTA) >= VOLTA:
             step = with_quicker_matrix_work(step, record, HALF_PRECISION_SPEEDUP, halves_tensors=True)
         return replace(step, autocast=True, launching_s=step.launching_s * CAST_LAUNCHES)
 
@@ -129,7 +129,7 @@ class TF32(Switch):
         if not value or not _lacks_tf32(record):
             return None
         return (
-            f"TF32 needs a GPU of compute capability {AMPERE} or more, and this one has {_capability(record)}. "
+            f"TF32 needs a GPU of compute capability {AMPERE} or more, and this one has {compute_capability(record)}. "
             "Try amp=True instead."
         )
 
@@ -226,14 +226,14 @@ def _loss_scaling(sources: Sources) -> Code:
     return [Snippet(_SCALING, reason=NEEDS_SCALER)]
 
 
-def _capability(record: Record) -> float | None:
+def compute_capability(record: Record) -> float | None:
     """Return the recorded compute capability of the model's GPU. Asking PyTorch would initialize CUDA."""
     card = Context(record).card
     return card.capability if card else None
 
 
 def _lacks_tf32(record: Record) -> bool:
-    capability = _capability(record)
+    capability = compute_capability(record)
     return capability is not None and capability < AMPERE
 
 
@@ -241,5 +241,5 @@ def _half_type(amp: bool | str, record: Record) -> torch.dtype:
     """Return the type asked for, or else bfloat16 where the GPU is known to have it, as it needs no GradScaler."""
     if isinstance(amp, str):
         return torch.bfloat16 if amp == "bfloat16" else torch.float16
-    capability = _capability(record)
+    capability = compute_capability(record)
     return torch.bfloat16 if capability is not None and capability >= AMPERE else torch.float16

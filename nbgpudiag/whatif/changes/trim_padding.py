@@ -143,7 +143,8 @@ class TrimPadding(Switch):
             if is_inside or isinstance(module, torch.nn.modules.loss._Loss):
                 return original(module, *args, **kwargs)
             shapes = [batches.shape_of(tensor) or () for tensor in batches.tensors((args, kwargs))]
-            calls[any(padding and round(padding.width) in shape for shape in shapes)] += 1
+            has_old_width = any(padding and round(padding.width) in shape for shape in shapes)
+            calls[has_old_width] += 1
             is_inside = True
             try:
                 return original(module, *args, **kwargs)

@@ -42,7 +42,7 @@ class Uncompiled(Change):
     def obstacle(self, value: bool, record: Record, changes: Changes) -> str | None:
         if not is_compiled(record):
             return "The cell does not use torch.compile."
-        if not hasattr(torch.compiler, "set_stance"):
+        if not can_run_eagerly():
             return "This needs PyTorch 2.6. Remove torch.compile with what_if(edit={...})."
         return None
 
@@ -61,6 +61,11 @@ class Uncompiled(Change):
     def watch(self, value: bool, setup: Setup) -> Callable[[Record], bool]:
         setup.stack.enter_context(torch.compiler.set_stance("default"))  # its exit undoes what the code sets
         return lambda record: not (record.compiling and record.compiling.graphs)
+
+
+def can_run_eagerly() -> bool:
+    """Whether this PyTorch can be told to run compiled code as plain Python."""
+    return hasattr(torch.compiler, "set_stance")
 
 
 def is_compiled(record: Record) -> bool:

@@ -12,6 +12,7 @@ from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Edit
 
 Node = ast.expr | ast.stmt | ast.keyword
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 MAGIC = "get_ipython()"  # IPython turns magics and `!` lines into calls of this, so those are not as the user typed
 
 
@@ -106,13 +107,21 @@ class Document:
         return Rewrite(self, first, first, (Splice(start, start, f"{line}\n"),))
 
     def edit(self, first: int, last: int, splices: Iterable[Splice]) -> Edit:
-        """Make the splices in these lines. Of two insertions at one offset, the later one ends up in front."""
+        """Return the edit that makes the splices in these lines."""
         origin = self.line_start(first)
         old = self.data[origin : self.line_start(last + 1)].removesuffix(b"\n")
-        new = old
-        for splice in sorted(splices, key=lambda one: (one.start, one.end), reverse=True):
-            new = new[: splice.start - origin] + splice.text.encode() + new[splice.end - origin :]
+        new = spliced(old, origin, splices)
         return Edit(Location(self.name, first, self.line(first).strip()), old.decode(), new.decode(errors="replace"))
+
+
+def spliced(part: bytes, origin: int, splices: Iterable[Splice]) -> bytes:
+    """Make the splices in the part of a text that begins at the offset `origin`.
+
+    Of two insertions at one offset, the later one ends up in front.
+    """
+    for splice in sorted(splices, key=lambda one: (one.start, one.end), reverse=True):
+        part = part[: splice.start - origin] + splice.text.encode() + part[splice.end - origin :]
+    return part
 
 
 def first_line(statement: ast.stmt) -> int:

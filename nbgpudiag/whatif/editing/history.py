@@ -10,10 +10,9 @@ from types import CodeType
 from typing import NamedTuple
 
 from nbgpudiag.sandbox.state.reach import Names, names_in
-from nbgpudiag.whatif.editing.document import Document, called_name, called_names, first_line, last_line
+from nbgpudiag.whatif.editing.document import FUNCTIONS, Document, called_name, called_names, first_line, last_line
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
+_DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _MOVES = {"to"}  # the method with which a module is changed in place
 
@@ -131,7 +130,7 @@ class History:
         for document in self._documents.values():
             for parent in ast.walk(document.tree):
                 for node in ast.iter_child_nodes(parent):
-                    if isinstance(node, _FUNCTIONS):
+                    if isinstance(node, FUNCTIONS):
                         constructs = isinstance(parent, ast.ClassDef) and node.name in _CONSTRUCTORS
                         names[node] = getattr(parent, "name", "") if constructs else node.name
         return names
@@ -221,7 +220,7 @@ def compiled(statement: ast.stmt, filename: str) -> CodeType:
 
 def functions_around(document: Document, lines: Lines) -> list[ast.stmt]:
     """Return the functions whose body these lines begin in. A default or a decorator is no part of a body."""
-    functions = [node for node in ast.walk(document.tree) if isinstance(node, _FUNCTIONS)]
+    functions = [node for node in ast.walk(document.tree) if isinstance(node, FUNCTIONS)]
     return [
         function
         for function in functions

@@ -11,27 +11,29 @@ _ADDING = ("append", "appendleft", "extend", "add", "update", "setdefault")
 _JOINING = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
-class Kept(NamedTuple):
+class KeptValue(NamedTuple):
+    """The `value` that a statement adds, and the container or total that is its `holder`."""
+
     holder: ast.expr
     value: ast.expr
-    is_sum: bool = False  # only a graph can make that grow
+    is_sum: bool = False  # a sum grows in memory only by its autograd graph
 
 
-def kept_by(statement: ast.stmt) -> Kept | None:
+def kept_by(statement: ast.stmt) -> KeptValue | None:
     """Return None for a statement that has none of the usual forms."""
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(holder, method), [*_, value])) if method in _ADDING:
-            return None if isinstance(value, ast.Starred) else Kept(holder, value)
+            return None if isinstance(value, ast.Starred) else KeptValue(holder, value)
         case ast.AugAssign(holder, ast.Add(), ast.List([value])):
-            return Kept(holder, value)
+            return KeptValue(holder, value)
         case ast.AugAssign(holder, ast.Add(), value):
-            return Kept(holder, value, is_sum=not isinstance(value, ast.List | ast.ListComp | ast.Tuple))
+            return KeptValue(holder, value, is_sum=not isinstance(value, ast.List | ast.ListComp | ast.Tuple))
         case ast.Assign([holder], ast.BinOp(left, ast.Add(), value)) if (
             ast.unparse(holder) in ast.unparse(left).split()
         ):
-            return Kept(holder, value, is_sum=not isinstance(value, ast.List))
+            return KeptValue(holder, value, is_sum=not isinstance(value, ast.List))
         case ast.Assign([ast.Subscript(holder)], value):
-            return Kept(holder, value)
+            return KeptValue(holder, value)
         case ast.Assign([holder], ast.Call() as value) if called_name(value) in _JOINING:
-            return Kept(holder, value)
+            return KeptValue(holder, value)
     return None

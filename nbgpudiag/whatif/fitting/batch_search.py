@@ -73,8 +73,11 @@ class BatchSearch:
         return size if CLOSE * best < size < self.too_large else None
 
     def _small_size(self) -> int | None:
+        """Return the size to try while none has fitted."""
+        if self.too_large <= 1:
+            return None
         if self.too_large <= SMALLEST_FIRST:
-            return int(self.too_large) - 1 or None
+            return int(self.too_large) - 1
         size = min(self._users_size / FIRST_DIVISOR, self.too_large / RETREAT)
         return max(SMALLEST_FIRST, int(size))
 

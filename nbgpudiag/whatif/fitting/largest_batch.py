@@ -49,7 +49,10 @@ def refusal(record: Record, start: Start | None) -> str | None:
 
 
 def fit_batch(report: Report, start: Start | None, seconds: float | None, watcher: Watcher) -> Experiment:
-    """Raises ValueError for a bad time limit. Without `seconds`, the limit is the one that suits the cell."""
+    """Find the largest batch that fits. Without `seconds`, the limit is the one that suits the cell.
+
+    Raises ValueError for a bad time limit.
+    """
     if seconds is not None:
         seconds = time_limit.check(seconds)
     blank = Experiment({}, "refused", label=LABEL)
@@ -128,7 +131,8 @@ class _Fitting:
             raise Failed(reason)
         self._trials.sandbox.deadline.announce(f"Trying a batch of {size:,}")
         self._predicted_peaks[size] = search.predict_peak(size)
-        trial = self._latest = self._trials.trial(asked)
+        trial = self._trials.trial(asked)
+        self._latest = trial
         if trial.ran_out:
             search.too_large = size
             return

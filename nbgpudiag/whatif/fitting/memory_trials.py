@@ -12,7 +12,6 @@ from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
 from nbgpudiag.diagnose.predict import ran_out
 from nbgpudiag.measure.memory import kernel
 from nbgpudiag.record.memory import deletion_line
-from nbgpudiag.record.model import Steps
 from nbgpudiag.record.results import Experiment, Report
 from nbgpudiag.record.units import size
 from nbgpudiag.runtime import allocator
@@ -31,6 +30,7 @@ from nbgpudiag.whatif.fitting.short_passes import Longest
 from nbgpudiag.whatif.growth_levels import rise_a_step
 from nbgpudiag.whatif.keep_check import Checked, with_code_checked_by
 from nbgpudiag.whatif.source_edit import Facts
+from nbgpudiag.whatif.trials import without_tables
 
 LONG_PASS = 70  # batches, for a loop that accumulates gradients: 64 to an update is about the most in use
 EVALUATION_WAIT_S = 8.0  # once a rerun has shown that an evaluation comes
@@ -66,7 +66,7 @@ class MemoryTrials:
         self.needs_deletion = False  # the kernel's old results must go before the answer fits
         self.failed: MemoryTrial | None = None  # the unchanged rerun that ran out
         self._source = source
-        self._small_record = replace(self.record, steps=Steps(), samples=(), readings=(), kernels=None)
+        self._small_record = without_tables(self.record)
         self._course = Course()
         self._knows_course = False
         self._longest: Longest | None = None

@@ -14,11 +14,9 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from nbgpudiag.measure.data.batches import leaves
 from nbgpudiag.measure.data.datasets import core_dataset
-from nbgpudiag.measure.data.lengths import length_of
 from nbgpudiag.record.model import Record
-from nbgpudiag.runtime.passive import attribute
 from nbgpudiag.whatif import fastai_loaders
-from nbgpudiag.whatif.loader_overrides import Loaders
+from nbgpudiag.whatif.loader_overrides import Loaders, SamplerWrapper, batching_of
 
 SCAN_S = 3.0  # for reading samples, once in a click; enough for some ten thousand tokenized texts
 MOST_SCANNED = 1_000_000  # indices that are listed for that, which bounds their memory
@@ -49,9 +47,7 @@ class ShortPasses(Loaders):
         main = self._main
         if main is None or type(core_dataset(loader.dataset)).__name__ != main.dataset:
             return False
-        sampler = loader._index_sampler
-        size = attribute(sampler, "batch_size") if loader._auto_collation else None
-        length = None if isinstance(loader.dataset, IterableDataset) else length_of(sampler)
+        size, length = batching_of(loader)
         if size == main.batch_size:
             return main.length is None or length is None or length == main.length
         if not size or not main.batch_size or self._new_size not in (None, size):
@@ -90,19 +86,14 @@ class ShortPasses(Loaders):
         return Longest(max(sizes, key=sizes.__getitem__) if varies else None, len(sizes) == len(set(rows)))
 
 
-class _ShortPass:
+class _ShortPass(SamplerWrapper):
     """A sampler's first batches, repeated if there are too few. With a `dataset`, each holds its longest sample."""
 
     def __init__(self, sampler: Any, length: int, loaders: ShortPasses, dataset: Any) -> None:
-        self._sampler = sampler
+        super().__init__(sampler)
         self._length = length
         self._loaders = loaders
         self._dataset = dataset
-        if batch_size := attribute(sampler, "batch_size"):  # the recorder reads only stored attributes
-            self.batch_size = batch_size
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
 
     def __len__(self) -> int:
         return self._length

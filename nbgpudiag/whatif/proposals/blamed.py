@@ -10,10 +10,9 @@ from functools import cached_property
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Location
 from nbgpudiag.record.totals import main_stage
-from nbgpudiag.whatif.editing.document import Document, called_name, called_names, covers
+from nbgpudiag.whatif.editing.document import FUNCTIONS, Document, called_name, called_names, covers
 from nbgpudiag.whatif.source_edit import Sources
 
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)
 _TRAINING_CALLS = {"backward", "manual_backward", "training_step"}
 
@@ -82,12 +81,15 @@ class UserCode:
         while pending:
             document, node = pending.pop()
             yield document, node
-            calls = [call for call in ast.walk(node) if isinstance(call, ast.Call) and not self._is_optimizers(call)]
+            calls = [
+                call for call in ast.walk(node) if isinstance(call, ast.Call) and not self._is_optimizer_call(call)
+            ]
             names = {called_name(call) for call in calls} - seen
             seen |= names
             pending += [function for name in names for function in self.functions.get(name, ())]
 
-    def _is_optimizers(self, call: ast.Call) -> bool:
+    def _is_optimizer_call(self, call: ast.Call) -> bool:
+        """Whether the call is of a method of a variable that holds an optimizer."""
         return getattr(getattr(call.func, "value", None), "id", None) in self.sources.facts.optimizers
 
     def names_called(self, document: Document, statement: ast.stmt) -> set[str]:
@@ -103,7 +105,7 @@ class UserCode:
         nodes = list(ast.walk(statement))
         if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes):
             return True
-        if any(isinstance(node, ast.Call) and self._is_optimizers(node) and not node.args for node in nodes):
+        if any(isinstance(node, ast.Call) and self._is_optimizer_call(node) and not node.args for node in nodes):
             return bool(called_names(statement) & {"step", *_TRAINING_CALLS})
         return bool(self.names_called(document, statement) & _TRAINING_CALLS)
 
@@ -129,10 +131,9 @@ class UserCode:
     def callers(self, function: ast.stmt) -> list[Place]:
         """Return the statements that call a function, in code that still counts."""
         places = []
-        for call in self.sources.calls(getattr(function, "name", "")):
-            if self.sources.history.is_current(call.document.name, call.node.lineno):
-                _, statements = call.document.statements_on(call.node.lineno)
-                places += [Place.of(call.document, statement) for statement in statements]
+        for call in self.sources.current_calls(getattr(function, "name", "")):
+            _, statements = call.document.statements_on(call.node.lineno)
+            places += [Place.of(call.document, statement) for statement in statements]
         return places
 
 

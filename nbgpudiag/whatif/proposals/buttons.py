@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nbgpudiag.whatif.changes.base import Button, Change
 from nbgpudiag.whatif.changes.ceiling import Ceiling, made_free
 from nbgpudiag.whatif.changes.text_edit import TextEdit, find_text
-from nbgpudiag.whatif.editing.document import MAGIC, Document, Splice
+from nbgpudiag.whatif.editing.document import MAGIC, Document, Splice, spliced
 from nbgpudiag.whatif.proposals.blamed import Place
 from nbgpudiag.whatif.proposals.safe_edits import Proposal
 from nbgpudiag.whatif.source_edit import Sources
@@ -70,9 +70,8 @@ def _as_text_edit(document: Document, splices: Sequence[Splice], sources: Source
     if span is None:
         return None
     start, end = span
-    old = new = document.data[start:end]
-    for splice in sorted(splices, key=lambda one: (one.start, one.end), reverse=True):
-        new = new[: splice.start - start] + splice.text.encode() + new[splice.end - start :]
+    old = document.data[start:end]
+    new = spliced(old, start, splices)
     return {old.decode(): new.decode()} if new != old else None
 
 

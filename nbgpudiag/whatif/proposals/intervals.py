@@ -34,7 +34,9 @@ class _Guard(NamedTuple):
 
 def output_less_often(place: Place, code: UserCode, share: float, namespace: dict[str, object]) -> Proposal | None:
     """Save, draw or log only once in many steps. A call under any other condition or in a `with` is left alone."""
-    document, statement, loop = place.document, place.statement, place.loop
+    document = place.document
+    statement = place.statement
+    loop = place.loop
     if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.Call):
         return None
     names = called_names(statement)
@@ -129,7 +131,9 @@ def _longer_interval(steps: int, share: float, place: Place, code: UserCode) -> 
 
 def evaluation_less_often(place: Place, code: UserCode, share: float, namespace: dict[str, object]) -> Proposal | None:
     """Raise the interval of an evaluation on which the training does not depend. `place` is its `if`."""
-    document, statement, loop = place.document, place.statement, place.loop
+    document = place.document
+    statement = place.statement
+    loop = place.loop
     guard = loop and _guard_of(statement, loop, namespace)
     if not loop or not guard or getattr(statement, "orelse", None) or not is_step_loop(place, loop, code):
         return None
@@ -157,8 +161,7 @@ def setting_less_often(finding: Finding, code: UserCode) -> Proposal | None:
     if advised is None:
         return None
     name, argument, interval = advised.groups()
-    history = code.sources.history
-    calls = [call for call in code.sources.calls(name) if history.is_current(call.document.name, call.node.lineno)]
+    calls = code.sources.current_calls(name)
     if len(calls) > 1:
         calls = [call for call in calls if any(keyword.arg == argument for keyword in call.node.keywords)]
     if len(calls) != 1:

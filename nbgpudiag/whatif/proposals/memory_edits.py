@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from nbgpudiag.whatif.editing.document import called_name, called_names, is_compound
-from nbgpudiag.whatif.editing.kept_value import Kept, kept_by
+from nbgpudiag.whatif.editing.kept_value import KeptValue, kept_by
 from nbgpudiag.whatif.proposals import safe_edits
 from nbgpudiag.whatif.proposals.blamed import Place, UserCode
 from nbgpudiag.whatif.proposals.safe_edits import Proposal, replacing
@@ -15,7 +15,7 @@ _DIFFERENTIATING = {"backward", "manual_backward", "grad"}
 _NEEDS_NO_BRACKETS = (ast.Name, ast.Call, ast.Attribute, ast.Subscript)
 
 
-def detached(place: Place, kept: Kept) -> Proposal | None:
+def detached(place: Place, kept: KeptValue) -> Proposal | None:
     """Keep a tensor without its autograd graph."""
     if not isinstance(kept.value, (*_NEEDS_NO_BRACKETS, ast.BinOp)) or "detach" in called_names(kept.value):
         return None
@@ -23,7 +23,7 @@ def detached(place: Place, kept: Kept) -> Proposal | None:
     return _with_method(place, kept.value, "detach", "Detach it", caution)
 
 
-def cloned(place: Place, kept: Kept) -> Proposal | None:
+def cloned(place: Place, kept: KeptValue) -> Proposal | None:
     """Keep a copy of a slice, which would hold its whole tensor."""
     if not isinstance(kept.value, ast.Subscript) or not isinstance(kept.value.slice, ast.Tuple | ast.Slice):
         return None

@@ -42,7 +42,8 @@ def replacing(document: Document, node: ast.expr | ast.stmt, text: str) -> Splic
 
 def nested(place: Place, header: str) -> Splice | None:
     """Put a statement into a new block. None if that would alter a string of several lines, or it shares its line."""
-    document, statement = place.document, place.statement
+    document = place.document
+    statement = place.statement
     texts = [node for node in ast.walk(statement) if isinstance(node, ast.Constant | ast.JoinedStr)]
     if not document.begins_line(statement) or any(last_line(text) > text.lineno for text in texts):
         return None
@@ -123,7 +124,9 @@ def _items_in_arithmetic(value: ast.expr) -> list[ast.Call]:
 
 def before_the_loop(place: Place, code: UserCode, namespace: Mapping[str, Any]) -> Proposal | None:
     """Move an assignment above its loop, if it computes the same in each round and nothing changes its result."""
-    document, statement, loop = place.document, place.statement, place.loop
+    document = place.document
+    statement = place.statement
+    loop = place.loop
     match statement:
         case ast.Assign([ast.Name() as target], value) if loop and statement in loop.body and not place.function:
             calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
