@@ -100,6 +100,14 @@ def test_the_cell_is_tried_without_leftovers_which_stay(notebook):
     assert notebook.value("old.is_cuda and old.numel()") == 150 * 2**20
 
 
+def test_a_failure_before_the_first_step_says_why_the_leftovers_cannot_be_left_out(notebook):
+    notebook.check("old = torch.ones(150 * 2**20, device='cuda')")
+    fail(notebook, "kept = torch.ones(150 * 2**20, device='cuda')\ntrain(loader)", batch_size=8)
+    [(name, refusal)] = notebook.value("[(offer.name, offer.refusal) for offer in run.offers(edits=True)]")
+    assert name == "Without leftovers" and "before the first step began" in refusal
+    assert notebook.value("run.findings[0].command").startswith("del old")
+
+
 def test_a_graph_that_a_variable_holds_makes_way_for_the_rerun_and_is_to_be_deleted(notebook):
     notebook.check("in_kernel.stop()")
     cell = "for x in loader:\n    out = net(x.cuda())\n    out.mean().backward()\n    optimizer.step()"

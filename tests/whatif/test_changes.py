@@ -35,6 +35,9 @@ def seen(notebook):
         ("device=cpu, amp=bfloat16", {"device": "cpu", "amp": "bfloat16"}),
         ("variables.SHAPE=(1,2),variables.NAME=a", {"variables": {"SHAPE": (1, 2), "NAME": "a"}}),
         ("variables={'A': 1, 'B': 2},tf32=False", {"variables": {"A": 1, "B": 2}, "tf32": False}),
+        ("variables={'A': 1, 'B': (2, 3)},tf32=False", {"variables": {"A": 1, "B": (2, 3)}, "tf32": False}),
+        ("edit={'f(a, g(b))': 'f(a, b)'}", {"edit": {"f(a, g(b))": "f(a, b)"}}),
+        ("variables.A='x,y=1',variables={'B': 2}", {"variables": {"A": "x,y=1", "B": 2}}),
     ],
 )
 def test_parse(text, changes):
@@ -52,6 +55,7 @@ def test_parse(text, changes):
         ("pin_memory=2", "True or False"),
         ("device=tpu", "'cpu'"),
         ("variables=3", "a dict"),
+        ("variables={{'A': 1}}", "a dict"),
     ],
 )
 def test_bad_changes_name_the_choices(text, words):

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nbgpudiag.diagnose.predict import ran_out
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole
@@ -124,16 +125,40 @@ def check(changes: Changes) -> dict[str, Any]:
 def parse(text: str) -> dict[str, Any]:
     """Read `KEY=VALUE[,KEY=VALUE]...`. A variable is written `variables.NAME=VALUE` or `variables={'NAME': VALUE}`."""
     changes: dict[str, Any] = {}
-    for part in _COMMA_OUTSIDE_BRACKETS.split(text):
+    for part in _split(text):
         key, equals, written = (piece.strip() for piece in part.partition("="))
         if not equals or not written:
             raise ValueError(f"Write a what-if as KEY=VALUE, not {part!r}. The keys are {', '.join(KEYS)}.")
         prefix, dot, name = key.partition(".")
-        if dot and prefix == Variables.key:
-            changes.setdefault(prefix, {})[name] = _literal(written)
+        if prefix == Variables.key:
+            variables = {name: _literal(written)} if dot else _literal(written)
+            changes.setdefault(prefix, {}).update(Variables().check(variables))
         else:
             changes.update(check({key: _literal(written)}))
     return check(changes)
+
+
+def _split(text: str) -> list[str]:
+    """Split at the commas between changes, and not at those within a value's brackets or quotes."""
+    parts: list[str] = []
+    for piece in _COMMA_OUTSIDE_BRACKETS.split(text):  # it knows neither nested brackets nor quotes
+        if parts and _is_unfinished(parts[-1]):
+            parts[-1] += f",{piece}"
+        else:
+            parts.append(piece)
+    return parts
+
+
+def _is_unfinished(part: str) -> bool:
+    """Whether the value of `KEY=VALUE` begins with a bracket or a quote, and is no whole expression."""
+    _, _, written = part.partition("=")
+    if not written.strip().startswith(("(", "[", "{", "'", '"')):
+        return False
+    try:
+        ast.parse(written.strip(), mode="eval")
+    except SyntaxError:
+        return True
+    return False
 
 
 def _literal(written: str) -> Any:
@@ -142,7 +167,7 @@ def _literal(written: str) -> Any:
         return written.lower() == "true"
     try:
         return ast.literal_eval(written)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return written
 
 
@@ -306,6 +331,11 @@ def _run_obstacle(record: Record) -> str | None:
         )
     if whole(record).steps:
         return None
+    if ran_out(record):
+        return (
+            "Memory ran out before the first step began, so there is no step to rerun. "
+            "Follow the finding's advice, and run the cell again."
+        )
     if record.outcome != "finished":  # it may well be the cell that runs the loop
         return "The run made no step before it ended, so there is none to rerun."
     return "The run made no step, so there is nothing to time. Profile the cell that runs the loop."
