@@ -57,7 +57,6 @@ class CudaProbes:
         return self._enter(SYNC, name, site)
 
     def _before_copy(self, name: str, site: CallSite, args: Args, kwargs: Kwargs) -> str | None:
-        site.call = None
         tensor = args[0]
         target = args[1] if len(args) > 1 else kwargs.get("device")
         if name == "copy_":  # its receiver is the target
@@ -86,8 +85,6 @@ class CudaProbes:
         """Returns the state to go back to."""
         dispatcher = self._dispatcher
         tracker = self._tracker
-        if site:
-            site.call = None
         if dispatcher.fast_path.active or tracker.state in (SYNC, TRANSFER):
             return None
         if get_ident() != dispatcher.thread and not self._is_in_hook():

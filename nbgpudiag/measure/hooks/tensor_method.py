@@ -103,6 +103,7 @@ class TensorMethod(InstanceMethod):
             site.calls = 0
         site.calls += 1
         if site.calls <= self._probed_calls:
+            site.call = None
             return MethodType(site.probe, instance)
 
         tracker.cost.seconds += LOOKUP_S
