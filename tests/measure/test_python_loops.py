@@ -16,6 +16,7 @@ from nbgpudiag.measure.model import operations
 from nbgpudiag.measure.model.inner_loops import InnerLoops
 from nbgpudiag.measure.model.operations import OperationCounter
 from nbgpudiag.measure.recorder import Recorder
+from nbgpudiag.measure.timing.phase_tracker import BACKWARD
 
 BATCH = 12
 WIDTH = 5
@@ -173,6 +174,27 @@ def test_a_run_counts_one_step_and_trains_as_it_would_have():
     assert torch.equal(profiled, plain)
     assert heard == [earlier_tracer] * (steps - 1)
     assert not any(PythonLoopCollector.loss in note for note in recorder.record.notes)
+
+
+def test_a_second_training_loop_is_known_from_a_stack_sample_in_its_backward_pass():
+    """The hook's own loop lies below the backward pass, and stays an inner one."""
+    weight = new_weight()
+    in_inner_loop = {}
+
+    def hook(_gradient):
+        for _ in range(1):
+            collector._on_stack(sys._getframe(), BACKWARD)
+            in_inner_loop["hook"] = collector._inner_loops.is_in_one(sys._getframe())
+
+    with Recorder(counts_operations=False) as recorder:
+        collector = PythonLoopCollector(recorder.measurement)
+        for _ in range(1):
+            collector.inspect(weight, sys._getframe())
+        weight.register_hook(hook)
+        for moment in "before", "after":
+            in_inner_loop[moment] = collector._inner_loops.is_in_one(sys._getframe())
+            weight.sum().backward()
+    assert in_inner_loop == {"before": True, "hook": True, "after": False}
 
 
 def test_an_error_in_the_counted_step_reaches_the_user():

@@ -11,6 +11,7 @@ import torch
 
 from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
+from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model import dynamo
 from nbgpudiag.measure.model.inner_loops import InnerLoops
@@ -18,7 +19,7 @@ from nbgpudiag.measure.model.operations import OperationCounter
 from nbgpudiag.measure.timing.bursts import BURST_STEPS, FIRST_STEPS
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, DATA
 from nbgpudiag.record.model import PythonLoop, Record
-from nbgpudiag.runtime import function_modes
+from nbgpudiag.runtime import function_modes, user_code
 from nbgpudiag.runtime.guard import guarded, skipped
 
 # The stack samples inside inner loops after which a step is counted. A further one is counted only if no loop was
@@ -75,7 +76,10 @@ class PythonLoopCollector(Collector):
         if not self._thresholds or not step or not step.built_graph:
             return
         self._samples += 1
-        if state in (DATA, BACKWARD) or not self._inner_loops.is_in_one(leaf):
+        if state == BACKWARD:
+            self._learn_from_backward(leaf)
+            return
+        if state == DATA or not self._inner_loops.is_in_one(leaf):
             return
         self._samples_in_loops += 1
         if self._samples_in_loops >= max(self._thresholds[0], MIN_SAMPLE_SHARE * self._samples):
@@ -83,6 +87,12 @@ class PythonLoopCollector(Collector):
             self._steps_waited = 0
             self.measurement.lines.on_stack = None
             self.measurement.counter.on_step = self._on_step
+
+    def _learn_from_backward(self, leaf: FrameType | None) -> None:
+        """A cell's second training loop looks like an inner one, until a backward pass is seen in it."""
+        calls = [frame for frame in user_code.stack(leaf) if frame.f_code.co_name == RUN_BACKWARD]
+        if calls and self._inner_loops.note_backward(calls[-1]):  # hooks and checkpoints run the user's code below it
+            self._samples_in_loops = 0
 
     @skipped
     def _on_step(self, training: bool, samples: int) -> None:

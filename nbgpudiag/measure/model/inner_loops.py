@@ -30,10 +30,12 @@ class InnerLoops:
     def __init__(self) -> None:
         self._backward_sites: frozenset[tuple[CodeType, int]] = frozenset()  # replaced whole, as any thread reads it
 
-    def note_backward(self, frame: FrameType) -> None:
-        """Learn the training loops from the stack of a backward pass."""
-        if len(self._backward_sites) < MAX_BACKWARD_SITES:
+    def note_backward(self, frame: FrameType) -> bool:
+        """Learn the training loops from the stack that has started a backward pass. Returns whether any call is new."""
+        known = self._backward_sites
+        if len(known) < MAX_BACKWARD_SITES:
             self._backward_sites |= {(user.f_code, user.f_lasti) for user in user_code.user_frames(frame)}
+        return len(self._backward_sites) > len(known)
 
     def is_in_one(self, leaf: FrameType | None) -> bool:
         """Whether a stack is inside an inner loop. False until a training loop is known."""
