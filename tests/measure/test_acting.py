@@ -116,6 +116,43 @@ def ppo_with_several_environments_and_one_call_site(net):
             update(distribution(rows(64)), net)
 
 
+@loop([64] * 24)
+def ppo_whose_update_calls_the_critic_first(actor):
+    critic = nn.Linear(4, 1)
+    for _ in range(3):
+        with torch.no_grad():
+            for _ in range(30):
+                actor(rows(2))
+                critic(rows(2))
+            critic(rows(2))
+        for _ in range(8):
+            update(critic(rows(64)) + actor(rows(64)), actor)
+
+
+@loop([64] * 24)
+def ppo_that_values_the_last_states_of_episodes(actor):
+    critic = nn.Linear(4, 1)
+    for _ in range(3):
+        with torch.no_grad():
+            for tick in range(30):
+                actor(rows(4))
+                for _ in range(4 if tick == 20 else 0):
+                    critic(rows(1))
+        for _ in range(8):
+            update(actor(rows(64)) + critic(rows(64)), actor)
+
+
+@loop([64] * 60)
+def long_rollouts_after_random_actions(actor):
+    critic = nn.Linear(6, 1)
+    for round_number in range(3):
+        with torch.no_grad():
+            for _ in range(50 if round_number else 0):
+                actor(rows(1))
+        for _ in range(20):
+            update(critic(torch.randn(64, 6)), critic)
+
+
 @loop([20] * 12)
 def ppo_with_a_loader_over_its_rollout(net):
     for _ in range(3):
@@ -203,6 +240,58 @@ def whole_sets_in_every_epoch(net):
             net(rows(10))
 
 
+def infer(model, samples, calls):
+    with torch.no_grad():
+        for _ in range(calls):
+            model(rows(samples))
+
+
+# A second model's first call is part of the step before it.
+
+
+@loop([], [3] * 30 + [5] * 29 + [7] * 29)
+def one_model_after_another_in_one_function(net):
+    others = Policy(), Policy()
+    infer(net, 3, calls=30)
+    infer(others[0], 5, calls=30)
+    infer(others[1], 7, calls=30)
+
+
+@loop([8] * 30, [6] * 57)
+def samples_of_an_averaged_copy(net):
+    averaged = Policy()
+    for _ in range(3):
+        for _ in range(10):
+            update(net(rows(8)), net)
+        infer(averaged, 6, calls=20)
+
+
+@loop([32] * 30, [2] * 57)
+def few_samples_of_an_averaged_copy_after_a_loader(net):
+    averaged = Policy()
+    for _ in range(3):
+        for batch in DataLoader(rows(320), 32):
+            update(net(batch), net)
+        infer(averaged, 2, calls=20)
+
+
+@loop([], [3] * 40)
+def decoder_called_for_each_token(encoder):
+    decoder = Policy()
+    with torch.no_grad():
+        for number in range(40):
+            encoder(rows(3))
+            infer(decoder, 3, calls=1 + number % 5)
+
+
+@loop([], [3] * 60)
+def ensemble_with_an_occasional_member(net):
+    members = [net, Policy(), Policy()]
+    for number in range(60):
+        for member in members[: 3 if number % 20 == 19 else 2]:
+            infer(member, 3, calls=1)
+
+
 @pytest.mark.parametrize("untimed_steps", [0, 7, 1000])
 @pytest.mark.parametrize("name", LOOPS)
 def test_counts(name, untimed_steps, monkeypatch):
@@ -220,8 +309,16 @@ def test_counts(name, untimed_steps, monkeypatch):
     assert run.phases.seconds.sum() == pytest.approx(run.wall_s)
     loop_s = sum(span.seconds for span in run.record.spans if span.stage != "outside")
     assert steps.seconds.sum() == pytest.approx(loop_s, rel=1e-4)
-    assert len(run.models) == 1
+    assert len(run.models) == bool(training)
     assert not [note for note in run.record.notes if "Error" in note]
+
+
+def test_a_limit_ends_a_second_models_inference():
+    first, second = Policy(), Policy()
+    with nbgpudiag.profile(steps=100) as session:
+        infer(first, 3, calls=50)
+        infer(second, 3, calls=10_000)
+    assert (len(session.run.steps), session.run.record.outcome) == (100, "stopped")
 
 
 def test_the_time_of_a_rollout_is_training_time():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbgpudiag.measure.steps.boundaries import MAX_SITES, Step
+from nbgpudiag.measure.steps.step import MAX_SITES, Site, Step
 from nbgpudiag.measure.steps.step_size import ModuleInput
 
 MIN_ROLLOUT_CALLS = 4  # before the first update; fewer may be a look at a validation set
@@ -26,6 +26,7 @@ class _Calls:
 
     input: ModuleInput
     train_mode: bool
+    places: set[_Place]  # of all their calls. A later rollout's steps may open at any, such as the critic's
     count: int = 0
 
 
@@ -40,7 +41,7 @@ class ActingDetector:
     def is_acting(self, step: Step) -> bool:
         """Whether a step that does not train is known to be acting."""
         given = step.size.first
-        batch = self._batches.get(_place_of(step))
+        batch = self._batches.get(_place_of(step.opener))
         return not step.queues and given is not None and batch is not None and batch.is_batch_of(given)
 
     def add_undecided(self, step: Step, count: int) -> None:
@@ -48,9 +49,9 @@ class ActingDetector:
         given = step.size.first
         if step.queues or not given:
             return
-        place = _place_of(step)
+        place = _place_of(step.opener)
         if place not in self._undecided and len(self._undecided) < MAX_SITES:
-            self._undecided[place] = _Calls(given, step.train_mode)
+            self._undecided[place] = _Calls(given, step.train_mode, places=set(map(_place_of, step.sites)))
         if calls := self._undecided.get(place):
             calls.count += count
 
@@ -71,13 +72,13 @@ class ActingDetector:
             is_rollout = not earlier_updates and _is_rollout(calls, update)
             is_interleaved = updates_between <= MAX_INTERLEAVED and _is_brief(calls, update, batch)
             if batch.is_batch_of(calls.input) and (is_rollout or is_interleaved):
-                self._batches[place] = batch
+                self._batches.update(dict.fromkeys(calls.places, batch))
                 acted += calls.count
         return acted
 
 
-def _place_of(step: Step) -> _Place:
-    return step.opener.code_id, step.opener.offset
+def _place_of(site: Site) -> _Place:
+    return site.code_id, site.offset
 
 
 def _is_rollout(calls: _Calls, update: Step) -> bool:

@@ -8,62 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbgpudiag.measure.data.batch_queue import BatchQueue
 from nbgpudiag.measure.data.batches import UNKNOWN_SIZE, sample_count
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.steps.called_modules import CalledModule
+from nbgpudiag.measure.steps.loop_changes import LoopChanges
+from nbgpudiag.measure.steps.step import MAX_SITES, Site, Step
 from nbgpudiag.measure.steps.step_size import ModuleInput, StepSize
 from nbgpudiag.runtime import bytecode_loops
 
 # One batch may serve several updates, as for a GAN's critic. After this many, the loader is not what drives the loop.
 MAX_UPDATES = 32
-MAX_SITES = 1000  # bounds memory where a step makes new modules without end
 MIN_REPEATS = 16  # calls of one module in a step, after which further ones show nothing new
-NO_MODULE = 0  # a site's module id, where only a backward pass shows that something was computed
-
-
-class Site(NamedTuple):
-    """One module, as called from one place in the user's code."""
-
-    module_id: int
-    code_id: int
-    offset: int  # of the call's instruction in that code
-
-
-class Step:
-    """What is known of the step under way."""
-
-    def __init__(
-        self, opener: Site, code: CodeType, queues: list[BatchQueue], size: StepSize, train_mode: bool
-    ) -> None:
-        self.opener = opener  # the first computation
-        self.code = code  # that it was called from
-        self.train_mode = train_mode  # of its module
-        self.queues = queues  # that the step's batches came from
-        self.size = size
-        self.trained_module: CalledModule | None = None  # the first with weights to train that built a graph
-        self.sites = {opener: 0}  # each with the number of backward passes that came before it
-        self.calls: dict[int, int] = {}  # how often each module was called after the opener, by its id
-        self.repeated_rows: dict[int, int] = {}  # of each repeated module's latest input
-        self.backwards = 0
-        self.updates = 0
-        self.built_graph = False
-        self.awaits_backward = False  # a graph was built for training, and no backward pass has followed
-        self.updated = False  # the latest computation was the optimizer's
-
-    @property
-    def training(self) -> bool:
-        return self.backwards > 0
-
-    @property
-    def samples(self) -> int:
-        return self.size.samples(self.training)
-
-    def awaits_fetch(self) -> bool:
-        """Whether a loader that feeds the loop has yet to produce the next step's batch."""
-        return any(queue.alive and not queue.pending for queue in self.queues)
 
 
 class StepBoundaries:
@@ -76,6 +34,7 @@ class StepBoundaries:
         self.fetched_from: list[BatchQueue] = []  # since the step opened
         self.ends_at: float | None = None  # where the step ends if nothing more is computed in it
         self.optimizer_call = 0  # numbers the calls of optimizer.step(), which may run a closure many times; 0 outside
+        self.loops = LoopChanges()
         self._ends_at_fetch = False
         self._opened_in_call = 0
 
@@ -173,6 +132,8 @@ class StepBoundaries:
 
     def _open(self, site: Site, code: CodeType, train_mode: bool, given: ModuleInput | None) -> Step:
         ended = self.step
+        if ended:
+            self.loops.step_opens(ended, site)
         queues = self._take_fetched() or (ended.queues if ended else [])  # or else batches were fetched ahead
         queues = [queue for queue in queues if queue.pending]
         sizes = [queue.pending.popleft() for queue in queues]
@@ -217,7 +178,11 @@ class StepBoundaries:
 
         if grad and module and module.is_new and _gives_way_to_new_model(step, site):
             return True
+        if site in self.loops.left_openers:
+            return True
         if site in step.sites:
+            if not grad and self._begins_other_loop(step, site, module, inputs):
+                return True
             backward_since_last_visit = step.sites[site] < step.backwards
             infers = not step.training and not (train_mode and (grad or step.built_graph))
             return backward_since_last_visit or (infers and same_model)
@@ -233,6 +198,13 @@ class StepBoundaries:
         same_size = (given.samples if given else UNKNOWN_SIZE) == step.samples
         made_targets = step.train_mode and same_size and _in_opener_loop(step, site, code)
         return not made_targets
+
+    def _begins_other_loop(self, step: Step, site: Site, module: CalledModule | None, inputs: Any) -> bool:
+        """Whether a call without gradients, which `step` has made before, is a second model's own loop."""
+        if site.module_id == step.opener.module_id or not self.loops.is_unusual(site):
+            return False
+        has_batches = any(queue.alive or queue.pending for queue in step.queues)
+        return not has_batches and self.is_complete() and self.loops.give_way_to(_describe(module, inputs))
 
     def _absorb_second_loader(self, step: Step) -> bool:
         """If the new batches come from another loader and feed the loss that is being built, add them to `step`."""

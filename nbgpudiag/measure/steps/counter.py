@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from nbgpudiag.measure.sampling.lines import LineProfiler
 from nbgpudiag.measure.steps.acting import ActingDetector
-from nbgpudiag.measure.steps.boundaries import Step
+from nbgpudiag.measure.steps.step import Step
 from nbgpudiag.measure.steps.sweep import Sweep
 from nbgpudiag.measure.timing.bursts import Bursts, EndedStep
 from nbgpudiag.measure.timing.clock import Clock

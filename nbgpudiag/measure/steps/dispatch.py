@@ -18,7 +18,7 @@ from nbgpudiag.measure.data.loader_internals import has_running_workers
 from nbgpudiag.measure.data.loaders import LoaderTracker, Pass
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
 from nbgpudiag.measure.sampling.lines import LineProfiler
-from nbgpudiag.measure.steps.boundaries import NO_MODULE, Site, Step, StepBoundaries
+from nbgpudiag.measure.steps.boundaries import StepBoundaries
 from nbgpudiag.measure.steps.called_modules import CalledModules, is_time_first_layer
 from nbgpudiag.measure.steps.counter import StepCounter
 from nbgpudiag.measure.steps.fast_path import FastPath
@@ -27,6 +27,7 @@ from nbgpudiag.measure.steps.regularity import Regularity, pass_of
 from nbgpudiag.measure.steps.repeated_forward import RepeatedForward
 from nbgpudiag.measure.steps.resets import WeightResets
 from nbgpudiag.measure.steps.sequence_watch import SequenceWatch
+from nbgpudiag.measure.steps.step import NO_MODULE, Site, Step
 from nbgpudiag.measure.steps.unused_check import UnusedBatchCheck
 from nbgpudiag.measure.timing import phase_tracker as states
 from nbgpudiag.measure.timing.bursts import Bursts
@@ -88,7 +89,7 @@ class Dispatcher:
         self.unused_check = UnusedBatchCheck(tracker, on_error)
         self.sequence_watch = SequenceWatch()
         self._regularity = Regularity()
-        self._repeats = RepeatedForward(tracker, self.boundaries)
+        self._repeated_forward = RepeatedForward(tracker, self.boundaries)
 
         self.armed = False  # the probes call this object only while it is
         self.thread = get_ident()  # the training thread
@@ -197,7 +198,7 @@ class Dispatcher:
         if self._inside:
             self._see_layer(module, args or kwargs)
             return False
-        if self._repeats.try_begin(module, args or kwargs):
+        if self._repeated_forward.try_begin(module, args or kwargs):
             self._enter_repeat(module, args or kwargs)
             return True
 
@@ -267,8 +268,8 @@ class Dispatcher:
 
     def after_forward(self) -> None:
         """The gate's `end`."""
-        if self._repeats.is_under_way:
-            self._repeats.end()
+        if self._repeated_forward.is_under_way:
+            self._repeated_forward.end()
             self._inside = False
             gate.open = self.armed
             return

@@ -129,6 +129,8 @@ class FastPath:
             step.size.restart_with_input(self._shape)
         elif step:
             step.size.restart(open_samples)
+        if step and self._ends:
+            self._boundaries.loops.came_round(step)
         self._counter.steps_ended(step, self._stage, ended_samples, self._ends, pauses[: len(self._ends)])
         for unfinished_step in pauses[len(self._ends) :]:
             self._tracker.pauses += unfinished_step
@@ -268,17 +270,16 @@ class FastPath:
                 self._further_inferences += 1
             return True
 
-        if self._infers_alone and id(module) != self._opener.module_id:  # such as a critic, after the actor
-            return self._module_id is not None
-        if not may_open_step or not args or not _is_plain_batch(args[0]):
-            return False
-        now = self._now()
-        if now > self._deadline or len(self._ends) >= self._max_steps or self._counter.stop_reason:
-            return False
         caller = sys._getframe(3)  # above `_begin_forward` and the module's call
         while caller.f_code.co_name in CALL_WRAPPERS and caller.f_back:
             caller = caller.f_back
-        if self._opener != (id(module), id(caller.f_code), caller.f_lasti):
+        site = (id(module), id(caller.f_code), caller.f_lasti)
+        if self._infers_alone and id(module) != self._opener.module_id:  # such as a critic, after the actor
+            return self._module_id is not None and site in self._boundaries.loops.usual_sites
+        if not may_open_step or site != self._opener or not args or not _is_plain_batch(args[0]):
+            return False
+        now = self._now()
+        if now > self._deadline or len(self._ends) >= self._max_steps or self._counter.stop_reason:
             return False
         shape = args[0].shape
         if self._infers_alone and shape == self._shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbgpudiag.measure.data.loaders import Pass
-from nbgpudiag.measure.steps.boundaries import NO_MODULE, Step
+from nbgpudiag.measure.steps.step import NO_MODULE, Step
 
 REGULAR_STEPS = 2  # in a row make a pattern; one may be chance
 REGULAR_INFERENCES = 8  # with no loader. An agent that updates more often would keep entering and leaving the fast path

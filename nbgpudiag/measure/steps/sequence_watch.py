@@ -13,8 +13,8 @@ import torch
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.data.padded_batches import MAX_TENSORS, Padded, find_padded, see_batch
 from nbgpudiag.measure.data.padding_signs import MIN_WIDTH, Seen, is_readable, see
-from nbgpudiag.measure.steps.boundaries import Step
 from nbgpudiag.measure.steps.layer_inputs import LayerInputs, Size
+from nbgpudiag.measure.steps.step import Step
 from nbgpudiag.runtime import user_code
 from nbgpudiag.runtime.guard import guarded
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbgpudiag.measure.data.loaders import Pass
 from nbgpudiag.measure.data.unused_batches import UnusedBatchTracker
-from nbgpudiag.measure.steps.boundaries import Step
+from nbgpudiag.measure.steps.step import Step
 from nbgpudiag.measure.timing.phase_tracker import DATA, ZERO_GRAD, PhaseTracker
 
 SETTLING_BATCHES = 2  # a loop may well use its first batches for a preview or for set-up
