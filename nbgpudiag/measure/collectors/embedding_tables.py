@@ -12,6 +12,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from nbgpudiag.errors import describe_error
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.gradients import graph, tables
@@ -99,14 +100,14 @@ class EmbeddingCollector(Collector):
         candidates = [table for key, table in self._tables.items() if key not in self._used_whole]
         if sum(table.rows * table.width for table in candidates) < MIN_ELEMENTS:
             return
-        users = graph.find_edges(batches.tensors(losses))
+        users = graph.find_users(batches.tensors(losses))
         # A reentrant checkpoint hides its part of the graph, in which a table may be used whole.
         if users is None or any(type(node).__name__ == checkpoints.REENTRANT_NODE for node in users):
             self._used_whole.update(self._tables)
             return
         self._lookups.setdefault(step, Counter())
         for node, its_users in users.items():
-            if type(node).__name__ == "AccumulateGrad":
+            if autograd_graph.is_weight(node):
                 self._see_weights(node, its_users, step)
 
     def _see_weights(self, node: Any, users: list[Any], step: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.sampling.activity import TRANSFORM_PACKAGES
 from nbgpudiag.runtime import module_tree, passive
@@ -31,17 +32,12 @@ class TrainedWeights:
     def add_graph(self, losses: object) -> bool:
         """Add the parameters that `losses` depend on. Returns False if the graph was too large to tell."""
         with batches.without_subclass_code():
-            waiting = [passive.attribute(loss, "grad_fn") for loss in batches.tensors(losses)]
-        seen: dict[int, object] = {}  # each node is held, so that its id stays its own
-        while waiting and len(seen) < MAX_NODES:
-            node = waiting.pop()
-            if node is None or id(node) in seen:
-                continue
-            seen[id(node)] = node
-            waiting += [child for child, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad" and id(node.variable) not in self._shapes:
+            roots = [passive.attribute(loss, "grad_fn") for loss in batches.tensors(losses)]
+        nodes = autograd_graph.find_sources(roots, MAX_NODES)
+        for node in filter(autograd_graph.is_weight, nodes):
+            if id(node.variable) not in self._shapes:
                 self._shapes[id(node.variable)] = _shape(node.variable)
-        return not waiting
+        return len(nodes) < MAX_NODES
 
     def frozen_share(self, modules: Iterable[nn.Module]) -> float:
         """Of these modules' weights, the share that is not trained."""

@@ -59,7 +59,7 @@ class RecomputedPass:
 
 def saved_for(outputs: Any) -> Iterator[torch.Tensor]:
     """Yield the tensors that the graph of these outputs has saved. An older PyTorch shows none."""
-    for node in graph.find_edges(batches.tensors(outputs)) or ():
+    for node in graph.find_users(batches.tensors(outputs)) or ():
         yield from (saved for saved in storages.saved_by(node) if passive.is_a(saved, torch.Tensor))
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.memory import storages
 from nbgpudiag.record.embeddings import TableOptimizer
@@ -92,10 +93,10 @@ def count_lookups(users: list[Any], table: Table) -> int | None:
         if kind not in _LOOKUP_NODES or node._saved_sparse:
             return None
         if kind == "EmbeddingBackward0":
-            lookups += math.prod(node._input_metadata[0].shape) // table.width
+            lookups += math.prod(autograd_graph.describe_result(node).shape) // table.width
             continue
-        indices = getattr(node._raw_saved_indices, "data", None)  # unpacking it would run hooks
-        if not passive.is_a(indices, torch.Tensor):
+        indices = autograd_graph.saved_tensor(node, "indices")
+        if indices is None:
             return None
         lookups += math.prod(batches.shape_of(indices) or ())
     return lookups

@@ -10,7 +10,7 @@ import sys
 import time
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.layers.timeline import LOSS, MEASURING, OPTIMIZER, OTHER, Owner, Stopwatch, Timeline
 from nbgpudiag.runtime import user_code
@@ -151,8 +152,13 @@ class Tracker:
             self._switch(caller if is_within_step else self._between_passes())
 
     def _hook_graph(self, outputs: Any, is_nested: bool) -> None:
-        """A node that adds to a weight's gradient gets no hook. It runs right after the one that made that gradient."""
-        owned = [(node, self._owner_of(node)) for node in _nodes_behind(outputs) if not hasattr(node, "variable")]
+        """Hook each node behind these tensors or gradient edges.
+
+        A node that adds to a weight's gradient gets no hook. It runs right after the one that made that gradient.
+        """
+        roots = [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
+        nodes = autograd_graph.find_sources(roots)
+        owned = [(node, self._owner_of(node)) for node in nodes if not autograd_graph.is_weight(node)]
         for node, owner in owned:
             node.register_prehook(partial(self._before_node, owner))
         if self._on_graph and not is_nested:
@@ -190,17 +196,3 @@ def mark_cost_s(stopwatch: Stopwatch) -> float:
     for _ in range(CALIBRATION_CALLS):
         tracker._follow_call(id, module, (), {})
     return (time.thread_time() - began) / (2 * CALIBRATION_CALLS)
-
-
-def _nodes_behind(outputs: Any) -> Iterator[Any]:
-    """Yield each node of the graph behind these tensors or gradient edges once."""
-    roots = (output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs)
-    seen = {node for node in roots if node is not None}
-    pending = list(seen)
-    while pending:
-        node = pending.pop()
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import torch
 
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.record.graph_work import GraphWork
-from nbgpudiag.runtime import passive
 
 MAX_NODES = 4000  # those of a 24-layer transformer, which take some tens of milliseconds to visit
 MATRIX_PASSES = 3  # the result and the two gradients
@@ -21,10 +21,9 @@ MATRIX_PASSES = 3  # the result and the two gradients
 OTHER_PASSES = 5
 CAST_PASSES = 3  # one float32 and one half-precision copy, there and back
 
-Kind = Literal["weight", "matrix", "opaque matrix", "custom", "view", "lookup", "float32", "norm", "other"]
+Kind = Literal["matrix", "opaque matrix", "custom", "view", "lookup", "float32", "norm", "other"]
 # By the start of a node's name, and tried in this order.
 _KINDS: dict[Kind, str] = {
-    "weight": r"AccumulateGrad",
     "matrix": r"(Addmm|Mm|Bmm|Baddbmm|Convolution)Backward0$",
     "opaque matrix": r".*(Attention|Rnn|Conv|[mM]mBackward|Mv|Addmv|Linear|Trilinear|Matmul)",
     "custom": r"(?!CopySlices|CopyBackwards)(?!.*Backward\w*\d$)",  # PyTorch's own operations end in a number
@@ -63,12 +62,13 @@ class GraphSurvey:
 
     def add(self, roots: list[Any]) -> None:
         """Visit the graph behind these nodes, in the order of the forward pass."""
-        inputs_of = self._find_inputs(roots)
+        inputs_of = autograd_graph.find_sources(roots, self._nodes_left)
+        self._nodes_left -= len(inputs_of)
         if not self._nodes_left:
             return
         sizes = {node: _result_bytes(node) for node in inputs_of}
         in_half: set[Any] = set()  # the nodes whose result autocast would make half precision
-        operations = [node for node in inputs_of if _kind_of(type(node).__name__) != "weight"]
+        operations = [node for node in inputs_of if not autograd_graph.is_weight(node)]
         for node in sorted(operations, key=lambda node: node._sequence_nr()):
             inputs = inputs_of[node]
             kind = _kind_of(type(node).__name__)
@@ -83,17 +83,6 @@ class GraphSurvey:
             elif kind != "view":
                 read = [] if kind == "lookup" else [sizes[source] for source in inputs]
                 self._add_traffic(OTHER_PASSES * max([sizes[node], *read]), is_halved=node in in_half)
-
-    def _find_inputs(self, roots: list[Any]) -> dict[Any, list[Any]]:
-        inputs_of: dict[Any, list[Any]] = {}
-        pending = list(roots)
-        while pending and self._nodes_left:
-            node = pending.pop()
-            if node not in inputs_of:
-                self._nodes_left -= 1
-                inputs_of[node] = [source for source, _ in node.next_functions if source is not None]
-                pending += inputs_of[node]
-        return inputs_of
 
     def _add_traffic(self, moved_bytes: int, is_halved: bool) -> None:
         if is_halved:
@@ -147,20 +136,19 @@ def _convolution(node: Any, result: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def _saved_shape(node: Any, *names: str) -> tuple[int, ...]:
-    """The shape of a saved tensor, without unpacking it. There is none under checkpointing, or in an older PyTorch."""
+    """The shape of the first tensor that the node shows under one of these names."""
     for name in names:
-        stored = getattr(getattr(node, f"_raw_saved_{name}", None), "data", None)
-        if passive.is_a(stored, torch.Tensor):
-            return tuple(torch.Tensor.size(stored))  # type: ignore[arg-type]
+        stored = autograd_graph.saved_tensor(node, name)
+        if stored is not None:
+            return tuple(torch.Tensor.size(stored))
     return _NO_SHAPE
 
 
 def _result_shape(node: Any) -> tuple[int, ...]:
-    """A node's input, in the backward pass, is the gradient of its operation's result, and has the same shape."""
-    gradients = getattr(node, "_input_metadata", None)
-    return tuple(gradients[0].shape) if gradients and not gradients[0].is_nested_tensor else _NO_SHAPE
+    result = autograd_graph.describe_result(node)
+    return _NO_SHAPE if result is None or result.is_nested_tensor else tuple(result.shape)
 
 
 def _result_bytes(node: Any) -> int:
-    gradients = getattr(node, "_input_metadata", None)
-    return math.prod(_result_shape(node)) * gradients[0].dtype.itemsize if gradients else 0
+    result = autograd_graph.describe_result(node)
+    return 0 if result is None else math.prod(_result_shape(node)) * result.dtype.itemsize

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 
+from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.data import batches
 from nbgpudiag.runtime import module_tree, passive
 
@@ -49,29 +46,10 @@ def in_graph(loss: torch.Tensor) -> bool | None:
     """
     with batches.without_subclass_code():
         root = passive.attribute(loss, "grad_fn")
-    matrix_nodes = [node for node in _nodes(root) if type(node).__name__.startswith(_MATRIX_NODES)]
+    nodes = autograd_graph.find_sources([root], MAX_NODES)
+    matrix_nodes = [node for node in nodes if type(node).__name__.startswith(_MATRIX_NODES)]
     if not matrix_nodes:
         return None
-    half = sum(1 for node in matrix_nodes if _result_type(node) in _HALF_TYPES)
+    results = [autograd_graph.describe_result(node) for node in matrix_nodes]
+    half = sum(1 for result in results if result is not None and result.dtype in _HALF_TYPES)
     return half > len(matrix_nodes) / 2
-
-
-def _nodes(root: Any) -> Iterator[Any]:
-    """The graph's nodes, breadth first."""
-    if root is None:
-        return
-    seen = {id(root): root}  # each is held, so that its id stays its own
-    waiting = deque([root])
-    while waiting and len(seen) < MAX_NODES:
-        node = waiting.popleft()
-        yield node
-        for child, _ in node.next_functions:
-            if child is not None and id(child) not in seen:
-                seen[id(child)] = child
-                waiting.append(child)
-
-
-def _result_type(node: Any) -> torch.dtype | None:
-    """A node's input, in the backward pass, is the gradient of its operation's result, and has the same type."""
-    inputs = getattr(node, "_input_metadata", None)
-    return inputs[0].dtype if inputs else None
