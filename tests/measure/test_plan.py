@@ -1,6 +1,7 @@
 """The planned length of real loops, and the forecast that follows. Its error is for benchmarks/forecasts.py."""
 
 import textwrap
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -206,3 +207,11 @@ def test_loops_around_the_profile_are_no_part_of_its_plan():
             for _ in range(50):
                 model(torch.ones(4)).sum().backward()
         assert session.run.record.plan == Plan(steps=50)
+
+
+def test_reading_the_loops_repeats_no_warning_of_their_source(profiled):
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        run = profiled("for _ in range(20):\n    step()\n", setup=r'digits = "\d+"')
+    assert run.record.plan.steps == 20
+    assert len([warning for warning in shown if "invalid escape" in str(warning.message)]) == 1

@@ -16,7 +16,7 @@ import torch
 
 from nbgpudiag.measure.layers.naming import NamedModule
 from nbgpudiag.record.location import Location
-from nbgpudiag.runtime import user_code
+from nbgpudiag.runtime import source_copy, user_code
 from nbgpudiag.runtime.user_code import Line
 
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
@@ -104,7 +104,7 @@ def _assigned_at(target: str | None) -> Line | None:
 def _assignments(filename: str) -> dict[int, ast.expr]:
     """The value of each assignment in a file, by its first line."""
     with suppress(SyntaxError):  # the file has been edited since it ran
-        tree = ast.parse("".join(linecache.getlines(filename)))
+        tree = source_copy.parse("".join(linecache.getlines(filename)))
         return {node.lineno: node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)}
     return {}
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import dis
 import linecache
-import re
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
 from nbgpudiag.measure.memory.walk import COLLECTIONS, length
-from nbgpudiag.runtime import passive, shell_memory, user_code
-
-_COPY_NAME = "<nbgpudiag's copy>"
-_IGNORE_COPY = ("ignore", None, Warning, re.compile(_COPY_NAME), 0)  # an entry of `warnings.filters`
+from nbgpudiag.runtime import passive, shell_memory, source_copy, user_code
 
 
 class CellVariables:
@@ -70,19 +63,11 @@ class CellVariables:
 
 
 def _compile(filename: str) -> CodeType | None:
-    """IPython runs a cell one statement at a time, so a frame's own code does not show the others."""
-    source = "".join(linecache.getlines(filename))
-    # The user has seen the source's warnings once. After `catch_warnings`, Python would show all others again.
-    filters: Any = warnings.filters
+    """The code of a whole cell or file. IPython runs one statement at a time, so a frame's own code has only that."""
     try:
-        filters.insert(0, _IGNORE_COPY)
-        code: CodeType = compile(source, _COPY_NAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        return code
+        return source_copy.compile_module("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return None
-    finally:
-        with suppress(ValueError):  # another thread may have reset the filters
-            filters.remove(_IGNORE_COPY)
 
 
 def _assigned_first(code: CodeType) -> Iterator[str]:

@@ -9,6 +9,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from nbgpudiag.runtime import source_copy
+
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -32,7 +34,7 @@ class Condition(NamedTuple):
 def around(code: CodeType, line: int) -> tuple[Loop | Condition, ...]:
     """Return the loops and conditions of this function that hold the line, the outermost first."""
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        tree = source_copy.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:  # the file has been edited since it was imported
         return ()
     found: list[Loop | Condition] = []
