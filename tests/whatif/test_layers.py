@@ -62,6 +62,9 @@ def profile(notebook, setup, forward="model(x)", steps=5):
 def test_a_model_is_counted_as_by_hand_and_left_as_it_was(notebook, tmp_path):
     notebook.run("""
         class Net(nn.Module):
+            class Settings:
+                pass
+
             def __init__(self):
                 super().__init__()
                 self.stem = nn.Sequential(

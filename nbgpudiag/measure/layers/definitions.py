@@ -84,13 +84,20 @@ def _attribute_lines(kind: type) -> dict[str, Line]:
 
 
 def _class_line(kind: type) -> Line | None:
-    """The `class` statement above the user's own `forward`."""
-    for code in _users_code(kind, "forward")[-1:]:
-        above = linecache.getlines(code.co_filename)[: code.co_firstlineno]
-        for number, text in reversed(list(enumerate(above, 1))):
-            if text.lstrip().startswith("class "):
-                return code.co_filename, number
+    """The `class` statement that holds the user's own `forward`. A nested class may stand between the two."""
+    forwards = _users_code(kind, "forward")
+    if not forwards:
+        return None
+    code = forwards[-1]
+    above = linecache.getlines(code.co_filename)[: code.co_firstlineno]
+    for number, text in reversed(list(enumerate(above, 1))):
+        if text.lstrip().startswith("class ") and _indentation(text) < _indentation(above[-1]):
+            return code.co_filename, number
     return None
+
+
+def _indentation(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _assigned_at(target: str | None) -> Line | None:
