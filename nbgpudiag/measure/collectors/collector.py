@@ -6,21 +6,26 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, ClassVar
 
+from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record
 
 
 class Collector:
-    """The methods are listed in the order in which the recorder calls them. Each does nothing by default.
+    """A source of measurements. The recorder calls the methods from `prepare` on, in this order; each is optional.
 
-    An error in one of them becomes a note, and never reaches the user's code. `stop` and `finish` are called even if
-    `start` was not, and again if they are interrupted.
+    An error in one of them becomes a note, and never reaches the user's code. One that escapes from `inspect` also
+    ends the counting of steps. `stop` and `finish` are called even if `start` was not, and again if interrupted.
     """
 
-    loss: ClassVar[str]  # how a note about its failure begins
+    loss: ClassVar[str]  # what the report loses if this source fails, as the start of a note
 
     def __init__(self, measurement: Measurement) -> None:
         self.measurement = measurement
+
+    def note_failure(self, error: Exception) -> None:
+        """Tell the user of an error that the collector has caught itself."""
+        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
 
     def prepare(self) -> None:
         """Set up, before the run's time starts. If this fails, `start` is left out."""

@@ -8,7 +8,6 @@ from threading import Lock, get_ident
 from types import FrameType
 from typing import Any
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.model import dynamo
@@ -87,4 +86,4 @@ class CompileCollector(Collector):
 
     def _on_error(self, error: Exception) -> None:
         self._log = None
-        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+        self.note_failure(error)

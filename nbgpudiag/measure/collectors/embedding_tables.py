@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure import autograd_graph
 from nbgpudiag.measure.collectors.collector import Collector
 from nbgpudiag.measure.data import batches
@@ -190,7 +189,7 @@ class EmbeddingCollector(Collector):
     def _on_error(self, error: Exception) -> None:
         self._is_looking = False
         self._used_whole.update(self._tables)
-        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+        self.note_failure(error)
 
 
 def _files_of_loop(frame: FrameType) -> list[str]:

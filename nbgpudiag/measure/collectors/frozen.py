@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.data import batches, loader_internals
 from nbgpudiag.measure.frozen.calls import Conclusion
@@ -250,7 +249,7 @@ class FrozenCollector(Collector):
         self.stop()
 
     def _on_error(self, error: Exception) -> None:
-        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+        self.note_failure(error)
         self._give_up()
 
 

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.data import batches
 from nbgpudiag.measure.gradients.recomputed_pass import RecomputedPass, saved_for, storage_sizes
@@ -187,4 +186,4 @@ class RecomputationCollector(Collector):
     def _on_error(self, error: Exception) -> None:
         self._current = None
         self._saved_bytes = None
-        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+        self.note_failure(error)

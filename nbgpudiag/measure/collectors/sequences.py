@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import fmean
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.measure.steps.sequence_watch import Look, work_share
@@ -35,7 +34,7 @@ class SequenceCollector(Collector):
 
     def start(self) -> None:
         if self.measurement.options.counts_operations:
-            self._watch.start(lambda error: self.measurement.note(f"{self.loss} ({describe_error(error)})."))
+            self._watch.start(self.note_failure)
 
     def contribute(self, record: Record) -> Record:
         training = bool(self._watch.looks[True])

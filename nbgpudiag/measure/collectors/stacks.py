@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.measurement import Measurement
 from nbgpudiag.record.model import Record
@@ -74,4 +73,4 @@ class StackCollector(Collector):
                 wait_s = self._lines.glance()
                 self.measurement.loaders.read_inbox()
         except Exception as error:
-            self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+            self.note_failure(error)
