@@ -104,7 +104,7 @@ class Measurement:
         with suppress(Exception):
             dispatcher.fast_path.exit()
         self.note(f"Measuring stopped after {self.counter.steps} steps: a probe failed ({describe_error(error)}).")
-        self.loaders.starting.undo()
+        self.loaders.launch_patches.undo()
         self.files.stop_counting()
         self.probes.remove()
         self.stop_fallback.install(dispatcher.thread, self.loaders.any_seen())

@@ -16,7 +16,8 @@ class RecorderOptions:
     seconds: float | None = None  # or after this long
     sampler: str = "timer"  # or "thread"
     on_step: OnStep | None = None
-    counts_operations: bool = True  # false leaves out the looks that slow steps: loops, frozen layers, padding, graphs
+    # False, as in a rerun, leaves out the checks that slow a step: Python loops, frozen layers, padding, matrix work.
+    counts_operations: bool = True
 
     def __post_init__(self) -> None:
         steps = self.steps

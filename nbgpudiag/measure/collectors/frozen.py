@@ -51,8 +51,8 @@ class FrozenCollector(Collector):
         self._repeats: dict[int, Repeats] = {}  # by the data set's id
         self._tracer: FrozenTracer | None = None
         self._found: Conclusion | None = None
-        self._first_found: Conclusion | None = None  # with no loader: the trace of the first epoch,
-        self._trace_at_step = 0  # and when the next is due
+        self._first_found: Conclusion | None = None  # with no loader, from the trace of the first epoch
+        self._trace_at_step = 0  # with no loader, when the next trace is due
         self._has_loader = False
         self._cost_s = 0.0
         self._thread = get_ident()
@@ -184,7 +184,7 @@ class FrozenCollector(Collector):
         check = self.measurement.dispatcher.unused_check
         return check.done or (self._fetches > SETTLING_BATCHES and not check.follower)
 
-    # With none: two traces, an epoch apart, that find the same unchanged tensors
+    # Without a loader: two traces, an epoch apart, that find the same unchanged tensors
 
     def _between_steps(self) -> None:
         steps = self.measurement.counter.steps

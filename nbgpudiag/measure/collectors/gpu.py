@@ -67,7 +67,7 @@ class GpuCollector(Collector):
         if index is not None and not self._cuda_seen:
             self._cuda_seen = True
             self.measurement.probes.install_for_cuda()
-            self._monitor.meet_cards()
+            self._monitor.ask_torch()
 
         tracker = self.measurement.tracker
         if index != tracker.gpu_index:

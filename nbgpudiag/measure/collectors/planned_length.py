@@ -13,6 +13,8 @@ from nbgpudiag.measure.plan.reader import Place, outermost_loop, read_plan, stat
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.plan import Plan
 
+_UNKNOWN = Plan()  # final: the loop is not read again
+
 
 class PlanCollector(Collector):
     """Fills `Record.plan`."""
@@ -30,10 +32,10 @@ class PlanCollector(Collector):
 
     def inspect(self, subject: Any, frame: FrameType) -> None:
         is_backward = type(subject) is tuple
-        if not is_backward or self._plan == Plan():
+        if not is_backward or self._plan == _UNKNOWN:
             return
         if not self.measurement.attempt(self.loss, lambda: self._read(frame)):
-            self._plan = Plan()
+            self._plan = _UNKNOWN
 
     def _read(self, frame: FrameType) -> None:
         loop = outermost_loop(frame, self._outside)
@@ -41,7 +43,7 @@ class PlanCollector(Collector):
             self._loop = loop
             self._plan = read_plan(frame, self.measurement.loaders.lengths, self._outside)
         elif loop != self._loop:  # a second training has begun, which the plan left out
-            self._plan = Plan()
+            self._plan = _UNKNOWN
 
     def contribute(self, record: Record) -> Record:
         return replace(record, plan=self._plan)

@@ -54,7 +54,7 @@ class SequenceCollector(Collector):
 
 
 def _summarize(looks: list[Look], training: bool) -> Sequences | None:
-    """Returns None unless the looks show a model that works on sequences."""
+    """Sum up what was seen of each batch. None unless that shows a model that works on sequences."""
     looks = [look for look in looks if look.positions]
     with_layers = [(share, look.layers) for look in looks if (share := work_share(look)) is not None and look.layers]
     share, layers = max(with_layers, key=lambda pair: pair[0], default=(None, None))
@@ -74,6 +74,7 @@ def _summarize(looks: list[Look], training: bool) -> Sequences | None:
 
 
 def _padding(looks: list[Look]) -> Padding | None:
+    """The batches' padding, and what trimming them or grouping rows by length would leave. None if they have none."""
     padded = [look for look in looks if look.padded]
     if 2 * len(padded) < len(looks) or not padded:  # a run of equal values in a few batches is chance
         return None

@@ -82,7 +82,7 @@ class LoaderTracker:
 
         self.passes: dict[int, Pass] = {}  # by the id of each living iterator
         self.lengths = LengthFinder()
-        self.starting = self._launches.patches  # in place while a loader starts its workers
+        self.launch_patches = self._launches.patches  # in place while a loader starts its workers
         self.worker_cpu_s = 0.0
 
     def any_seen(self) -> bool:

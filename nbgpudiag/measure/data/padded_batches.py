@@ -86,7 +86,10 @@ def find_padded(tensors: Sequence[Seen]) -> list[Padded]:
 
 
 def _from_signs(signs: list[tuple[Seen, Sign]], tensors: Sequence[Seen]) -> Padded | None:
-    """A mask is exact, so it leads. But it can be read from either side, and not all that looks like one is one."""
+    """Choose the sign that leads among those of one size, and describe the padding by it.
+
+    A mask is exact, so it is preferred. But it can be read from either side, and not all that looks like one is one.
+    """
     values = [sign for _, sign in signs if sign.kind in ("id", "frames")]
     masks = [(tensor, sign) for tensor, sign in signs if sign.kind == "mask"]
     confirmed = [sign for _, sign in masks if any(_agree(sign, other) for other in values)]
@@ -142,7 +145,7 @@ def _group(padded: Padded, marking: list[tuple[Seen, Sign]], tensors: Sequence[S
 
 
 def _from_lengths(tensors: Sequence[Seen]) -> list[Padded]:
-    """Only its name tells a vector of lengths from one of class labels, and only one width shows what it is of."""
+    """Find padding from a vector of lengths. There must be just one, and just one width that it can describe."""
     vectors = [tensor.lengths for tensor in tensors if tensor.lengths]
     if len(vectors) != 1:
         return []

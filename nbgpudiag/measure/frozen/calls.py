@@ -43,6 +43,8 @@ class ModuleNames:
 
 @dataclass(eq=False)
 class FrozenCall:
+    """One call of a frozen module."""
+
     module: weakref.ref[Any]
     name: ModuleName
     inputs: Origin
@@ -50,9 +52,9 @@ class FrozenCall:
     line: user_code.Line | None
     stopwatch: Stopwatch
     follows_a_draw: bool  # Python has drawn a random number since the batch came, and may have acted on it
-    draws: bool = False
-    builds_graph: bool = False
-    by_sample: bool = True
+    draws: bool = False  # the call itself drew a random number
+    builds_graph: bool = False  # one of its outputs requires a gradient
+    by_sample: bool = True  # each of its outputs has a row for each sample
 
 
 Step = list[FrozenCall]

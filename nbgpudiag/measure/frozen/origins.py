@@ -47,6 +47,8 @@ class Result:
 
 
 class Origin(NamedTuple):
+    """How one tensor came about."""
+
     recipe: int
     batch: Batch | None = None  # None for a constant
     leaves: frozenset[int] = frozenset()  # that it depends on: positions in the batch, or keys of `Origins.tables`

@@ -29,7 +29,7 @@ class DrawnRows:
         self._by_iterator: weakref.WeakKeyDictionary[Any, dict[int, Rows]] = weakref.WeakKeyDictionary()
 
     def add(self, iterator: Any, indices: object) -> None:
-        """Only a list of plain indices names the samples. An iterable data set's sampler gives a list of None."""
+        """Keep what a sampler has given, if it is a list of plain indices. For an iterable data set it is not."""
         if type(indices) is list and all(type(row) in (int, str) or passive.is_a(row, np.integer) for row in indices):
             position = loader_internals.batch_being_drawn(iterator)
             self._by_iterator.setdefault(iterator, {})[position] = tuple(indices)
@@ -48,7 +48,10 @@ class Repeats:
         self._varying: set[int] = set()  # positions of the tensors that differed, or could not be read
 
     def add(self, rows: Sequence[Hashable], batch: object, stored: Sequence[torch.Tensor]) -> None:
-        """`stored` has the tensors from which the batch's were taken unchanged, if that is known."""
+        """Compare a batch's samples with the earlier ones of the same `rows`, or keep them for that.
+
+        `stored` has the tensors from which the batch's were taken unchanged, if that is known.
+        """
         has_room = len(self._kept) < KEPT_SAMPLES
         wanted = [(index, row) for index, row in enumerate(rows) if has_room or row in self._kept]
         tensors = list(batches.tensors(batch)) if wanted else []
@@ -66,14 +69,17 @@ class Repeats:
 
 
 def _fingerprint(tensor: torch.Tensor, index: int, samples: int) -> Fingerprint | None:
-    """Tokens stand for themselves, since their padding depends on the batch. None if the values cannot be read."""
+    """Hash some values of one sample, or return None if they cannot be read.
+
+    Tokens are returned as they are, since their padding depends on the batch.
+    """
     is_readable = passive.attribute(tensor, "is_cpu") and passive.attribute(tensor, "layout") is torch.strided
     if not is_readable or (batches.shape_of(tensor) or ())[:1] != (samples,):
         return None
     sample = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()[index]
     if sample.dim() == 1 and not sample.is_floating_point():
         return tuple(sample[:VALUES].tolist())
-    stride = sample.numel() // VALUES | 1  # an odd one does not keep to a few columns of an image
+    stride = (sample.numel() // VALUES) | 1  # made odd, so that it does not keep to a few columns of an image
     return hash((sample.shape, *sample.reshape(-1)[::stride].tolist()))
 
 

@@ -80,7 +80,7 @@ class GpuMonitor:
         self._last_poll_s = 0.0
         self._last_cpu_s: float | None = None
 
-    def meet_cards(self) -> None:
+    def ask_torch(self) -> None:
         """Read PyTorch's list of GPUs. Call it on the training thread, once the user's code has initialized CUDA."""
         self._inventory.ask_torch()
 

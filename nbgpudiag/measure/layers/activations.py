@@ -27,7 +27,10 @@ class SavedActivations:
         self._seen_nodes: set[int] = set()  # by number, since a graph may be kept for a second backward pass
 
     def add_graph(self, nodes: list[tuple[Any, Owner]]) -> None:
-        """Each byte belongs to the first to save it. Of a slice, only the slice counts: the rest may be a data set."""
+        """Add what these nodes have saved.
+
+        Each byte belongs to the first to save it. Of a slice, only the slice counts: the rest may be a data set.
+        """
         uncounted_bytes = dict.fromkeys(self._addresses_of_weights(), 0)  # by a storage's address
         seen_views: set[tuple[int, int]] = set()
         for node, owner in sorted(nodes, key=lambda pair: pair[0]._sequence_nr()):

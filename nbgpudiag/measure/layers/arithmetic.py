@@ -49,7 +49,7 @@ class Arithmetic:
 
 
 class ArithmeticCounter(TorchDispatchMode):
-    """Active for one step. It slows the host down too much for that step to be timed by layer."""
+    """Counts one step's matrix operations. It slows the host down too much for that step to be timed by layer."""
 
     supports_higher_order_operators = True  # such as `flex_attention`, which would otherwise raise
 
@@ -114,7 +114,10 @@ class ArithmeticCounter(TorchDispatchMode):
 
 
 def _without_modes(method: Callable[..., Any]) -> Callable[..., Any]:
-    """On exit, `inference_mode` restores the dispatcher's state from its entry, which says whether a mode is on."""
+    """Wrap a method of `inference_mode`, so that it runs with dispatch modes off.
+
+    On exit, `inference_mode` restores the dispatcher's state from its entry, which says whether a mode is on.
+    """
 
     def call(*args: Any) -> Any:
         with _disable_current_modes():
@@ -124,7 +127,10 @@ def _without_modes(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_modes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled function restores that state too, and so turns the mode off if the step began inside it."""
+    """Wrap the backward pass, so that it runs with dispatch modes on.
+
+    A compiled function restores the dispatcher's state too, and so turns the mode off if the step began inside it.
+    """
     keys = torch._C.DispatchKey
     guard: Any = torch._C._IncludeDispatchKeyGuard
 

@@ -23,7 +23,7 @@ _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 class Definitions:
-    """Reads each class and each file once."""
+    """Finds the lines that define layers. It reads each class and each file once."""
 
     def __init__(self) -> None:
         self._attribute_lines: Callable[[Any], dict[str, Line]] = cache(_attribute_lines)

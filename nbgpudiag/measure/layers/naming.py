@@ -32,13 +32,13 @@ def name_modules(tracker: Tracker, namespace: dict[str, Any]) -> list[NamedModul
     seen: set[int] = set()
     for model in models:
         variable = next((name for name, module in variables if module is model and name != "self"), None)
-        name = "" if len(models) == 1 else _unused(variable or type(model).__name__, named)
+        name = "" if len(models) == 1 else _unique_name(variable or type(model).__name__, named)
         named += _walk(NamedModule(name, None, model, variable), seen)
     return named
 
 
 def _find_models(tracker: Tracker) -> list[torch.nn.Module]:
-    """A loop may call only a model's parts, as Lightning does. So each stands for the largest module that holds it.
+    """Return the largest module that holds each outermost one. A loop may call only a model's parts, as in Lightning.
 
     Only modules that the running code names are considered. A module without weights, such as a loss or a
     transform, is no model, unless there is no other.
@@ -56,7 +56,7 @@ def _without_compiler(module: torch.nn.Module) -> torch.nn.Module:
     return module._orig_mod if type(module).__name__ == "OptimizedModule" else module  # type: ignore[return-value]
 
 
-def _unused(name: str, named: list[NamedModule]) -> str:
+def _unique_name(name: str, named: list[NamedModule]) -> str:
     taken = {entry.name for entry in named}
     number = 1
     candidate = name

@@ -37,9 +37,13 @@ def plan(step_s: float, available_steps: int) -> list[Role]:
 
 
 def _roles(warm_up: int, run: int, rounds: int) -> list[Role]:
-    first: dict[Role, int] = {"warm-up": warm_up, "counted": min(run, MOST_COUNTED_STEPS)}
-    each_round: dict[Role, int] = {"whole": run, "by layer": run}
-    return [role for role, count in (*first.items(), *rounds * [*each_round.items()]) for _ in range(count)]
+    """Lay the steps out. `run` is the number of consecutive steps in one role."""
+    roles: list[Role] = ["warm-up"] * warm_up
+    roles += ["counted"] * min(run, MOST_COUNTED_STEPS)
+    for _ in range(rounds):
+        roles += ["whole"] * run
+        roles += ["by layer"] * run
+    return roles
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,10 @@ class CountedStep:
 
 
 class LayerProfiler:
-    """Its `on_step` is for `Rerun.run`. It `trains` if the steps to measure are those with a backward pass."""
+    """Measures each step as its role says. Pass its `on_step` to `Rerun.run`.
+
+    It `trains` if the steps to measure are those with a backward pass.
+    """
 
     def __init__(self, roles: list[Role], device: torch.device, trains: bool) -> None:
         self.tracker = Tracker()
@@ -78,7 +85,7 @@ class LayerProfiler:
         self._begin(self._roles[self._position])
 
     def end_step(self) -> None:
-        """Safe to repeat."""
+        """Stop measuring the step under way. Safe to repeat."""
         self._step.close()
 
     def _begin(self, role: Role) -> None:

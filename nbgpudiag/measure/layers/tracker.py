@@ -65,7 +65,7 @@ class Tracker:
         self._differentiates_backward = False
 
     def install(self, patches: Patches, stack: ExitStack) -> None:
-        """Before the cell starts, since a step begins within a module's call that is already under way."""
+        """Patch PyTorch. Do so before the cell starts, since a step begins within a module's call that is under way."""
         call: Callable[..., Any] = torch.nn.Module._call_impl
         run_backward = getattr(torch.autograd, RUN_BACKWARD)
 
@@ -116,7 +116,7 @@ class Tracker:
         caller = self.owner
         module_id = id(module)
         if module_id not in self.modules:
-            self._meet(module, caller)
+            self._add_module(module, caller)
         if not in_backward:
             self.calls[module_id] += 1
         first_number = _next_node_number()
@@ -127,7 +127,7 @@ class Tracker:
             awaits_loss = caller.module_id is None and _next_node_number() > first_number
             self._switch(LOSS if awaits_loss else caller)
 
-    def _meet(self, module: torch.nn.Module, caller: Owner) -> None:
+    def _add_module(self, module: torch.nn.Module, caller: Owner) -> None:
         self.modules[id(module)] = module
         self.callers[id(module)] = caller.module_id
         if caller.module_id is None:

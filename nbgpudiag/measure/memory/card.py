@@ -17,7 +17,7 @@ NVML_PATIENCE_S = 0.5  # it answers within milliseconds, unless the driver hangs
 
 
 class CardMemory(NamedTuple):
-    """Unknown figures are None, and then there are no owners."""
+    """A GPU's memory, with its owners outside PyTorch. Unknown figures are None, and then there are no owners."""
 
     total_bytes: int | None = None
     free_bytes: int | None = None
@@ -28,7 +28,7 @@ class CardMemory(NamedTuple):
 class _NvmlView(NamedTuple):
     total_bytes: int | None
     used_bytes: int | None
-    processes: dict[int, int | None] | None  # bytes by process id
+    processes: dict[int, int | None]  # bytes by process id; empty if NVML does not list them
 
 
 def read_card(index: int, reserved_bytes: int | None) -> CardMemory:
@@ -40,7 +40,7 @@ def read_card(index: int, reserved_bytes: int | None) -> CardMemory:
                 return CardMemory(total_bytes, free_bytes)
             outside_bytes = max(0, total_bytes - free_bytes - reserved_bytes)
             view = _ask_nvml(index) if outside_bytes else None
-            owners, pids = _divide(outside_bytes, reserved_bytes, view.processes if view else None)
+            owners, pids = _divide(outside_bytes, reserved_bytes, view.processes if view else {})
             return CardMemory(total_bytes, free_bytes, owners, pids)
 
     view = _ask_nvml(index)
@@ -50,7 +50,7 @@ def read_card(index: int, reserved_bytes: int | None) -> CardMemory:
     if cuda.has_context(index):
         return CardMemory(view.total_bytes, free_bytes)
     others = MemoryOwner(OwnerKind.OTHER_PROCESSES, view.used_bytes)
-    return CardMemory(view.total_bytes, free_bytes, (others,), _largest_first(view.processes or {}))
+    return CardMemory(view.total_bytes, free_bytes, (others,), _largest_first(view.processes))
 
 
 def count_cards() -> int:
@@ -64,12 +64,12 @@ def count_cards() -> int:
 
 
 def _divide(
-    outside_bytes: int, reserved_bytes: int, processes: dict[int, int | None] | None
+    outside_bytes: int, reserved_bytes: int, processes: dict[int, int | None]
 ) -> tuple[tuple[MemoryOwner, ...], tuple[int, ...]]:
     """Divide the memory outside PyTorch between this process and the others, and list those."""
-    own_pid = _find_own_pid(processes or {}, reserved_bytes)
-    others = {pid: used for pid, used in (processes or {}).items() if pid != own_pid}
-    own_bytes = (processes or {}).get(own_pid or 0)
+    own_pid = _find_own_pid(processes, reserved_bytes)
+    others = {pid: used for pid, used in processes.items() if pid != own_pid}
+    own_bytes = None if own_pid is None else processes[own_pid]
     if own_bytes is None:
         return (MemoryOwner(OwnerKind.OUTSIDE, outside_bytes, counted=False),), ()
     context_bytes = min(outside_bytes, max(0, own_bytes - reserved_bytes))
@@ -106,7 +106,7 @@ def _ask_nvml(index: int) -> _NvmlView | None:
             device = nvml.find_by_uuid(index, str(uuid)) if uuid else None
             device = device or next(device for device in nvml.visible_devices() if device.index == index)
             used_bytes = device.read_sensors().memory_bytes
-            answers.append(_NvmlView(device.gpu.memory_bytes, used_bytes, device.read_process_memory()))
+            answers.append(_NvmlView(device.gpu.memory_bytes, used_bytes, device.read_process_memory() or {}))
         nvml.stop()
 
     thread = threading.Thread(target=ask, name="nbgpudiag memory", daemon=True)

@@ -13,7 +13,7 @@ from nbgpudiag.runtime import passive, shell_memory, source_copy, user_code
 
 
 class CellVariables:
-    """Make it where the measurement starts. It keeps no value alive."""
+    """The names that the measured code uses. Make it where the measurement starts. It keeps no value alive."""
 
     def __init__(self, frame: FrameType) -> None:
         self.namespace = shell_memory.main_namespace()

@@ -34,7 +34,10 @@ _Key = tuple[OwnerKind, str | None, bool]  # an owner's kind, its name, and whet
 
 
 class Census:
-    """Call the `count_` methods in order of priority, and then `close`. It keeps the user's objects until then."""
+    """One count of a GPU's tensors by owner.
+
+    Call the `count_` methods in order of priority, and then `close`. It keeps the user's objects until then.
+    """
 
     def __init__(self, gpu: int, budget: int, namespace: dict[str, Any]) -> None:
         self.lengths: dict[str, int] = {}  # of the containers in use
@@ -173,7 +176,8 @@ class Census:
         if hold.use is Use.SAVED:
             self._saved_bytes[key] += hold.bytes
         if hold.has_graph:
-            self.in_graph_bytes[key[1]] += hold.bytes
+            _kind, name, _leftover = key
+            self.in_graph_bytes[name] += hold.bytes
 
 
 def _split_locals(frames: list[FrameType], namespace: dict[str, Any]) -> tuple[list[tuple[str, Any]], list[Any]]:

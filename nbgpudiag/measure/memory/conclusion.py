@@ -62,11 +62,21 @@ def add_memory(record: Record, error: BaseException | None, gpu: int, peak: Peak
     )
     if stats is None:
         return replace(record, memory=memory)
+    return _add_owners(record, memory, cause, frames, stats, peak, notes)
 
-    census = _take_census(record, gpu, notes, frames, stats.allocated_bytes if cause else None)
-    filenames = [frame.f_code.co_filename for frame in reversed(frames)]
-    filenames = list(filter(user_code.is_users_file, dict.fromkeys([*filenames, *notes.variables.filenames])))
-    growth = find_growth(census, notes.baseline, notes.levels.risen_bytes, filenames)
+
+def _add_owners(
+    record: Record,
+    memory: GpuMemory,
+    cause: BaseException | None,
+    frames: list[FrameType],
+    stats: allocator.Stats,
+    peak: PeakTracker,
+    notes: LoopNotes,
+) -> Record:
+    """`record` with `memory`, which has only the owners outside PyTorch so far, and with those inside it."""
+    census = _take_census(record, memory.gpu, notes, frames, stats.allocated_bytes if cause else None)
+    growth = find_growth(census, notes.baseline, notes.levels.risen_bytes, _users_files(frames, notes))
     owners = owner_lists.merge_step_results(growth.owners, census)
     owners = owner_lists.restore_model_state(owners, census, notes.census)
     owners.append(owner_lists.untraced(census, stats.allocated_bytes))
@@ -84,7 +94,7 @@ def add_memory(record: Record, error: BaseException | None, gpu: int, peak: Peak
         cached_bytes = max(0, peak.most_reserved_bytes - allocated_bytes)
         owners += _missing_gradients(record, census, notes)
     owners = owner_lists.fill_up(owners, allocated_bytes)
-    owners += [MemoryOwner(OwnerKind.CACHE, cached_bytes), *card.owners]
+    owners += [MemoryOwner(OwnerKind.CACHE, cached_bytes), *memory.owners]
 
     memory = replace(memory, owners=owner_lists.arrange(owners))
     batch_bytes = memory.bytes_of(OwnerKind.ACTIVATIONS)
@@ -103,6 +113,13 @@ def add_memory(record: Record, error: BaseException | None, gpu: int, peak: Peak
     return replace(record, memory=memory)
 
 
+def _users_files(frames: list[FrameType], notes: LoopNotes) -> list[str]:
+    """The user's files in a traceback, innermost first, and then the others that were seen to run."""
+    in_traceback = [frame.f_code.co_filename for frame in reversed(frames)]
+    filenames = dict.fromkeys([*in_traceback, *notes.variables.filenames])
+    return [filename for filename in filenames if user_code.is_users_file(filename)]
+
+
 def _find_cause(error: BaseException | None, card: CardMemory) -> BaseException | None:
     """The error that says, or on a full card suggests, that memory ran out."""
     is_full = card.free_bytes is not None and card.free_bytes < FULL_CARD_BYTES
@@ -110,7 +127,7 @@ def _find_cause(error: BaseException | None, card: CardMemory) -> BaseException 
 
 
 def _card_in_message(figures: failure.AllocatorFigures) -> CardMemory:
-    """For a GPU that neither CUDA nor NVML can be asked about."""
+    """The GPU as the error's message describes it, for when neither CUDA nor NVML can be asked."""
     total_bytes, free_bytes = figures.total_bytes, figures.free_bytes
     if total_bytes is None or free_bytes is None:
         return CardMemory()
@@ -121,7 +138,7 @@ def _card_in_message(figures: failure.AllocatorFigures) -> CardMemory:
 def _take_census(
     record: Record, gpu: int, notes: LoopNotes, frames: list[FrameType], bytes_to_find: int | None
 ) -> Census:
-    """The census is thorough if it has `bytes_to_find`."""
+    """Count the tensors at the run's end. The search is thorough if it has `bytes_to_find`."""
     budget = AFTER_RUN_BUDGET if bytes_to_find is None else THOROUGH_BUDGET
     census = Census(gpu, budget, notes.variables.namespace)
     names = census.count_in_use(notes.variables, frames, in_first_step=len(record.steps.samples) <= 1)
@@ -139,7 +156,10 @@ def _limit_bytes(gpu: int, card: CardMemory) -> int | None:
 
 
 def _batch_size(record: Record, failed_shape: tuple[int, ...] | None) -> int | None:
-    """`failed_shape` is that of the model's input, empty if memory ran out elsewhere, and None if it did not."""
+    """The samples in the step that ran out of memory, or else in the largest step.
+
+    `failed_shape` is that of the model's input, empty if memory ran out elsewhere, and None if it did not.
+    """
     samples = record.steps.samples
     if not samples:
         return None
@@ -161,7 +181,7 @@ def _at_failure(figures: failure.AllocatorFigures, stats: allocator.Stats) -> tu
 
 
 def _missing_gradients(record: Record, census: Census, notes: LoopNotes) -> list[MemoryOwner]:
-    """`zero_grad` frees the gradients, which are as large as the weights that they belong to."""
+    """An estimate of the gradients if `zero_grad` has freed them. They are as large as the trained weights."""
     if not any(record.steps.training) or census.bytes_of(OwnerKind.GRADIENTS):
         return []
     trainable_bytes = census.trainable_bytes or (notes.census.trainable_bytes if notes.census else 0)

@@ -19,7 +19,7 @@ MAX_COUNTS = 3  # with accumulated gradients that state comes later
 
 
 class LoopNotes:
-    """Make it where the measurement starts. It keeps no tensor."""
+    """The loop's memory levels, early counts and largest input. Make it as measuring starts. It keeps no tensor."""
 
     def __init__(self, frame: FrameType) -> None:
         self.variables = CellVariables(frame)

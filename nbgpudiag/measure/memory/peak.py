@@ -69,7 +69,7 @@ class PeakTracker:
             self._is_recording = allocator.start_history()
 
     def stop_recording(self) -> None:
-        """Safe to repeat."""
+        """End the recording of the allocator's history, if it is ours. Safe to repeat."""
         if not self._is_recording:
             return
         try:

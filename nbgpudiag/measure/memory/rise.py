@@ -43,7 +43,7 @@ class Levels:
 
 
 class Growth(NamedTuple):
-    """`owners` are the census's, with `grows` set."""
+    """The bytes by which memory has grown, the census's owners with `grows` set, and the variables that grew."""
 
     bytes: int
     owners: list[MemoryOwner]
@@ -51,11 +51,13 @@ class Growth(NamedTuple):
 
 
 class _Suspect(NamedTuple):
+    """A variable that may hold the growth."""
+
     name: str
     bytes: int  # gained since the baseline
-    line: Location | None
-    is_added_to: bool = False
-    is_certain: bool = False
+    line: Location | None  # that adds to it, or computes it from its old value
+    is_added_to: bool = False  # it has gained items, or a line adds to it
+    is_certain: bool = False  # both of those, and it is not mostly an autograd graph
 
 
 class Baseline(NamedTuple):

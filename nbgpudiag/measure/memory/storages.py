@@ -54,7 +54,7 @@ def requires_grad(tensor: torch.Tensor) -> bool:
 
 
 def gradient_of(leaf: torch.Tensor) -> torch.Tensor | None:
-    """Asking a tensor that is not a leaf would give a warning."""
+    """The gradient of a leaf tensor. Asking any other tensor would give a warning."""
     gradient: torch.Tensor | None = _GRAD.__get__(leaf)
     return gradient
 

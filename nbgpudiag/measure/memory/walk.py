@@ -60,6 +60,8 @@ class Hold(NamedTuple):
 
 
 class _Role(IntEnum):
+    """How the objects of a class are visited. The first two are only asked for what they refer to."""
+
     PLAIN = 0
     COLLECTION = 1
     SKIPPED = 2
@@ -70,8 +72,8 @@ class _Role(IntEnum):
     OTHER = 7  # functions, frames and tracebacks
 
 
-class _Batch(NamedTuple):
-    """Objects that are still to be visited."""
+class _Entry(NamedTuple):
+    """An entry of a root's queue: objects that are still to be visited, and the name that they are held under."""
 
     objects: list[Any]
     name: str
@@ -84,7 +86,7 @@ class Root:
     """A variable or another starting point, and what has been found from it."""
 
     name: str
-    pending: deque[_Batch]
+    pending: deque[_Entry]
     holds: dict[int, Hold] = field(default_factory=dict)  # by the storage's address
     lengths: dict[str, int] = field(default_factory=dict)  # of the lists and dicts that have names
     is_complete: bool = True  # false if the budget left something out
@@ -92,7 +94,7 @@ class Root:
     @classmethod
     def of(cls, name: str, value: object, *, named: bool = True) -> Root:
         """With `named`, what is found has names such as `name.attribute`."""
-        return cls(name, deque([_Batch([value], name, 0 if named else MAX_NAME_DEPTH)]))
+        return cls(name, deque([_Entry([value], name, 0 if named else MAX_NAME_DEPTH)]))
 
 
 class Walker:
@@ -128,10 +130,10 @@ class Walker:
         self._seen.update(*all_seen)
 
     def _take_turn(self, root: Root, seen: set[int]) -> None:
-        batch = root.pending[0]
-        objects = batch.objects[-TURN:]
-        del batch.objects[-TURN:]
-        if not batch.objects:
+        entry = root.pending[0]
+        objects = entry.objects[-TURN:]
+        del entry.objects[-TURN:]
+        if not entry.objects:
             root.pending.popleft()
         self._alive.append(objects)
         self._left -= OBJECT_COST * len(objects)
@@ -147,27 +149,27 @@ class Walker:
             if role is _Role.COLLECTION and length(value) > max(TURN, self._left * REFERENCES_PER_UNIT):
                 root.is_complete = False
             elif role > _Role.COLLECTION:
-                self._visit(value, role, root, batch, seen)
+                self._visit(value, role, root, entry, seen)
             else:
                 plain.append(value)
-        if batch.depth < MAX_NAME_DEPTH:
+        if entry.depth < MAX_NAME_DEPTH:
             for value in plain:
-                self._name_parts(value, root, batch)
-        self._follow(gc.get_referents(*plain), root, batch.name, batch.use)
+                self._name_parts(value, root, entry)
+        self._follow(gc.get_referents(*plain), root, entry.name, entry.use)
 
     def _follow(self, values: Iterable[Any], root: Root, name: str, use: Use = Use.VALUE) -> None:
         """Queue objects under a final name. What the garbage collector does not track holds no tensor."""
         values = list(values)
         self._left -= len(values) // REFERENCES_PER_UNIT
         if tracked := list(filter(gc.is_tracked, values)):
-            root.pending.append(_Batch(tracked, name, MAX_NAME_DEPTH, use))
+            root.pending.append(_Entry(tracked, name, MAX_NAME_DEPTH, use))
 
     def _follow_named(self, value: Any, root: Root, name: str, depth: int) -> None:
         if gc.is_tracked(value):
             self._left -= NAMED_COST
-            root.pending.append(_Batch([value], name, min(depth, MAX_NAME_DEPTH - 1)))
+            root.pending.append(_Entry([value], name, min(depth, MAX_NAME_DEPTH - 1)))
 
-    def _name_parts(self, value: Any, root: Root, batch: _Batch) -> None:
+    def _name_parts(self, value: Any, root: Root, entry: _Entry) -> None:
         """Queue an object's attributes, or a small dict's containers, under names of their own."""
         parts = {}
         if not passive.is_a(value, COLLECTIONS):
@@ -175,14 +177,14 @@ class Walker:
             if len(attributes) <= MAX_NAMED_ATTRIBUTES:
                 parts = {f".{key}": item for key, item in list(attributes.items()) if type(key) is str}
         elif not passive.is_a(value, tuple):
-            root.lengths[batch.name] = length(value)
+            root.lengths[entry.name] = length(value)
             if passive.is_a(value, dict) and length(value) <= MAX_NAMED_KEYS:
                 for key, item in list(dict.items(value)):
                     if type(key) is str and not passive.is_a(item, torch.Tensor):
                         parts[f"[{key!r}]"] = item
-        if batch.depth + 1 < MAX_NAME_DEPTH:
+        if entry.depth + 1 < MAX_NAME_DEPTH:
             for suffix, item in parts.items():
-                self._follow_named(item, root, batch.name + suffix, batch.depth + 1)
+                self._follow_named(item, root, entry.name + suffix, entry.depth + 1)
 
     def _learn_role(self, kind: type) -> _Role:
         role = _role_of(kind)
@@ -196,23 +198,23 @@ class Walker:
         for base in filter(user_code.is_users_class, kind.__mro__):
             self.codes += [member.__code__ for member in vars(base).values() if type(member) is FunctionType]
 
-    def _visit(self, value: Any, role: _Role, root: Root, batch: _Batch, seen: set[int]) -> None:
+    def _visit(self, value: Any, role: _Role, root: Root, entry: _Entry, seen: set[int]) -> None:
         if role is _Role.TENSOR:
-            self._visit_tensor(value, root, batch.name, batch.use)
+            self._visit_tensor(value, root, entry.name, entry.use)
         elif role is _Role.NODE:
-            self._visit_graph(value, root, batch.name, seen)
+            self._visit_graph(value, root, entry.name, seen)
         elif role is _Role.MODULE:
-            self._visit_model(value, root, batch, seen)
+            self._visit_model(value, root, entry, seen)
         elif role is _Role.OPTIMIZER:
             self.met_optimizer = True
             attributes = dict(passive.attributes(value))
-            self._follow([attributes.pop("state", None)], root, batch.name, Use.OPTIMIZER)
-            self._follow(attributes.values(), root, batch.name)
+            self._follow([attributes.pop("state", None)], root, entry.name, Use.OPTIMIZER)
+            self._follow(attributes.values(), root, entry.name)
         elif role is _Role.OTHER:
-            self._follow(self._contents_of(value), root, batch.name, batch.use)
+            self._follow(self._contents_of(value), root, entry.name, entry.use)
 
     def _contents_of(self, value: Any) -> Iterable[Any]:
-        """Without the globals, which lead everywhere."""
+        """What a traceback, a frame, a function or a class holds, without the globals, which lead everywhere."""
         if type(value) is TracebackType:
             return [value.tb_frame, value.tb_next]
         if type(value) is FrameType:
@@ -224,10 +226,10 @@ class Walker:
         self._add_methods(value)  # a class
         return vars(value).values() if user_code.is_users_class(value) else []
 
-    def _visit_model(self, model: torch.nn.Module, root: Root, batch: _Batch, seen: set[int]) -> None:
+    def _visit_model(self, model: torch.nn.Module, root: Root, entry: _Entry, seen: set[int]) -> None:
         """Take the whole tree at once, so that the weights are named after the model and not after an optimizer."""
-        pending = [(batch.name, model)]
-        is_named = batch.depth < MAX_NAME_DEPTH
+        pending = [(entry.name, model)]
+        is_named = entry.depth < MAX_NAME_DEPTH
         while pending:
             name, module = pending.pop()
             attributes = dict(passive.attributes(module))
@@ -235,7 +237,7 @@ class Walker:
             for tensor in [*parameters.values(), *buffers.values()]:
                 if passive.is_a(tensor, torch.Tensor) and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    self._visit_weight(tensor, attributes.get("training") is True, root, batch.name)
+                    self._visit_weight(tensor, attributes.get("training") is True, root, entry.name)
             for key, child in children.items():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
@@ -246,9 +248,9 @@ class Walker:
                 if not gc.is_tracked(item) or (passive.is_a(item, COLLECTIONS) and not length(item)):
                     continue
                 if is_named:
-                    self._follow_named(item, root, f"{name}.{key}", batch.depth + 1)
+                    self._follow_named(item, root, f"{name}.{key}", entry.depth + 1)
                 else:
-                    self._follow([item], root, batch.name)
+                    self._follow([item], root, entry.name)
 
     def _visit_weight(self, tensor: torch.Tensor, training: bool, root: Root, name: str) -> None:
         size_bytes = self._visit_tensor(tensor, root, name, Use.WEIGHT)
@@ -261,7 +263,7 @@ class Walker:
         self._left -= TENSOR_COST
         node = storages.node_of(tensor)
         if node is not None:
-            root.pending.append(_Batch([node], name, MAX_NAME_DEPTH))
+            root.pending.append(_Entry([node], name, MAX_NAME_DEPTH))
         elif storages.requires_grad(tensor):
             if passive.is_a(tensor, torch.nn.Parameter):
                 use = min(use, Use.PARAMETER)

@@ -58,7 +58,7 @@ class _Call(NamedTuple):
 
 
 class CallTree:
-    """Takes the operations in order. `release` it afterwards."""
+    """A tree of `CallNode`s. `add` the operations in order, and `release` it afterwards."""
 
     def __init__(self) -> None:
         self.roots: dict[tuple[int, int], CallNode] = {}
@@ -112,7 +112,7 @@ class CallTree:
 
 
 def _users_calls(frames: Iterator[FrameType]) -> list[_Call]:
-    """Outermost first."""
+    """The user's frames among these, which come innermost first. The result is outermost first."""
     calls = []
     callee: FrameType | None = None
     module_call: FrameType | None = None

@@ -11,7 +11,7 @@ from nbgpudiag.runtime import user_code
 
 
 class CompileTotals:
-    """Takes the compiles of one run, in order."""
+    """The totals of one run's compiles, which must be added in order."""
 
     def __init__(self) -> None:
         self._totals: Compiling | None = None
@@ -21,7 +21,7 @@ class CompileTotals:
         self._repeating: set[Function] = set()  # those for which that step was a recompile
 
     def add(self, attempt: Compile, step: int, called_at: Location | None) -> None:
-        """`step` numbers the step in which it was made.
+        """Add a compile, which was made in the step with this number.
 
         A function that serves several layers may be compiled for each, so its compiles in one step count as one.
         """
@@ -48,7 +48,7 @@ class CompileTotals:
         self._totals = totals
 
     def result(self, breaks: list[GraphBreak], limit_reached: bool) -> Compiling | None:
-        """None if nothing was compiled."""
+        """Return the totals with these graph breaks, or None if nothing was compiled."""
         if self._totals is None and not limit_reached:
             return None
         totals = replace(self._totals or Compiling(), limit_reached=limit_reached, breaks=len(set(breaks)))

@@ -125,7 +125,7 @@ class EndCallback:
         self._patches = Patches()
 
     def install(self) -> None:
-        """Does nothing until Dynamo is loaded. Safe to repeat."""
+        """Register the function, if Dynamo is loaded. Safe to repeat."""
         handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
         if handler is None or self._handler is not None:
             return

@@ -49,7 +49,7 @@ class GraphSurvey:
         self._cast_bytes = 0
 
     def result(self) -> GraphWork | None:
-        """None if there was no graph, or too large a one."""
+        """Return the sums. None if there was no graph, or too large a one."""
         if not 0 < self._nodes_left < MAX_NODES:
             return None
         return GraphWork(

@@ -11,7 +11,7 @@ IMAGE_KERNEL_DIMENSIONS = 4  # outputs, inputs, height and width
 
 
 def describe(module: torch.nn.Module, parameters: int, by_forward: bool) -> ModelPart:
-    """It runs none of the user's code."""
+    """Describe a module without running the user's code. `by_forward`: the loop calls its `forward` directly."""
     with torch._C.DisableTorchFunction():
         weights = [weight for weight in module_tree.parameters(module) if not torch.nn.parameter.is_lazy(weight)]
         kernels = [weight for weight in weights if weight.dim() == IMAGE_KERNEL_DIMENSIONS]

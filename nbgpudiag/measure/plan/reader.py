@@ -76,7 +76,7 @@ def _framework_plan(frame: FrameType) -> Plan | None:
 
 
 def _levels(frame: FrameType, lengths: LengthFinder, outside: frozenset[Place]) -> list[_Level]:
-    """Return those from the outermost loop inwards."""
+    """Return the loops and conditions on this stack, from the outermost loop inwards."""
     levels: list[_Level] = []
     for user in reversed(user_code.user_frames(frame)):
         statements = _inside(user, outside)
@@ -108,11 +108,12 @@ def _plan_without_loader(levels: list[_Level]) -> Plan:
         return Plan()
     *outer, innermost = levels
     epoch_steps = innermost.length if outer else None
-    return _repeated(Plan(None, innermost.length, epoch_steps, _may_leave([innermost])), outer)
+    once = Plan(steps=innermost.length, epoch_steps=epoch_steps, may_stop_early=_may_leave([innermost]))
+    return _repeated(once, outer)
 
 
 def _repeated(plan: Plan, levels: Sequence[_Level]) -> Plan:
-    """Return the plan of running `plan` within these levels."""
+    """Return the plan of running `plan` within these levels. One unknown length makes the whole unknown."""
     times = math.prod(level.length or 0 for level in levels)
     return replace(
         plan,

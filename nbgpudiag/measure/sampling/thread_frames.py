@@ -2,8 +2,9 @@
 
 Before Python 3.12, reading a frame can allocate, and so start a garbage collection. A finalizer may then let the other
 thread run and leave the frame that is being read, which crashes the process. So the collector is paused for each read.
-The pause runs no bytecode of ours. But an audit hook's, such as filelock's, can let another thread run in it. So it
-sets the collector's threshold to 0, and leaves `gc.enable` and `gc.disable` to the user.
+
+No bytecode of ours runs during the pause. But an audit hook, such as filelock's, can run and so let another thread in,
+which may call `gc.enable` or `gc.disable`. The pause therefore leaves that switch alone, and sets the threshold to 0.
 """
 
 from __future__ import annotations
