@@ -91,7 +91,7 @@ class GraphSurvey:
             self._kept_bytes += moved_bytes
 
     def _add_matrix_work(self, node: Any, result_bytes: int) -> None:
-        result = _result_shape(node)
+        result = _shape_of(autograd_graph.describe_result(node))
         is_convolution = type(node).__name__.startswith("Convolution")
         counts = _convolution(node, result) if is_convolution else _product(node, result)
         if counts is None or not math.prod(result):
@@ -144,11 +144,10 @@ def _saved_shape(node: Any, *names: str) -> tuple[int, ...]:
     return _NO_SHAPE
 
 
-def _result_shape(node: Any) -> tuple[int, ...]:
-    result = autograd_graph.describe_result(node)
+def _shape_of(result: Any) -> tuple[int, ...]:
     return _NO_SHAPE if result is None or result.is_nested_tensor else tuple(result.shape)
 
 
 def _result_bytes(node: Any) -> int:
     result = autograd_graph.describe_result(node)
-    return 0 if result is None else math.prod(_result_shape(node)) * result.dtype.itemsize
+    return 0 if result is None else math.prod(_shape_of(result)) * result.dtype.itemsize
