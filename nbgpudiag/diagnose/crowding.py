@@ -26,7 +26,7 @@ _HOST_CAUSES = (
 )
 
 
-def without_neighbours_doing(context: Context, causes: list[Finding]) -> list[Finding]:
+def without_effects_of_crowding(context: Context, causes: list[Finding]) -> list[Finding]:
     """Return the causes, without those on the host if other processes may be all that makes them large."""
     if context.record.on_gpu:
         is_excused = explains_idle_gpu(context)

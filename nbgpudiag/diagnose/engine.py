@@ -1,13 +1,13 @@
-"""Applying the rules to a record, and putting their findings in order."""
+"""Applying the rules to a record, tier by tier. `ranking` orders the causes among their findings."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from nbgpudiag.diagnose import ranking
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.crowding import without_neighbours_doing
 from nbgpudiag.diagnose.framework_advice import in_frameworks_terms
-from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
+from nbgpudiag.diagnose.health import is_mostly_computing
 from nbgpudiag.diagnose.preconditions import check_preconditions
 from nbgpudiag.diagnose.rule import Tier
 from nbgpudiag.diagnose.rules import RULES
@@ -19,30 +19,11 @@ from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS, FindingKind
 
-MAJOR_SHARE = 0.2  # fixing such a cause gains 1.25 times or more, which a person notices
-MINOR_SHARE = 0.1  # such a cause gains 1.1 times, which is worth listing only once something else is wrong
 SHORT_LOOP_SHARE = 0.5  # of the run; no fix in a shorter loop can make the run twice as fast
 
-# Where two findings claim the same time, the deeper cause should lead, so a cause is ranked by its share times its
-# weight. The sizes are a judgement: further from 1, they would also reorder causes that have nothing in common.
-_RANKING_WEIGHTS = {
-    FindingKind.CPU_LIMIT: 1.6,  # too few cores lead over whatever runs slowly on them
-    FindingKind.SYNC_STALL: 1.15,  # where removing a wait gains about as much as faster loading, it is less work
-}
-# Slow host work may need the very values that were waited for. So it leads over the wait that fails to hide it.
-_SYNC_WEIGHT_BESIDE_HOST_CODE = 0.8
-# Under these the GPU may look busy, so a small share must not let the loop pass as healthy.
-_ALWAYS_MAJOR = (
-    FindingKind.SHARED_GPU,
-    FindingKind.THROTTLED,
-    FindingKind.RECOMPILING,
-    FindingKind.NEEDLESS_CHECKPOINTING,
-)
-_ALWAYS_LISTED = (FindingKind.SHARED_GPU, FindingKind.RECOMPILING)
 # After a lack of memory, these would say that nothing is wrong, that nothing is known, or that memory will run out.
-_MOOT_OUT_OF_MEMORY = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
+_DROPPED_AFTER_OUT_OF_MEMORY = {*HEALTHY_KINDS, *INCONCLUSIVE_KINDS, FindingKind.UNEXPLAINED, FindingKind.MEMORY_GROWTH}
 _URGENT = (FindingKind.MEMORY_LIMIT, FindingKind.MEMORY_GROWTH)
-_MOST_OF_A_STALL = 0.75  # minor host work that makes up this much of a stall leaves little for the stall itself
 _LISTING_ORDER = list(FindingKind)
 
 
@@ -70,7 +51,7 @@ def _find_all(context: Context, runner: _RuleRunner) -> list[Finding]:
     elif not _is_short_for_recompiles(only_verdict, findings):
         findings.append(only_verdict)
     if failures := runner.apply(Tier.FAILURE, context):
-        findings = failures + [finding for finding in findings if finding.id not in _MOOT_OUT_OF_MEMORY]
+        findings = failures + [finding for finding in findings if finding.id not in _DROPPED_AFTER_OUT_OF_MEMORY]
     if not findings:
         findings = [_rules_failed()]
     if context.record.outcome == "running":  # the panel's first screen has one finding, and this one cannot wait
@@ -124,7 +105,10 @@ def _diagnose_slowest_rank(record: Record) -> tuple[Finding, ...]:
 
 
 def _is_short_for_recompiles(verdict: Finding, mistakes: list[Finding]) -> bool:
-    """A step that compiles counts as warm-up, so running for longer would give no more steps to judge."""
+    """Return whether recompiles are why the run is too short to judge.
+
+    A step that compiles counts as warm-up, so running for longer would give no more steps to judge.
+    """
     return verdict.id == FindingKind.TOO_SHORT and any(mistake.id == FindingKind.RECOMPILING for mistake in mistakes)
 
 
@@ -133,12 +117,12 @@ def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) ->
     findings = runner.apply(Tier.WARNING, context)
     causes = _find_causes(context, runner)
     has_other_problems = has_mistakes or bool(findings)
-    if has_other_problems or _are_worth_reporting(causes, context):
+    if has_other_problems or ranking.are_worth_reporting(context, causes):
         findings += causes
 
     # A rule that failed might have found something, so then the loop is not called healthy.
     found_nothing = not (has_mistakes or findings or runner.failures)
-    findings += runner.apply(Tier.OUTSIDE_LOOP, context)
+    findings += runner.apply(Tier.AFTER_CAUSES, context)
     if found_nothing:
         findings += runner.apply(Tier.NO_CAUSE, context)
         if not is_mostly_computing(context):
@@ -147,7 +131,10 @@ def _judge_loop(context: Context, runner: _RuleRunner, *, has_mistakes: bool) ->
 
 
 def _without_wait_on_slow_line(findings: list[Finding]) -> list[Finding]:
-    """A line that fetches values from the GPU to work on them is one cause: its wait goes away with that work."""
+    """Drop a `sync-stall` that follows a `host-code` finding on the same line.
+
+    A line that fetches values from the GPU to work on them is one cause: its wait goes away with that work.
+    """
     kept: list[Finding] = []
     for finding in findings:
         slow_lines = [earlier.location for earlier in kept if earlier.id == FindingKind.HOST_CODE and earlier.location]
@@ -159,44 +146,11 @@ def _without_wait_on_slow_line(findings: list[Finding]) -> list[Finding]:
 def _find_causes(context: Context, runner: _RuleRunner) -> list[Finding]:
     """Return the causes that are at least minor, most important first."""
     causes = runner.apply(Tier.EVALUATION, context)
-    if any(map(_is_major, causes)):  # or else its time would be reported a second time, under another cause
+    if any(ranking.is_major(cause) for cause in causes):
+        # Or else evaluation's time would be reported a second time, under another cause.
         context = context.without_evaluation()
     causes += runner.apply(Tier.CAUSE, context)
-    listed = without_neighbours_doing(context, [cause for cause in causes if _is_listed(cause)])
-    return sorted(listed, key=lambda cause: _importance(cause, listed), reverse=True)
-
-
-def _are_worth_reporting(causes: list[Finding], context: Context) -> bool:
-    """Return whether these causes make the verdict on a loop with no other problem."""
-    if any(_is_major(cause) for cause in causes):
-        return True
-    not_computing = 1 - computing_share(context)
-    # Two causes may claim the same time, and together they cannot cost more than the time spent not computing.
-    # Needless evaluation is the exception, since it is computing.
-    idle = [cause for cause in causes if cause.id != FindingKind.EVALUATION]
-    evaluating = sum(cause.share or 0.0 for cause in causes if cause.id == FindingKind.EVALUATION)
-    together = min(sum(cause.share or 0.0 for cause in idle), not_computing)
-    if together + evaluating >= MAJOR_SHARE:
-        return True
-    explain_most = together >= not_computing / 2
-    return explain_most and not is_mostly_computing(context)
-
-
-def _is_major(cause: Finding) -> bool:
-    return cause.id in _ALWAYS_MAJOR or (cause.share or 0.0) >= MAJOR_SHARE
-
-
-def _is_listed(cause: Finding) -> bool:
-    return cause.id in _ALWAYS_LISTED or (cause.share or 0.0) >= MINOR_SHARE
-
-
-def _importance(cause: Finding, causes: list[Finding]) -> float:
-    weight = _RANKING_WEIGHTS.get(cause.id, 1.0)
-    enough = min(MAJOR_SHARE, _MOST_OF_A_STALL * (cause.share or 0.0))
-    has_host_code = any(other.id == FindingKind.HOST_CODE and (other.share or 0.0) >= enough for other in causes)
-    if cause.id == FindingKind.SYNC_STALL and has_host_code:
-        weight = _SYNC_WEIGHT_BESIDE_HOST_CODE
-    return (cause.share or 0.0) * weight
+    return ranking.rank_causes(context, causes)
 
 
 def _is_crowded_unexplained(context: Context, findings: list[Finding]) -> bool:

@@ -18,7 +18,7 @@ class Tier(Enum):
     WARNING = auto()  # listed next, whatever its share of the time
     EVALUATION = auto()  # a cause which, if it is major, takes the evaluation steps out of the other causes' view
     CAUSE = auto()  # ranked by its share of the loop's time, and dropped if that is small
-    OUTSIDE_LOOP = auto()  # listed after the causes; it says nothing of the loop's health
+    AFTER_CAUSES = auto()  # listed after the causes; it says nothing of the loop's health
     NO_CAUSE = auto()  # applied only if no rule found anything wrong with the loop
 
 

@@ -72,8 +72,8 @@ RULES: tuple[Rule, ...] = (
     Rule(host_code_in_trace.host_code_in_trace, Tier.CAUSE),
     Rule(communication.communication, Tier.CAUSE),
     Rule(frozen_recomputed.frozen_recomputed, Tier.CAUSE),
-    Rule(frozen_recomputed.frozen_recomputed_while_waiting, Tier.OUTSIDE_LOOP),
-    Rule(outside_loop.outside_loop, Tier.OUTSIDE_LOOP),
+    Rule(frozen_recomputed.frozen_recomputed_while_waiting, Tier.AFTER_CAUSES),
+    Rule(outside_loop.outside_loop, Tier.AFTER_CAUSES),
     Rule(healthy.healthy, Tier.NO_CAUSE),
     Rule(unexplained.unexplained, Tier.NO_CAUSE),
 )
