@@ -13,7 +13,7 @@ from nbgpudiag.record.units import counted, duration, percent
 BATCH_TOLERANCE = 0.1  # an epoch's last, smaller batch moves the mean
 LENGTH_TOLERANCE = 0.02  # the same data in larger batches may drop a few more samples
 CROWDING_GAP = 0.05  # every shared machine takes a little
-CPU_SPEED_GAP = 0.1
+CPU_SPEED_GAP = 0.1  # a relative change in the cores' speed, from which it is listed
 # A time is listed if it changed by both of these.
 TIME_RATIO = 1.5
 TIME_SHARE = 0.1  # of the longer loop

@@ -43,13 +43,9 @@ def judge(before: Pace, after: Pace, baseline: str = "before") -> RunChange:
     doubts = list(margins.list_doubts(before, after, before_s=_counted_s(before, scope), once_shares=once_shares))
     if is_edited(before, after) is False:
         doubts = [margins.extend_if_main(doubt, gain) for doubt in doubts]
-    below = min(WIDEST_MARGIN, margin + sum(doubt.gain for doubt in doubts if doubt.gain > 0))
-    above = min(WIDEST_MARGIN, margin - sum(doubt.gain for doubt in doubts if doubt.gain < 0))
-    estimate = Estimate(math.exp(gain), math.exp(gain - below), math.exp(gain + above), rounds=1)
+    estimate = _estimate(gain, margin, doubts)
 
-    # Those that pull the way of the change, the largest first.
-    relevant = sorted((doubt for doubt in doubts if doubt.gain * gain > 0), key=lambda doubt: -abs(doubt.gain))
-    causes = [doubt.cause for doubt in relevant if abs(doubt.gain) >= NOTICEABLE]
+    causes = _name_other_causes(gain, doubts)
     is_due_to_doubt = estimate.verdict == "undecided" and bool(causes) and abs(gain) > margin
     remarks = _explain_scope(before, after, scope)
     if causes:
@@ -71,6 +67,20 @@ def judge(before: Pace, after: Pace, baseline: str = "before") -> RunChange:
     )
 
 
+def _estimate(gain: float, margin: float, doubts: list[margins.Doubt]) -> Estimate:
+    """Return the speed-up with its interval, of which each doubt widens one end. The arguments are logarithms."""
+    below = min(WIDEST_MARGIN, margin + sum(doubt.gain for doubt in doubts if doubt.gain > 0))
+    above = min(WIDEST_MARGIN, margin - sum(doubt.gain for doubt in doubts if doubt.gain < 0))
+    return Estimate(math.exp(gain), math.exp(gain - below), math.exp(gain + above), rounds=1)
+
+
+def _name_other_causes(gain: float, doubts: list[margins.Doubt]) -> list[str]:
+    """Return the causes of the noticeable doubts that point the same way as the change, the largest first."""
+    relevant = [doubt for doubt in doubts if doubt.gain * gain > 0 and abs(doubt.gain) >= NOTICEABLE]
+    relevant.sort(key=lambda doubt: -abs(doubt.gain))
+    return [doubt.cause for doubt in relevant]
+
+
 def _find_refusal(before: Pace, after: Pace) -> str | None:
     for name, pace in (("earlier", before), ("later", after)):
         if not pace.is_measured:
@@ -84,7 +94,10 @@ def _find_refusal(before: Pace, after: Pace) -> str | None:
 
 
 def _choose_scope(before: Pace, after: Pace) -> _Scope:
-    """Work that is done once weighs less in a longer run, so it counts only if the runs are equally long."""
+    """Decide which time counts in both runs.
+
+    Work that is done once weighs less in a longer run, so it counts only if the runs are equally long.
+    """
     unit: Unit = "sample" if before.samples and after.samples else "step"
     if have_same_length(before, after):
         return _Scope(unit, evaluation=True, once=True)
@@ -134,7 +147,8 @@ def _list_spreads(pace: Pace, scope: _Scope) -> list[tuple[Spread, float]]:
     if scope.evaluation:
         spreads += pace.evaluation_noise.spreads
     if scope.evaluation and not scope.once and pace.outcome != "finished" and pace.evaluation_rounds:
-        # It ended anywhere between two evaluations, so up to one round of them is missing.
+        # It ended anywhere between two evaluations, so up to one round of them is missing. The standard deviation
+        # of such a uniform error is its range over √12.
         round_s = pace.evaluation_s / pace.evaluation_rounds
         spreads.append(Spread(round_s / math.sqrt(12), degrees=pace.main.steps))
     return [(spread, _counted_s(pace, scope)) for spread in spreads]

@@ -19,7 +19,8 @@ from nbgpudiag.record.model import Record, Stage
 Column = NDArray[np.float64]
 
 BLOCKS = 10  # more would be too short to be independent in a run of a few seconds; fewer would make Student's t large
-PAUSE_STEPS = 2.0  # a step that takes this many times the median holds a pause
+FIRST_WARM_UP_STEPS = 2  # of training, which always count as warm-up
+PAUSE_FACTOR = 2.0  # a step that takes this many times the median holds a pause
 LEAST_PAUSE_SHARE = 0.005  # of the steps' time; smaller pauses are many to a block, or else do not matter
 PAUSES_TRIED = 8  # the longest ones, of which each pair proposes a schedule
 KEPT_SCHEDULE_SHARE = 0.8  # of a schedule's places must hold a pause
@@ -73,9 +74,10 @@ def _steady_rows(record: Record, stage: Stage) -> _Rows:
         return _Rows(np.arange(len(spans)), np.array([span.seconds for span in spans]), steps)
 
     # The table does not say which steps warmed up. They are the first, and those that compiled or began a new model.
-    warm_up_s = seconds.copy()
-    warm_up_s[: min(warm_up_steps, 2)] = math.inf
-    steady = np.sort(np.argsort(-warm_up_s)[warm_up_steps:])
+    # The latter are taken to be the longest.
+    ranking_s = seconds.copy()
+    ranking_s[: min(warm_up_steps, FIRST_WARM_UP_STEPS)] = math.inf
+    steady = np.sort(np.argsort(-ranking_s)[warm_up_steps:])
     samples = np.asarray(record.steps.samples, float)[of_kind][steady]
     work = samples if (samples > 0).all() else np.ones(len(steady))
     return _Rows(steady, seconds[steady], work)
@@ -91,7 +93,7 @@ def _batch_means(seconds: Column, work: Column) -> Spread:
 
 def _find_scheduled_pauses(rows: _Rows, excess_s: Column) -> NDArray[np.bool_]:
     """Mark the pauses that come every so many steps throughout the run. Of several schedules, the costliest counts."""
-    is_long = rows.seconds > PAUSE_STEPS * np.median(rows.seconds)
+    is_long = rows.seconds > PAUSE_FACTOR * np.median(rows.seconds)
     is_pause = is_long & (excess_s > LEAST_PAUSE_SHARE * rows.seconds.sum())
     longest = np.flatnonzero(is_pause)[np.argsort(-excess_s[is_pause])][:PAUSES_TRIED]
     best = np.zeros(len(excess_s), bool)

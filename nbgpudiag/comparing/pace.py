@@ -109,12 +109,17 @@ def _cpu_use(record: Record, stage: Stage) -> tuple[float, float | None]:
     """Return the CPU seconds of the steady loop and its workers, and their cores' mean speed."""
     samples = [sample for sample in record.samples if sample.stage == stage or sample.worker]
     uses = [(sample.cpu_s, sample.cpu_speed) for sample in samples if sample.cpu_s and sample.cpu_speed]
+    if not uses:
+        return 0.0, None
     cpu_s = sum(seconds for seconds, _ in uses)
-    return cpu_s, sum(seconds * speed for seconds, speed in uses) / cpu_s if uses else None
+    mean_speed = sum(seconds * speed for seconds, speed in uses) / cpu_s
+    return cpu_s, mean_speed
 
 
 def _count_all_samples(record: Record, *, trains: bool) -> int:
-    samples = np.asarray(record.steps.samples)[np.asarray(record.steps.training, bool) == trains]
+    """Count the samples of all training steps, or all evaluation steps. A step of unknown size counts as one."""
+    is_of_kind = np.asarray(record.steps.training, bool) == trains
+    samples = np.asarray(record.steps.samples)[is_of_kind]
     return int(samples.clip(min=1).sum())
 
 

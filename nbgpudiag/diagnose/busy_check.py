@@ -14,9 +14,9 @@ from nbgpudiag.record.model import COMPUTE_PHASES, Reading, Record, Stage
 from nbgpudiag.record.totals import Totals, main_stage, time_weighted_mean
 
 MIN_READ_S = 1.5  # NVML's period is up to a second, so fewer readings may all include time before the loop
-LATE_SHARE = 1 / 3  # the last readings, of which that many describe the loop alone
+LATE_SHARE = 1 / 3  # of the readings: the last ones, which surely describe the loop alone
 NVML_ERROR = 0.1  # of its utilization in a run of a few seconds; a smaller gap to the CUDA events means nothing
-MOST_SHORT_NVML_RATIO = 1 / 2  # of the events' busy time; with fewer readings, only a gap this wide means anything
+SHORT_LOOP_NVML_RATIO = 1 / 2  # of the events' busy time; with fewer readings, only a gap this wide means anything
 
 _STEADY_STAGES: tuple[Stage, ...] = ("training", "evaluation")
 
@@ -50,12 +50,15 @@ def overcounted_share(record: Record, readings: Sequence[Reading]) -> float:
 
 
 def _overcounted_in_short_loop(record: Record, loop: Totals) -> float:
-    """NVML's figure for the whole run counts only as far as the stack samples show work on the CPU to explain it."""
+    """Return `overcounted_share` for a loop with too few readings of its own.
+
+    NVML's figure for the whole run counts only as far as the stack samples show work on the CPU to explain it.
+    """
     if not record.gpu_utilization:
         return 0.0
     by_events_s = sum(loop.busy.values())
     by_nvml_s = record.gpu_utilization * record.wall_s
-    if by_nvml_s > MOST_SHORT_NVML_RATIO * by_events_s:
+    if by_nvml_s > SHORT_LOOP_NVML_RATIO * by_events_s:
         return 0.0
     steady = [sample for sample in record.samples if sample.stage in _STEADY_STAGES and not sample.worker]
     on_host_s = total_s(sample for sample in steady if sample.phase in COMPUTE_PHASES and sample.operands == "host")

@@ -34,7 +34,7 @@ def breaks_per_step(context: Context) -> int:
     return round(calls / max(1, context.judged.steps))
 
 
-def is_in_vain(context: Context) -> bool:
+def saves_no_launches(context: Context) -> bool:
     """Return whether compiling fails to cut the launches, so that `recompiling` explains an idle GPU."""
     compiling = context.record.compiling
     return bool(compiling and compiling.limit_reached) or is_fragmented(context)
@@ -42,6 +42,6 @@ def is_in_vain(context: Context) -> bool:
 
 def launching_share(context: Context) -> float:
     """Return the share of the steady loop in which the GPU waits for launches that compiling was meant to save."""
-    if not context.record.on_gpu or not is_in_vain(context):
+    if not context.record.on_gpu or not saves_no_launches(context):
         return 0.0
     return context.share(context.compute_idle_s - host_work.idle_in_forward_s(context))

@@ -68,7 +68,10 @@ def in_frameworks_terms(context: Context, findings: list[Finding]) -> list[Findi
 
 
 def _repeats_a_part(context: Context, finding: Finding) -> bool:
-    """A checkpoint reads every weight back, which is no second cause beside the checkpoint itself."""
+    """Return whether a `sync-stall` lies in a part of the framework that `host-code` reports already.
+
+    A checkpoint reads every weight back, which is no second cause beside the checkpoint itself.
+    """
     if finding.id != FindingKind.SYNC_STALL:
         return False
     part = _waiting_part(context, finding)
@@ -162,7 +165,10 @@ def _with_surrounding_part(context: Context, finding: Finding) -> Finding:
 
 
 def _for_frameworks_waits(context: Context, framework: Framework, finding: Finding) -> Finding:
-    """The user cannot take an `.item()` out of the framework's code."""
+    """Give a `sync-stall` inside the framework the framework's own fix.
+
+    The user cannot take an `.item()` out of the framework's code.
+    """
     on_line = [sample for sample in context.samples if sample.location == finding.location]
     if total_s(filter(is_frameworks_own, on_line)) <= total_s(on_line) / 2:
         return finding

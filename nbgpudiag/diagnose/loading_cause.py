@@ -18,7 +18,7 @@ from nbgpudiag.record.vocabulary import Activity, package_activity
 # their part and changes no result, which gains as much as halving all the rest.
 LEADING_FILE_SHARE = 1 / 3
 # Of the loop's time. A drive that costs less than a gain of 1.25 times is not worth copying the data for.
-MIN_MOVING_SAVING = 0.2
+MIN_SAVING_TO_COPY = 0.2
 # The share of making a batch that must be the loader's overhead. Removing that much makes loading over three times
 # as fast; with less, workers are the better advice.
 MOSTLY_OVERHEAD_SHARE = 0.7
@@ -45,7 +45,7 @@ def file_wait(source: Supply) -> float:
     return max(0.0, (source.waiting or 0.0) - source.share_of(Activity.SLEEP, Activity.NETWORK))
 
 
-def moving_saving(context: Context, source: Supply) -> float:
+def saving_from_local_files(context: Context, source: Supply) -> float:
     """Return the share of the loop's time that would go if the files took no time."""
     part = file_wait(source)
     workers = source.loader.num_workers if source.loader else 0
@@ -63,8 +63,8 @@ def storage_share(context: Context, source: Supply) -> float:
     if file_wait(source) >= MOSTLY_WAITING_SHARE:
         return source.share
     source = _without_spinning(context, source)
-    saving = moving_saving(context, source)
-    if not storage.remote or saving < MIN_MOVING_SAVING:
+    saving = saving_from_local_files(context, source)
+    if not storage.remote or saving < MIN_SAVING_TO_COPY:
         return 0.0
     return source.share if file_wait(source) >= LEADING_FILE_SHARE else saving
 

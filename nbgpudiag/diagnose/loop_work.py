@@ -61,7 +61,10 @@ def _is_launching(sample: LineSample) -> bool:
 
 
 def _idle_s_per_sampled_s(context: Context, samples: list[LineSample]) -> float:
-    """The phases are pooled, since between bursts a stack sample cannot tell a loss function from other code."""
+    """Return the factor that turns the samples' seconds into the GPU's idle seconds.
+
+    The phases are pooled, since between bursts a stack sample cannot tell a loss function from other code.
+    """
     sampled_s = total_s(samples)
     if not sampled_s:
         return 0.0
@@ -74,14 +77,19 @@ def _idle_s(context: Context, phase: str) -> float:
         return context.training.phases[phase]
     # CUDA events miss short kernels, so their figure is corrected as it is for the whole loop.
     if phase in COMPUTE_PHASES:
-        true_s, by_events_s = context.compute_idle_s, context.judged.idle_s(*COMPUTE_PHASES)
+        true_s = context.compute_idle_s
+        by_events_s = context.judged.idle_s(*COMPUTE_PHASES)
     else:
-        true_s, by_events_s = context.idle_s("other"), context.judged.idle_s("other")
+        true_s = context.idle_s("other")
+        by_events_s = context.judged.idle_s("other")
     return context.training.idle_s(phase) * true_s / by_events_s if by_events_s else 0.0
 
 
 def _is_tiny_work(context: Context, loop: PythonLoop, sampled_s: float) -> bool:
-    """Work on CPU tensors beside a GPU launches nothing, and is left to `host-code`."""
+    """Return whether a loop has many operations, whose time is mostly the fixed cost of a call.
+
+    Work on CPU tensors beside a GPU launches nothing, and is left to `host-code`.
+    """
     if loop.operations < MIN_OPERATIONS:
         return False
     operation_s = sampled_s / max(1, context.training.steps) / loop.operations if loop.complete else 0.0
@@ -91,6 +99,9 @@ def _is_tiny_work(context: Context, loop: PythonLoop, sampled_s: float) -> bool:
 
 
 def _only_reads_back(context: Context, loop: PythonLoop) -> bool:
-    """A loop that fetches many values from the GPU and builds no graph is left to `sync-stall`."""
+    """Return whether a loop fetches many values from the GPU and builds no graph.
+
+    Such a loop is left to `sync-stall`.
+    """
     calls = sum(call.count for call in context.calls("sync") if call.location in loop.lines)
     return not loop.graph_share and calls >= MANY_CALLS_A_STEP * context.loop.steps

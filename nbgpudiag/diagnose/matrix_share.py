@@ -75,7 +75,10 @@ def saved_by_tf32_s(record: Record) -> float | None:
 
 
 def _usable_profile(record: Record) -> LayerProfile | None:
-    """The profile of a compiled model is that of another program, and uncounted operations may be matrix work."""
+    """Return the profile by layer, if it can tell what a lower precision would save.
+
+    The profile of a compiled model is that of another program, and uncounted operations may be matrix work.
+    """
     profile = record.layers
     if profile is None or profile.uncounted or record.model.compiled or record.compiling or not record.on_gpu:
         return None

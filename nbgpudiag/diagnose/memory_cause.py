@@ -12,7 +12,7 @@ MAX_CONTEXT_BYTES = 2**30  # CUDA's context with its libraries' kernels, which n
 
 
 class MemoryCause(PlainStrEnum):
-    """docs/memory.md gives the evidence for each."""
+    """Why the GPU ran out of memory. docs/memory.md gives the evidence for each cause."""
 
     TOO_LARGE = "too-large"
     GROWTH = "growth"
@@ -73,7 +73,10 @@ def avoidable_bytes(memory: GpuMemory) -> dict[MemoryCause, int]:
 
 
 def _leftover_bytes(memory: GpuMemory) -> int:
-    """Tensors without a name count as far as they can have been there before the run."""
+    """Return the bytes that earlier cells left.
+
+    Tensors without a name count as far as they can have been there before the run.
+    """
     named_bytes = sum(owner.bytes for owner in memory.owners if owner.leftover)
     in_use = (OwnerKind.WEIGHTS, OwnerKind.VARIABLE)
     in_use_bytes = sum(owner.bytes for owner in memory.owners if owner.kind in in_use and not owner.leftover)

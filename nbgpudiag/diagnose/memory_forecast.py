@@ -27,7 +27,7 @@ MAX_HOST_WARM_UP_BYTES = 2**30
 NEARLY_FULL_SHARE = 0.1
 MAX_NEARLY_FULL_BYTES = 4 * 2**30
 CACHE_FILLS_SHARE = 0.95  # of the card. PyTorch's cache then takes what there is, and says nothing of a step's need
-MOST = 0.5  # of a rise, for one explanation to stand for it
+MAIN_PART = 0.5  # of a rise, for one explanation to stand for it
 
 
 class Holder(Enum):
@@ -117,7 +117,10 @@ def _in_batches(record: Record) -> Iterator[MemoryForecast]:
 
 
 def _in_workers(record: Record) -> Iterator[MemoryForecast]:
-    """Workers give their memory back when they end, and cannot copy more than they have inherited."""
+    """Yield the rises in the DataLoader workers' own memory.
+
+    Workers give their memory back when they end, and cannot copy more than they have inherited.
+    """
     loader = _training_loader(record)
     memory = record.host_memory
     if not (loader and loader.num_workers and memory and memory.readings):
@@ -126,7 +129,7 @@ def _in_workers(record: Record) -> Iterator[MemoryForecast]:
         first, last = _readings_around(record, rise)
         returned_bytes = max(0, rise.last_bytes - memory.readings[-1].worker_bytes)  # by workers that have ended since
         free_bytes = max(0, memory.room.free_bytes - returned_bytes)
-        is_copying = first.inherited_bytes - last.inherited_bytes >= MOST * rise.bytes
+        is_copying = first.inherited_bytes - last.inherited_bytes >= MAIN_PART * rise.bytes
         forecast = MemoryForecast(Holder.WORKERS_COPIES if is_copying else Holder.WORKERS, rise, free_bytes)
         copies_fit = is_copying and last.inherited_bytes < free_bytes
         workers_end_first = not loader.persistent_workers and _epoch_ends_first(loader, forecast)
@@ -135,7 +138,10 @@ def _in_workers(record: Record) -> Iterator[MemoryForecast]:
 
 
 def _host_rises(record: Record, level: Callable[[Span], int | None], variable: Observation | None) -> Iterator[Rise]:
-    """The host's figures include what its allocator holds in reserve. The GPU's count only tensors."""
+    """Yield the rises in host memory that outlast the allocator's warm-up, or are too large for one.
+
+    The host's figures include what its allocator holds in reserve. The GPU's count only tensors.
+    """
     for rise in find_rises(record, level, _least_bytes(MIN_HOST_GROWTH_BYTES, variable)):
         if rise.steps >= HOST_WARM_UP_STEPS or rise.bytes >= MAX_HOST_WARM_UP_BYTES:
             yield rise
@@ -184,7 +190,7 @@ def _fills_an_array(record: Record, forecast: MemoryForecast) -> bool:
     if not ends or forecast.free_bytes is None:
         return False
     first, last = ends
-    was_allocated = last.allocated_bytes - first.allocated_bytes < MOST * (last.own_bytes - first.own_bytes)
+    was_allocated = last.allocated_bytes - first.allocated_bytes < MAIN_PART * (last.own_bytes - first.own_bytes)
     return was_allocated and last.allocated_bytes - last.own_bytes < forecast.free_bytes
 
 
@@ -196,7 +202,10 @@ def _variable_stops_first(record: Record, forecast: MemoryForecast) -> bool:
 
 
 def _first_epoch_ends_first(record: Record, forecast: MemoryForecast) -> bool:
-    """A data set that caches its samples grows like a leak, until the second epoch tells them apart."""
+    """Return whether the run is in its first epoch, and that will end before memory is full.
+
+    A data set that caches its samples grows like a leak, until the second epoch tells them apart.
+    """
     loader = _training_loader(record)
     return loader is not None and loader.passes <= 1 and _epoch_ends_first(loader, forecast)
 
@@ -204,7 +213,7 @@ def _first_epoch_ends_first(record: Record, forecast: MemoryForecast) -> bool:
 def _epoch_ends_first(loader: Loader, forecast: MemoryForecast) -> bool:
     if not loader.length or forecast.free_bytes is None:
         return False
-    batches_left = -loader.batches % loader.length
+    batches_left = -loader.batches % loader.length  # in the epoch under way; none at its end
     return batches_left * forecast.rise.step_bytes < forecast.free_bytes
 
 

@@ -70,7 +70,10 @@ def _grows_steadily(uses: list[_MemoryUse], min_bytes: float) -> bool:
 
 
 def _still_grows(uses: list[_MemoryUse]) -> bool:
-    """Readings are dense at first, so all four quarters of them may lie within a warm-up. The steps' halves cannot."""
+    """Return whether the rise keeps its rate in the second half of the steps, and in their last stretch.
+
+    Readings are dense at first, so all four quarters of them may lie within a warm-up. The steps' halves cannot.
+    """
     first, *inner, last = uses
     steps = last.steps - first.steps
     middle = min(inner, key=lambda use: abs(use.steps - first.steps - steps / 2))
@@ -81,5 +84,5 @@ def _still_grows(uses: list[_MemoryUse]) -> bool:
 
 
 def _bytes_per_step(earlier: _MemoryUse, later: _MemoryUse) -> float:
-    """By steps and not by time, which other programs on the machine stretch."""
+    """Return the rise for each step. A rate by time would vary with other programs on the machine."""
     return (later.used_bytes - earlier.used_bytes) / max(1, later.steps - earlier.steps)

@@ -9,7 +9,6 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
 from nbgpudiag.diagnose.supply import loader_effort, waiting_share
 from nbgpudiag.record.main_loader import main_loader
-from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import main_stage, steady, whole
 
@@ -34,8 +33,7 @@ def smaller_step_helps(record: Record) -> bool:
         return False
     if record.failure.phase in ("transfer", "optimizer") or not whole(record).steps:
         return False
-    state_bytes = memory.bytes_of(OwnerKind.WEIGHTS, OwnerKind.GRADIENTS, OwnerKind.OPTIMIZER)
-    return state_bytes < USABLE_MEMORY_SHARE * (memory.room_bytes or math.inf)
+    return memory.state_bytes < USABLE_MEMORY_SHARE * (memory.room_bytes or math.inf)
 
 
 def preamble_s(record: Record) -> float:
@@ -96,7 +94,10 @@ def _times_batch_fits_gpu(record: Record) -> float:
 
 
 def _times_by_readings(record: Record) -> float:
-    """For a record without memory by owner. NVML's readings count an earlier cell's cache as taken."""
+    """Return how many times the batch fits, by NVML's readings.
+
+    For a record without memory by owner. NVML's readings count an earlier cell's cache as taken.
+    """
     gpu = Context(record).card
     peak_bytes = record.model.gpu_peak_bytes
     if not gpu or not gpu.memory_bytes or not peak_bytes:

@@ -52,5 +52,7 @@ def surely_fits(context: Context) -> bool:
         return False
     if not record.on_gpu:
         return HOST_MARGIN * record.recomputation.saved_bytes <= spare_bytes
-    card_bytes = record.memory.room_bytes if record.memory else context.card and context.card.memory_bytes
+    card_bytes = context.card.memory_bytes if context.card else None
+    if record.memory:
+        card_bytes = record.memory.room_bytes
     return GPU_MARGIN * record.recomputation.saved_bytes + RESERVE_SHARE * (card_bytes or 0) <= spare_bytes

@@ -56,7 +56,10 @@ def forecast(record: Record) -> Forecast:
 
 
 def _steps_a_batch(batches: int, done: int) -> float:
-    """A batch may have been fetched for a step that has not ended, and the warm-up may hold a step of evaluation."""
+    """Return the training steps for each batch, or exactly 1 if the two counts differ by one at most.
+
+    A batch may have been fetched for a step that has not ended, and the warm-up may hold a step of evaluation.
+    """
     return 1.0 if abs(batches - done) <= 1 else done / batches
 
 
@@ -69,10 +72,13 @@ def _epochs(record: Record, plan: Plan, done: int) -> _Epochs:
     batches: float | None = loader.length
     if ended and loader.batches < (loader.length or math.inf) * ended:  # of unknown length, or left early
         batches = _mean_pass(loader, is_finished=record.outcome == "finished")
-    return _Epochs(batches and batches * _steps_a_batch(loader.batches, done), ended)
+    if not batches:
+        return _Epochs(None, ended)
+    return _Epochs(batches * _steps_a_batch(loader.batches, done), ended)
 
 
 def _mean_pass(loader: Loader, *, is_finished: bool) -> float | None:
+    """Return the mean batches in a pass. A pass that is under way counts as half of one."""
     if is_finished:
         return loader.batches / loader.passes
     return loader.batches / (loader.passes - 0.5) if loader.passes >= LEAST_PASSES else None

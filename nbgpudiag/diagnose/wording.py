@@ -15,7 +15,7 @@ def waits_for(context: Context, share: float, cause: str) -> str:
     return f"The loop waits {percent(share)} of its time for {cause}"
 
 
-def busy_to_state(context: Context) -> float:
+def displayed_busy_share(context: Context) -> float:
     """Return the GPU's busy share of the loop, within what the report's figure for the whole run allows.
 
     The two are measured in different ways, and a reader sees them side by side.

@@ -97,7 +97,10 @@ def _name_limit(machine: Machine, source: Supply, loader: Loader) -> str:
 
 
 def _advise_from_trace(loader: Loader) -> WorkerAdvice:
-    """A trace tells whether there are workers, but neither how many nor how many cores."""
+    """Return advice that names no exact count.
+
+    A trace tells whether there are workers, but neither how many nor how many cores.
+    """
     if loader.num_workers:
         return WorkerAdvice("load with more workers, up to one for each of the job's cores")
     return WorkerAdvice(

@@ -41,7 +41,7 @@ class _BatchTimes(NamedTuple):
 def hand_over(loader: Loader | None) -> HandOver:
     """Return the cost of passing on one of this loader's batches, or for None a typical small batch."""
     tensors = USUAL_TENSORS if loader is None or loader.batch_tensors is None else loader.batch_tensors
-    batch_bytes = (loader and loader.batch_bytes) or 0
+    batch_bytes = 0 if loader is None or loader.batch_bytes is None else loader.batch_bytes
     return HandOver(
         sending_s=MESSAGE_S + tensors * SEND_TENSOR_S + batch_bytes / SHARED_BYTES_PER_S,
         receiving_s=MESSAGE_S + tensors * RECEIVE_TENSOR_S,

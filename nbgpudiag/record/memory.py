@@ -80,6 +80,11 @@ class GpuMemory:
         return sum(owner.bytes for owner in self.owners if owner.kind in kinds)
 
     @property
+    def state_bytes(self) -> int:
+        """What training needs at any batch size: the weights, their gradients and the optimizer's state."""
+        return self.bytes_of(OwnerKind.WEIGHTS, OwnerKind.GRADIENTS, OwnerKind.OPTIMIZER)
+
+    @property
     def outside_bytes(self) -> int:
         """What is in use outside this process's PyTorch allocator."""
         return self.bytes_of(OwnerKind.CONTEXT, OwnerKind.OTHER_PROCESSES, OwnerKind.OUTSIDE)

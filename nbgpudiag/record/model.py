@@ -410,7 +410,7 @@ class Record:
     started_at: float | None = None  # Unix time
     steps: Steps = field(default_factory=Steps)
     spans: tuple[Span, ...] = ()
-    samples: tuple[LineSample, ...] = ()
+    samples: tuple[LineSample, ...] = ()  # stack samples, not training examples
     calls: tuple[Call, ...] = ()
     loaders: tuple[Loader, ...] = ()
     storage: Storage | None = None
@@ -420,7 +420,7 @@ class Record:
     utilization_estimated: bool = False  # from CUDA events, as NVML could not say
     machine: Machine = field(default_factory=Machine)
     model: Model = field(default_factory=Model)
-    clues: tuple[Observation, ...] = ()
+    clues: tuple[Observation, ...] = ()  # debugging switches that were on, and variables that grew
     overhead_s: float | None = None  # the time of our own code; overhead.py estimates what that cost
     from_trace: bool = False  # read from a `torch.profiler` trace, not measured
     kernels: Kernels | None = None  # once a few steps have been traced

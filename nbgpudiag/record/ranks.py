@@ -191,11 +191,12 @@ def _write_notes(all_ranks: Sequence[Rank], typical_rank: Rank) -> list[str]:
 def _first_to_fail(ranks: Iterable[Rank]) -> Rank | None:
     """Return the rank that most likely ended the job, or None if no rank failed or was lost."""
 
-    def innocence(rank: Rank) -> tuple[bool, bool, int]:
+    def blame_order(rank: Rank) -> tuple[bool, bool, int]:
+        """Sort a rank's own error before a lost rank, that before an error caused by another rank, then by steps."""
         return _is_secondary_error(rank.error), rank.outcome == "lost", rank.steps or 0
 
     ended_badly = [rank for rank in ranks if rank.outcome in ("lost", "failed")]
-    return min(ended_badly, key=innocence, default=None)
+    return min(ended_badly, key=blame_order, default=None)
 
 
 def _is_secondary_error(error: str | None) -> bool:

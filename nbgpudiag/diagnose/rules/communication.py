@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.rank_lag import MIN_STEPS, communication_s, find_lag
 from nbgpudiag.diagnose.samples import top_line
-from nbgpudiag.record.ranks import by_speed, typical
+from nbgpudiag.record.ranks import typical
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
 from nbgpudiag.record.vocabulary import FindingKind
@@ -35,11 +35,12 @@ def communication(context: Context) -> Finding | None:
         return None
 
     waits = f"waits {duration(waited_s)} of a {duration(step_s)} step for the others."
+    step_counts = [one.steps for one in ranks if one.steps]
     if lag:
         evidence = f"Even the slowest rank {waits}"
-    elif len(by_speed(ranks)) > 1 and min(one.steps or 0 for one in by_speed(ranks)) < MIN_STEPS:
+    elif len(step_counts) > 1 and min(step_counts) < MIN_STEPS:
         evidence = f"A typical rank {waits} With so few steps it is unknown whether one is slow, or the exchange."
-    elif len(by_speed(ranks)) > 1:
+    elif len(step_counts) > 1:
         evidence = f"A typical rank {waits} None is always last: the exchange is slow, or they take turns being late."
     else:
         evidence = f"This rank {waits} Without their records it is unknown whether one is slow, or the exchange."

@@ -7,7 +7,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.supply import supply
 from nbgpudiag.diagnose.thresholds import CROWDED_SHARE
-from nbgpudiag.diagnose.wording import busy_to_state
+from nbgpudiag.diagnose.wording import displayed_busy_share
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, percent
 from nbgpudiag.record.vocabulary import FindingKind
@@ -108,6 +108,7 @@ def _crowded_machine(context: Context) -> Finding | None:
     record = context.record
     lost_share = crowding.lost_share(context)
     used = crowding.cores_used(record) or 0.0
+    busy = percent(displayed_busy_share(context))
     advice = "Stop your other jobs and kernels (see top), or move to cores of your own. Then measure again."
     command = None
     if crowding.spinning_share(context) >= CROWDED_SHARE:
@@ -115,7 +116,7 @@ def _crowded_machine(context: Context) -> Finding | None:
         command = "torch.set_num_threads(1)"
     return Finding(
         FindingKind.CPU_LIMIT,
-        title=f"The machine is crowded, and the GPU is busy only {percent(busy_to_state(context))} of the loop's time",
+        title=f"The machine is crowded, and the GPU is busy only {busy} of the loop's time",
         evidence=(
             f"Other processes hold the job up for as much as {percent(lost_share)} of its time, and it gets "
             f"{used:.1f} cores out of {record.machine.cores:g}. That alone may be why the GPU waits."
@@ -131,7 +132,10 @@ def _whole_cores(cores: float) -> int:
 
 
 def _gpu_idle_share(context: Context) -> float:
-    """This bounds the time at stake, since waiting for a core costs nothing while the GPU has work."""
+    """Return the share of the loop in which the GPU is idle.
+
+    This bounds the time at stake, since waiting for a core costs nothing while the GPU has work.
+    """
     return 1 - context.busy
 
 

@@ -49,7 +49,10 @@ def _describe(context: Context, embeddings: DenseEmbeddings) -> str:
 
 
 def _name(embeddings: DenseEmbeddings) -> str:
-    """A position in a Sequential is no name that the user knows."""
+    """Return the tables in words, with the largest one's name if it has one.
+
+    A position in a Sequential is no name that the user knows.
+    """
     largest, *others = embeddings.tables
     is_named = largest.name and not largest.name.isdigit()
     if others:

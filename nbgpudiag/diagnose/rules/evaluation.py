@@ -27,10 +27,10 @@ def evaluation(context: Context) -> Finding | None:
 
     An evaluation sample needs no backward pass, so it should cost no more than a training sample.
     """
-    evaluation_s = context.evaluation.seconds
-    evaluation_share = context.share(evaluation_s)
     if context.training.steps < MIN_TRAINING_STEPS:
         return None
+    evaluation_s = context.evaluation.seconds
+    evaluation_share = context.share(evaluation_s)
     loader = _evaluation_loader(context.record)
     sample_ratio = _sample_ratio(context)
     is_repeated = loader is None or loader.passes >= MIN_PASSES

@@ -6,7 +6,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import MIN_BUSY_SHARE, is_mostly_computing
 from nbgpudiag.diagnose.matrix_share import most_saved_share
 from nbgpudiag.diagnose.precision_advice import MIN_SAVED_SHARE
-from nbgpudiag.diagnose.wording import busy_to_state
+from nbgpudiag.diagnose.wording import displayed_busy_share
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
@@ -54,7 +54,8 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
         advice = f"{try_first} mixed precision, which changes the numerics."
         command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
     title = "The loop is healthy: the GPU is the limit"
-    if (busy := busy_to_state(context)) >= MIN_BUSY_SHARE:  # or else NVML has missed work that CUDA events saw
+    busy = displayed_busy_share(context)
+    if busy >= MIN_BUSY_SHARE:  # or else NVML has missed work that CUDA events saw
         title += f", and busy for {percent(busy)} of the loop"
     return Finding(
         FindingKind.GPU_BOUND,

@@ -18,7 +18,7 @@ STANDOUT_LINE_SHARE = 0.2  # of the judged time; a smaller line of `forward` is 
 def launch_bound(context: Context) -> Finding | None:
     """Report a GPU that is idle within the compute phases, beyond what the other findings explain."""
     compute_s = context.judged.seconds_in(*COMPUTE_PHASES)
-    if not context.record.on_gpu or not compute_s or compile_gain.is_in_vain(context):
+    if not context.record.on_gpu or not compute_s or compile_gain.saves_no_launches(context):
         return None
     loops = loop_work.costs(context)
     idle_s = context.compute_idle_s - host_work.idle_in_forward_s(context) - context.blocked_s

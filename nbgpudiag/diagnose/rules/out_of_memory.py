@@ -36,10 +36,10 @@ _ALSO = {
 _FREE_FIRST = "Before you try again, free this step's tensors with `nbgpudiag.free_memory()`."
 
 
-class _Account(NamedTuple):
+class _Explanation(NamedTuple):
     """What is said of one cause. Without a `location`, the finding points at the line that failed."""
 
-    title: str
+    title: str  # continues "Out of GPU memory"
     evidence: str
     advice: str
     location: Location | None = None
@@ -55,18 +55,18 @@ def out_of_memory(context: Context) -> Finding | None:
     cause = find_cause(record)
     sentences = [_describe_request(record, failure)]
     if record.memory is None or cause == MemoryCause.UNKNOWN:
-        account = _unknown(record.memory)
-        sentences.append(account.evidence)
+        explanation = _unknown(record.memory)
+        sentences.append(explanation.evidence)
     else:
-        account = _ACCOUNTS[cause](record, failure, record.memory)
-        sentences += [account.evidence, _describe_other_causes(record.memory, cause)]
+        explanation = _EXPLAINERS[cause](record, failure, record.memory)
+        sentences += [explanation.evidence, _describe_other_causes(record.memory, cause)]
     return Finding(
         FindingKind.OUT_OF_MEMORY,
-        title=f"Out of GPU memory{account.title}",
+        title=f"Out of GPU memory{explanation.title}",
         evidence=" ".join(filter(None, sentences)),
-        advice=account.advice,
-        location=account.location or failure.location,
-        command=account.command,
+        advice=explanation.advice,
+        location=explanation.location or failure.location,
+        command=explanation.command,
     )
 
 
@@ -84,7 +84,11 @@ def _describe_request(record: Record, failure: Failure) -> str:
 
 def _describe_other_causes(memory: GpuMemory, cause: MemoryCause) -> str:
     held = avoidable_bytes(memory)
-    del held[MemoryCause.GROWTH if cause == MemoryCause.EVALUATION_GRAPH else MemoryCause.EVALUATION_GRAPH]
+    # These two may count the same bytes, so only one of them is kept.
+    if cause == MemoryCause.EVALUATION_GRAPH:
+        del held[MemoryCause.GROWTH]
+    else:
+        del held[MemoryCause.EVALUATION_GRAPH]
     least_bytes = MENTION_SHARE * (memory.limit_bytes or memory.total_bytes or 0)
     parts = [
         f"{size(held[other])} to {_ALSO[other]}" for other in held if other != cause and held[other] >= least_bytes
@@ -92,33 +96,33 @@ def _describe_other_causes(memory: GpuMemory, cause: MemoryCause) -> str:
     return f"Also lost: {', and '.join(parts)}." if parts else ""
 
 
-def _unknown(memory: GpuMemory | None) -> _Account:
+def _unknown(memory: GpuMemory | None) -> _Explanation:
     advice = f"Try a smaller batch. {_FREE_FIRST}"
     if memory is None or memory.allocated_bytes is None or memory.total_bytes is None:
-        return _Account("", "Who held the memory is unknown, as the allocator gave no figures.", advice)
-    return _Account(
+        return _Explanation("", "Who held the memory is unknown, as the allocator gave no figures.", advice)
+    return _Explanation(
         "",
         "The card was far from full, and CUDA's libraries also report this after an error in an earlier kernel.",
         "Restart the kernel with CUDA_LAUNCH_BLOCKING=1, so that an earlier error is raised at its own line.",
     )
 
 
-def _too_large(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _too_large(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     room_bytes = memory.room_bytes or 0
-    state_bytes = memory.bytes_of(OwnerKind.WEIGHTS, OwnerKind.GRADIENTS, OwnerKind.OPTIMIZER)
+    state_bytes = memory.state_bytes
     activation_bytes = memory.bytes_of(OwnerKind.ACTIVATIONS)
     has_steps = any(span.steps for span in record.spans)
     state = f"The weights, gradients and optimizer state hold {size(state_bytes)}"
     data = max(_variables_in_use(memory), key=lambda owner: owner.bytes, default=None)
     if data and data.bytes >= max(DATA_SHARE * room_bytes, state_bytes, activation_bytes):
-        return _Account(
+        return _Explanation(
             f": {data.name} takes {size(data.bytes)} of the card",
             f"The variable `{data.name}` holds more than the model or the step does.",
             "If it is the data set, keep it in host memory and move one batch at a time. "
             f"If it is a batch or its result, make the batch smaller. {_FREE_FIRST}",
         )
     if failure.phase == "transfer":
-        return _Account(
+        return _Explanation(
             ": the model is too large for this GPU",
             f"By then {size(state_bytes)} of its weights were there.",
             f"Load it in half precision or quantized, or use a smaller model or a larger GPU. {_FREE_FIRST}",
@@ -126,14 +130,14 @@ def _too_large(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
     # Gradients that are still to come are as large as the weights, unless those are frozen.
     is_in_gradients = failure.phase == "backward" and state_bytes > activation_bytes + (failure.requested_bytes or 0)
     if failure.phase == "optimizer" or state_bytes >= MODEL_SHARE * room_bytes or is_in_gradients:
-        return _Account(
+        return _Explanation(
             ": the model is too large to train on this GPU",
             f"{state} so far, whatever the batch size.",
             "A smaller batch will hardly help. Train fewer weights (freeze layers, or use LoRA), choose an optimizer "
             f"with less state, such as SGD or Adafactor, or use a larger GPU. {_FREE_FIRST}",
         )
     if not has_steps:
-        return _Account(
+        return _Explanation(
             ": this is too large for the GPU",
             "",
             f"Keep the data in host memory, and move or compute it a part at a time. {_FREE_FIRST}",
@@ -143,7 +147,7 @@ def _too_large(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
     if len(memory.largest_batch_shape) > 1:
         evidence += f" The largest input was {' × '.join(map(str, memory.largest_batch_shape))}."
     smaller = "Use shorter or smaller inputs" if memory.batch_size == 1 else "Use a smaller batch"
-    return _Account(
+    return _Explanation(
         f": {batch} is too large",
         evidence,
         f"{smaller}; accumulating gradients over several keeps the effective batch. "
@@ -163,12 +167,12 @@ def _find_growing(record: Record, memory: GpuMemory) -> tuple[MemoryOwner | None
     return owner, lines.get(owner.label) if owner else None
 
 
-def _growth(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _growth(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     owner, location = _find_growing(record, memory)
     advice = "Keep only what you need from each step, as a number (.item()) or in host memory (.detach().cpu())."
     if owner is None:
         evidence = f"It rose by {size(memory.grown_bytes)} from step to step, in no variable of yours that was found."
-        return _Account(": memory grows with each step", evidence, f"{advice} {_FREE_FIRST}")
+        return _Explanation(": memory grows with each step", evidence, f"{advice} {_FREE_FIRST}")
     is_partly_counted = memory.bytes_of(OwnerKind.UNTRACED, OwnerKind.UNNAMED) > MENTION_SHARE * memory.grown_bytes
     evidence = (
         f"The variable `{owner.name}` has grown to {'at least ' if is_partly_counted else ''}{size(owner.bytes)}."
@@ -177,18 +181,18 @@ def _growth(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
         evidence += f" Of that, {size(owner.graph_bytes)} is the autograd graphs behind its tensors."
         advice = "A tensor holds its step's whole graph. Use .item() or .detach() on what you carry to the next step."
     advice += f" A smaller batch only puts the error off. Before you try again, empty `{owner.name}`"
-    return _Account(
+    return _Explanation(
         f": {owner.name} keeps growing", evidence, f"{advice} and call `nbgpudiag.free_memory()`.", location
     )
 
 
-def _evaluation_graph(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _evaluation_graph(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     evidence = f"Autograd had saved {size(memory.evaluation_graph_bytes)} for a backward pass that does not come."
     owner, location = _find_growing(record, memory)
     if owner:
         evidence += f" The variable `{owner.name}` keeps it from batch to batch"
         evidence += f", at {location}." if location else "."
-    return _Account(
+    return _Explanation(
         ": evaluation keeps its autograd graph",
         evidence,
         f"Evaluate inside torch.no_grad(); model.eval() alone does not turn autograd off. {_FREE_FIRST}",
@@ -197,7 +201,7 @@ def _evaluation_graph(record: Record, failure: Failure, memory: GpuMemory) -> _A
     )
 
 
-def _leftovers(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _leftovers(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     held_bytes = avoidable_bytes(memory)[MemoryCause.LEFTOVERS]
     leftovers = [owner for owner in memory.owners if owner.leftover or owner.kind == OwnerKind.UNNAMED]
     leftovers = [owner for owner in leftovers if owner.bytes >= MENTION_SHARE * held_bytes] or leftovers
@@ -208,7 +212,7 @@ def _leftovers(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
         parts.append(f"{size(owner.bytes)} in " + (f"`{owner.name}`{place}" if owner.name else owner.label))
     deletion = deletion_line(leftovers)
     advice = "Delete the variables that you no longer need, and free the rest" if deletion else "Free it"
-    return _Account(
+    return _Explanation(
         f": earlier cells left {size(held_bytes)} on the card",
         f"This cell has no use for {', '.join(parts)}.",
         f"{advice}, which ends %debug. Then run the cell again, to see whether that is enough.",
@@ -216,12 +220,12 @@ def _leftovers(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
     )
 
 
-def _other_process(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _other_process(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     others_bytes = memory.bytes_of(OwnerKind.OTHER_PROCESSES)
     context_bytes = memory.bytes_of(OwnerKind.CONTEXT)
     left = f"That leaves PyTorch {size(memory.room_bytes)}."
     if context_bytes > others_bytes:
-        return _Account(
+        return _Explanation(
             f": another library in this kernel holds {size(context_bytes)}",
             left,
             "TensorFlow and JAX take most of a card when they start. Restart the kernel, and keep them on the CPU, or "
@@ -230,23 +234,25 @@ def _other_process(record: Record, failure: Failure, memory: GpuMemory) -> _Acco
     advice = "Shut down the kernels of your other notebooks. If the memory is someone else's, choose another GPU."
     if not others_bytes:
         evidence = f"{left} NVML cannot tell whether another process has it, or another library in this kernel."
-        return _Account(
+        return _Explanation(
             f": {size(memory.outside_bytes)} is held outside PyTorch", evidence, advice, None, "!nvidia-smi"
         )
     pids = ", ".join(map(str, memory.other_pids[:MAX_MENTIONED]))
     evidence = f"{left} Other processes on the card, by id: {pids}." if pids else left
-    return _Account(f": another process holds {size(others_bytes)} of the card", evidence, advice, None, "!nvidia-smi")
+    return _Explanation(
+        f": another process holds {size(others_bytes)} of the card", evidence, advice, None, "!nvidia-smi"
+    )
 
 
-def _fragmentation(record: Record, failure: Failure, memory: GpuMemory) -> _Account:
+def _fragmentation(record: Record, failure: Failure, memory: GpuMemory) -> _Explanation:
     cached = size(memory.bytes_of(OwnerKind.CACHE))
     if failure.requested_bytes is None:  # a library that allocates for itself cannot use the cache
-        return _Account(
+        return _Explanation(
             f": PyTorch's cache holds {cached} that another library needed",
             "PyTorch keeps freed memory for itself.",
             "Call torch.cuda.empty_cache() before this line.",
         )
-    return _Account(
+    return _Explanation(
         ": the free memory is in pieces",
         f"PyTorch's cache had {cached} unused, but fragmented: tensors that are still alive lie between the pieces.",
         "Restart the kernel, and run this before anything uses the GPU. Batches of fewer different sizes also help.",
@@ -254,7 +260,7 @@ def _fragmentation(record: Record, failure: Failure, memory: GpuMemory) -> _Acco
     )
 
 
-_ACCOUNTS: dict[MemoryCause, Callable[[Record, Failure, GpuMemory], _Account]] = {
+_EXPLAINERS: dict[MemoryCause, Callable[[Record, Failure, GpuMemory], _Explanation]] = {
     MemoryCause.TOO_LARGE: _too_large,
     MemoryCause.GROWTH: _growth,
     MemoryCause.EVALUATION_GRAPH: _evaluation_graph,

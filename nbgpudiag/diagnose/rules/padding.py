@@ -40,7 +40,10 @@ def padding(context: Context) -> Finding | None:
 
 
 def _wasted_s(context: Context, waste: Waste) -> float:
-    """The loop cannot get shorter than the host's own work, which the GPU's work on padding may have been hiding."""
+    """Return the seconds that removing the padding would save.
+
+    The loop cannot get shorter than the host's own work, which the GPU's work on padding may have been hiding.
+    """
     steps = context.training if waste.sequences.training else context.evaluation
     fixed_s = waste.fixed_s * steps.steps
     if not context.record.on_gpu:

@@ -6,7 +6,7 @@ import shlex
 from pathlib import PurePath
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.loading_cause import file_wait, moving_saving, storage_share
+from nbgpudiag.diagnose.loading_cause import file_wait, saving_from_local_files, storage_share
 from nbgpudiag.diagnose.loading_work import name_parts, speed_up
 from nbgpudiag.diagnose.samples import top_line
 from nbgpudiag.diagnose.supply import Supply, supply
@@ -52,11 +52,12 @@ def slow_storage(context: Context) -> Finding | None:
         cause += ", and for their preparation"
         if parts := name_parts(source.samples):
             evidence += f" By stage, it spends {parts}."
+    fix_gain = speed_up(saving_from_local_files(context, source))
     return Finding(
         FindingKind.SLOW_STORAGE,
         title=waits_for(context, share, cause),
         evidence=evidence,
-        advice=in_order_of_gain(fix, COPY_PREFERENCE * speed_up(moving_saving(context, source)), workers),
+        advice=in_order_of_gain(fix, COPY_PREFERENCE * fix_gain, workers),
         share=share,
         location=_reading_line(source),
         command=command,

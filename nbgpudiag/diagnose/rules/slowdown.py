@@ -160,7 +160,10 @@ def _timed_rest_s(spans: list[Span], phase: str) -> float:
 
 
 def _outgrows_other_phases(phase: str, early: list[Span], late: list[Span], min_ratio: float) -> bool:
-    """Other processes on the machine slow every phase alike, and a fault in the loop does not."""
+    """Return whether `phase` grew `min_ratio` times as much as the rest of the step.
+
+    Other processes on the machine slow every phase alike, and a fault in the loop does not.
+    """
     first = Totals.of(early)
     last = Totals.of(late)
     # Growth factors are compared cross-multiplied, since either part of the step may start at zero.

@@ -112,7 +112,10 @@ def _seconds_by_wait(context: Context) -> dict[_Wait, float]:
 
 
 def _how_often(context: Context, longest: _Wait) -> str:
-    """Only probes count calls, so a wait that stack samples found is given as a time."""
+    """Return a phrase such as "3 times a step" or "for 2 ms a step".
+
+    Only probes count calls, so a wait that stack samples found is given as a time.
+    """
     if any(sample.location == longest.location for sample in context.unprobed_waits):
         return f"for {duration(context.per_step(context.blocked_s))} a step"
     step_calls = round(context.calls_per_step("sync"), 1)

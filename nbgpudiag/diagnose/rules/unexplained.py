@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import computing_share, is_mostly_computing
 from nbgpudiag.diagnose.samples import LineSeconds, sum_by_line
-from nbgpudiag.diagnose.wording import busy_to_state
+from nbgpudiag.diagnose.wording import displayed_busy_share
 from nbgpudiag.record.model import COMPUTE_PHASES, PHASES
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import duration, percent
@@ -20,7 +20,7 @@ def unexplained(context: Context) -> Finding | None:
         return None
     computing = computing_share(context)
     if context.record.on_gpu:
-        symptom = f"The GPU is busy only {percent(busy_to_state(context))} of the loop's time"
+        symptom = f"The GPU is busy only {percent(displayed_busy_share(context))} of the loop's time"
     else:
         symptom = f"Only {percent(computing)} of the loop's time is the model's computation"
     lines = _largest_lines_outside_model(context)
@@ -42,7 +42,10 @@ def _describe_phases(context: Context) -> str:
 
 
 def _largest_lines_outside_model(context: Context) -> list[LineSeconds]:
-    """Lines that compute, or wait for the GPU to, are left out: their time is the useful part."""
+    """Return the user's lines that take the most time between the model's computations.
+
+    Lines that compute, or wait for the GPU to, are left out: their time is the useful part.
+    """
     useful_phases = (*COMPUTE_PHASES, "sync")
     samples = [sample for sample in context.samples if not sample.worker and sample.phase not in useful_phases]
     lines = [line for line in sum_by_line(samples) if line.location]
