@@ -132,6 +132,10 @@ class Context:
                 return gpu
         return None
 
+    def card_is_older_than(self, capability: float) -> bool:
+        """Return whether the model's GPU is known to be below this compute capability."""
+        return self.card is not None and self.card.capability is not None and self.card.capability < capability
+
     @cached_property
     def readings(self) -> tuple[Reading, ...]:
         """The readings of the model's GPU, while the steady loop ran."""

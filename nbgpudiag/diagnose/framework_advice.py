@@ -81,8 +81,7 @@ def _repeats_a_part(context: Context, finding: Finding) -> bool:
 def _reworded(context: Context, framework: Framework, finding: Finding) -> Finding:
     if "torch.autocast(" in (finding.command or ""):
         half_type = "float16" if "torch.float16" in (finding.command or "") else "bfloat16"
-        command = _settings_command(framework, {"amp": half_type}) or framework.precision_command
-        return replace(finding, command=command or finding.command)
+        return replace(finding, command=_precision_command(framework, half_type) or finding.command)
     if finding.id == FindingKind.GPU_UNUSED:
         command = _settings_command(framework, {"device": "cuda"}) or framework.gpu_command
         if not command or not finding.command:  # no setting helps if PyTorch cannot use the GPU
@@ -106,6 +105,14 @@ def _reworded(context: Context, framework: Framework, finding: Finding) -> Findi
     if made_loader and argument and "larger batch" in finding.advice and not finding.command:
         return replace(finding, advice=f"{finding.advice} In {framework.name}, the batch size is `{argument}`.")
     return _for_frameworks_loader(framework, finding, made_loader=made_loader)
+
+
+def _precision_command(framework: Framework, half_type: str) -> str | None:
+    """Return the framework's own way to turn on mixed precision, if it has one."""
+    command = _settings_command(framework, {"amp": half_type}) or framework.precision_command
+    if command and half_type == "float16":
+        return command.replace('"bf16"', '"fp16"')  # Accelerate's names for the two types
+    return command
 
 
 def _settings_command(framework: Framework, values: dict[str, Any]) -> str | None:

@@ -15,3 +15,6 @@ MOSTLY_WAITING_SHARE = 0.5
 # The share of the loop's time from which one line is worth naming.
 # Smaller lines are the ordinary cost of a Python loop.
 NOTABLE_LINE_SHARE = 0.05
+
+VOLTA = 7.0  # the first compute capability with tensor cores, and the first for which torch.compile makes kernels
+AMPERE = 8.0  # the first with bfloat16 and TF32 in hardware

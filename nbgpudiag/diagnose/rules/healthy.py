@@ -6,6 +6,7 @@ from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.health import MIN_BUSY_SHARE, is_mostly_computing
 from nbgpudiag.diagnose.matrix_share import most_saved_share
 from nbgpudiag.diagnose.precision_advice import MIN_SAVED_SHARE
+from nbgpudiag.diagnose.thresholds import AMPERE, VOLTA
 from nbgpudiag.diagnose.wording import displayed_busy_share
 from nbgpudiag.record.model import COMPUTE_PHASES
 from nbgpudiag.record.results import Finding
@@ -13,6 +14,12 @@ from nbgpudiag.record.units import duration, percent
 from nbgpudiag.record.vocabulary import FindingKind
 
 MIN_FEEDING_SHARE = 0.05  # in loading and copying; a smaller gain would be lost in the noise between two runs
+
+_IN_BFLOAT16 = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
+_IN_FLOAT16 = (
+    'with torch.autocast("cuda", dtype=torch.float16):\n    loss = ...\n'
+    "# In training, float16 also needs a torch.amp.GradScaler."
+)
 
 
 def healthy(context: Context) -> Finding | None:
@@ -46,13 +53,15 @@ def _gpu_bound(context: Context, evidence: str) -> Finding:
     if loop.share("other") > loop.share(*COMPUTE_PHASES):
         advice = "Most of the card's work is outside the model, such as augmentation or metrics: trace the kernels."
         location = None  # the host only queues that work, so its samples do not say where it comes from
+    elif context.card_is_older_than(VOLTA):
+        advice = "This card has no tensor cores, and is too old for torch.compile. Try a faster card."
     elif model.autocast:
         advice = f"{try_first} a faster card."
     elif most_saved_share(context.record, halves_tensors=True) < MIN_SAVED_SHARE:
         advice = f"Little of its work is matrix arithmetic, which tensor cores speed up. {try_first} a faster card."
     else:
         advice = f"{try_first} mixed precision, which changes the numerics."
-        command = 'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = ...'
+        command = _IN_FLOAT16 if context.card_is_older_than(AMPERE) else _IN_BFLOAT16
     title = "The loop is healthy: the GPU is the limit"
     busy = displayed_busy_share(context)
     if busy >= MIN_BUSY_SHARE:  # or else NVML has missed work that CUDA events saw

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose import compile_gain, framework_time, host_work, loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.samples import sum_by_line, top_line
+from nbgpudiag.diagnose.thresholds import VOLTA
 from nbgpudiag.record.model import COMPUTE_PHASES, Location
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.units import counted, duration, number, percent
@@ -53,7 +54,8 @@ def _describe_step(context: Context) -> str:
 
 def _advise(context: Context) -> str:
     advice = "Use a larger batch, which changes the optimization."
-    if not (context.record.model.compiled or context.record.compiling):
+    is_compiled = context.record.model.compiled or context.record.compiling
+    if not is_compiled and not context.card_is_older_than(VOLTA):
         advice += ' Or try torch.compile with mode="reduce-overhead", which launches many operations at once.'
     parameters = context.record.model.parameters
     if parameters and parameters < TINY_MODEL_PARAMETERS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbgpudiag.diagnose import loop_work
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.loop_work import LoopCost
-from nbgpudiag.diagnose.thresholds import NOTABLE_LINE_SHARE
+from nbgpudiag.diagnose.thresholds import NOTABLE_LINE_SHARE, VOLTA
 from nbgpudiag.diagnose.wording import waits_for
 from nbgpudiag.record.model import PythonLoop
 from nbgpudiag.record.results import Finding
@@ -24,7 +24,7 @@ _ON_PARAMETERS = (
 )
 _ON_WHOLE_BATCHES = (
     "Replace the loop by operations on whole tensors, or by a built-in layer such as nn.GRU. If each iteration "
-    "needs the one before, try torch.compile on the loop's body, or a larger batch, which changes the optimization."
+    "needs the one before, try {compiling}a larger batch, which changes the optimization."
 )
 _ON_ANYTHING = (
     "Replace the loop by operations on whole tensors, such as broadcasting or a matrix product, "
@@ -47,7 +47,7 @@ def python_loop(context: Context) -> Finding | None:
         FindingKind.PYTHON_LOOP,
         title=title,
         evidence=_describe(context, first) + _describe_others(context, others),
-        advice=_advise(first.loop),
+        advice=_advise(context, first.loop),
         share=share,
         location=first.loop.location,
     )
@@ -75,9 +75,12 @@ def _describe_others(context: Context, costs: list[LoopCost]) -> str:
     )
 
 
-def _advise(loop: PythonLoop) -> str:
+def _advise(context: Context, loop: PythonLoop) -> str:
     if loop.over_parameters:
         return _ON_PARAMETERS
     if loop.follows_batch is None:
         return _ON_ANYTHING
-    return _ON_SAMPLES if loop.follows_batch else _ON_WHOLE_BATCHES
+    if loop.follows_batch:
+        return _ON_SAMPLES
+    compiling = "" if context.card_is_older_than(VOLTA) else "torch.compile on the loop's body, or "
+    return _ON_WHOLE_BATCHES.format(compiling=compiling)
