@@ -79,10 +79,13 @@ class Panel:
             raise
 
     def _close_superseded(self, *, reruns_cell: bool) -> None:
-        """Close the panel of this cell's previous run, and the oldest panels beyond `MAX_PANELS`."""
+        """Close the panel of this cell's previous run, and then the oldest panels beyond `MAX_PANELS`."""
+        if reruns_cell and self._cell_id is not None:
+            for old in _finished_panels():
+                if old._cell_id == self._cell_id:
+                    old.close()
         for old in _finished_panels():
-            is_same_cell = self._cell_id is not None and old._cell_id == self._cell_id
-            if len(_panels) >= MAX_PANELS or (reruns_cell and is_same_cell):
+            if len(_panels) >= MAX_PANELS:
                 old.close()
 
     @property

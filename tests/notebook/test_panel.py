@@ -132,6 +132,12 @@ def test_running_a_cell_again_lets_go_of_its_old_run(kernel):
     assert kernel.value("gc.collect() >= 0 and old() is None")
 
 
+def test_running_a_cell_again_leaves_the_other_cells_their_panels(kernel):
+    for cell_id in "a", "b", "c", "d", "d":
+        kernel.check("%%gpudiag\npass", cell_id=cell_id)
+    assert kernel.value("[panel._cell_id for panel in nbgpudiag.notebook.panel._panels]") == ["a", "b", "c", "d"]
+
+
 def test_many_runs_leak_no_thread_file_widget_or_patch(kernel):
     held = """gc.collect()
 import psutil
