@@ -21,7 +21,7 @@ from nbgpudiag.whatif.fitting.memory_trials import ENDS_DEBUG
 from nbgpudiag.whatif.offers import recommend, refusal, sandbox_cautions
 from nbgpudiag.whatif.start import Start
 
-LONGER_FACTOR = 3  # times the time, which narrows an interval by about half once the start is paid for
+LONGER_FACTOR = 3  # times the last time limit; this about halves an interval, as starting takes part of each limit
 TRACED_STEPS = 5  # enough to average over; a trace grows with each step
 
 
@@ -65,10 +65,16 @@ def _free_memory_buttons(run: Run) -> list[Choice]:
     """The button is up front after memory ran out, and under More if an earlier cell's error or output holds some."""
     record = run.record
     failed = ran_out(record)
-    if not failed and not (record.memory and record.memory.bytes_of(OwnerKind.TRACEBACKS, OwnerKind.OUTPUT_HISTORY)):
+    freeable_bytes = record.memory.bytes_of(OwnerKind.TRACEBACKS, OwnerKind.OUTPUT_HISTORY) if record.memory else 0
+    if not failed and not freeable_bytes:
         return []
     lines = ["Lets go of tracebacks and old outputs, and deletes no variable", "Ends %debug"]
-    return [Choice("Free memory", lines, action=lambda: free_and_describe()[1], primary=failed)]
+    return [Choice("Free memory", lines, action=_free_memory, primary=failed)]
+
+
+def _free_memory() -> str:
+    _, description = free_and_describe()
+    return description
 
 
 def _rerun_buttons(run: Run, start: Start) -> list[Choice]:
@@ -135,21 +141,21 @@ def _trace_button(run: Run, start: Start, caution: str) -> Choice:
 
 
 def _measure_longer_buttons(run: Run, start: Start) -> list[Choice]:
-    undecided = run.experiments[-1] if run.experiments else None
-    if not undecided or not _is_open(undecided) or not undecided.seconds or refusal(run.record, start, {}):
+    latest = run.experiments[-1] if run.experiments else None
+    if not latest or not _needs_more_time(latest) or not latest.seconds or refusal(run.record, start, {}):
         return []
-    limit_s = LONGER_FACTOR * undecided.seconds
-    if undecided.label == "Tune":  # the search ended before it had found anything to compare
+    limit_s = LONGER_FACTOR * latest.seconds
+    if latest.label == "Tune":  # the search ended before it had found anything to compare
         action = partial(run.tune, limit_s)
-    elif undecided.label == largest_batch.LABEL:
+    elif latest.label == largest_batch.LABEL:
         action = partial(run.fit_batch, seconds=limit_s)
     else:
-        action = partial(run.what_if, seconds=limit_s, **undecided.changes)
-    purpose = f"{describe_changes(undecided)}, for up to {duration(limit_s)}"
+        action = partial(run.what_if, seconds=limit_s, **latest.changes)
+    purpose = f"{describe_changes(latest)}, for up to {duration(limit_s)}"
     return [Choice("Measure longer", [purpose, " ".join(sandbox_cautions(run.record, start))], action=action)]
 
 
-def _is_open(experiment: Experiment) -> bool:
+def _needs_more_time(experiment: Experiment) -> bool:
     """Whether more time would settle it: it is undecided, or it is the best so far of a Tune that was stopped."""
     is_best_so_far = experiment.verdict == "stopped" and experiment.label.startswith("Tune: ")
     return experiment.verdict == "undecided" or is_best_so_far

@@ -23,27 +23,27 @@ class PageListener:
     def __init__(self, kernel: Any, view: PanelWidgets) -> None:
         self._kernel = kernel
         self._view = view
-        self._reloads: ShellListener | None = None
-        self._drawings: ShellListener | None = None
+        self._reload_listener: ShellListener | None = None
+        self._drawing_listener: ShellListener | None = None
         self._comm_id = ""  # of the latest request for the widgets
         self._is_page_loading = False  # it has been answered, and has not drawn yet
 
     def start(self) -> None:
         """Listen, while the kernel is busy with this panel's cell or rerun."""
-        if not self._reloads:
-            self._reloads = ShellListener(self._kernel, self._read_request, self._answer_request)
-        if not self._drawings:
+        if not self._reload_listener:
+            self._reload_listener = ShellListener(self._kernel, self._read_request, self._answer_request)
+        if not self._drawing_listener:
             has_drawn = partial(is_click, self._view.drawn_id)
-            self._drawings = ShellListener(self._kernel, has_drawn, self._note_drawing)
+            self._drawing_listener = ShellListener(self._kernel, has_drawn, self._note_drawing)
 
     def stop(self) -> None:
         """Stop listening, except for a page that is still loading."""
-        if self._reloads:
-            self._reloads.close()
-            self._reloads = None
-        if self._drawings and not self._is_page_loading:
-            self._drawings.close()
-            self._drawings = None
+        if self._reload_listener:
+            self._reload_listener.close()
+            self._reload_listener = None
+        if self._drawing_listener and not self._is_page_loading:
+            self._drawing_listener.close()
+            self._drawing_listener = None
 
     def close(self) -> None:
         self._is_page_loading = False

@@ -118,7 +118,8 @@ class RerunControls:
         """Show the messages, unless a progress bar is in their place, and the buttons' states."""
         if not self._stop_button.is_armed:
             waiting = [f"{click.button_name}: waiting for the cells that are running…" for click in self._waiting]
-            self._outputs.show_message("\n".join(filter(None, [*self._messages, *waiting])))
+            lines = [line for line in [*self._messages, *waiting] if line]
+            self._outputs.show_message("\n".join(lines))
         self._show_buttons()
 
     def _allows_kernel(self) -> bool:

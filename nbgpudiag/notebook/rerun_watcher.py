@@ -85,8 +85,8 @@ class RerunWatcher:
         self._shown_at = 0.0
         if self._end_request not in self._events.callbacks["post_execute"]:
             self._events.register("post_execute", self._end_request)
-            is_other_cells = running_cell_id(self._shell) not in (None, self._cell_id)  # whose code needs the result
-            if not is_other_cells:
+            started_by_other_cell = running_cell_id(self._shell) not in (None, self._cell_id)
+            if not started_by_other_cell:  # that cell needs the result, even if the panel's cell is run again
                 self._cell_listener = self.listen_for_cell(self._supersede)
         self._stop_button.arm("rerun")
         self._show_buttons()

@@ -63,15 +63,23 @@ def _phase_times(change: RunChange) -> tuple[str, dict[str, tuple[float, float]]
     return unit, {name: (scale * old, scale * after.phases.get(name, 0.0)) for name, old in before.phases.items()}
 
 
+def _slower_run_s(by_phase: dict[str, tuple[float, float]]) -> float:
+    before_s = sum(old_s for old_s, _ in by_phase.values())
+    after_s = sum(new_s for _, new_s in by_phase.values())
+    return max(before_s, after_s)
+
+
 def _describe_main_cause(change: RunChange) -> str | None:
+    """Such as "loading fell from 91 to 12 ms a step"; None if no phase holds enough of the change."""
     unit, by_phase = _phase_times(change)
-    saved_s = sum(old - new for old, new in by_phase.values())
+    saved_s = sum(old_s - new_s for old_s, new_s in by_phase.values())
     if not saved_s:
         return None
-    name = max(by_phase, key=lambda name: (by_phase[name][0] - by_phase[name][1]) / saved_s)
-    old_s, new_s = by_phase[name]
-    if (old_s - new_s) / saved_s < LEAST_PART_OF_CHANGE:
+    part_of_change = {name: (old_s - new_s) / saved_s for name, (old_s, new_s) in by_phase.items()}
+    name = max(part_of_change, key=lambda name: part_of_change[name])
+    if part_of_change[name] < LEAST_PART_OF_CHANGE:
         return None
+    old_s, new_s = by_phase[name]
     old = duration(old_s)
     new = duration(new_s)
     old_figure, old_unit = old.split()
@@ -98,12 +106,13 @@ def explain(change: RunChange) -> list[str]:
 def build_bars(change: RunChange) -> list[ArmBar]:
     """The bars for before and after, as shares of the slower run's time; none if the comparison was refused."""
     unit, by_phase = _phase_times(change)
-    sides = [{name: pair[index] for name, pair in by_phase.items()} for index in (0, 1)]
-    longest_s = max(sum(side.values()) for side in sides)
+    longest_s = _slower_run_s(by_phase)
     if not longest_s:
         return []
+    before = {name: old_s for name, (old_s, _) in by_phase.items()}
+    after = {name: new_s for name, (_, new_s) in by_phase.items()}
     bars = []
-    for label, side in zip(("before", "after"), sides):
+    for label, side in ("before", before), ("after", after):
         shares = {name: seconds / longest_s for name, seconds in side.items()}
         bars.append(ArmBar(label, shares, f"{duration(sum(side.values()), COMPARED_DIGITS)} a {unit}"))
     return bars
@@ -112,7 +121,7 @@ def build_bars(change: RunChange) -> list[ArmBar]:
 def list_phases(change: RunChange) -> list[tuple[str, str, str]]:
     """The name of each phase that is large enough to show, with its time before and after."""
     _, by_phase = _phase_times(change)
-    longest_s = max(map(sum, zip(*by_phase.values())), default=0.0)
+    longest_s = _slower_run_s(by_phase)
     shown = {name: pair for name, pair in by_phase.items() if max(pair) > LEAST_SHOWN_SHARE * longest_s}
     return [(name, duration(old_s), duration(new_s)) for name, (old_s, new_s) in shown.items()]
 
@@ -131,18 +140,22 @@ def tabulate_differences(change: RunChange) -> Table:
 
 def tabulate_history(runs: Sequence[PastRun]) -> Table:
     """The cell's runs, the newest first. It has no rows for a cell's first run."""
+    if len(runs) < 2:
+        return Table()
     rows = []
-    for run in reversed(runs if len(runs) > 1 else ()):
+    for run in reversed(runs):
         label = f"{run.number}, edited" if run.edited else str(run.number)
         time = duration(run.wall_s) if run.outcome == "finished" else f"{duration(run.wall_s)}, {run.outcome}"
-        rows.append((label, time, number(run.throughput), _describe_step(run), run.finding))
+        rows.append((label, time, number(run.throughput), _describe_past_change(run), run.finding))
     return Table("This cell's runs", ("Run", "Time", "Samples/s", "Change", "Verdict"), rows)
 
 
-def _describe_step(run: PastRun) -> str:
+def _describe_past_change(run: PastRun) -> str:
     if run.speedup and run.verdict in ("faster", "slower"):
         return _describe_speedup(run.speedup)
-    return {"no-difference": "none measurable", "undecided": "undecided"}.get(run.verdict or "", "")
+    if run.verdict == "no-difference":
+        return "none measurable"
+    return "undecided" if run.verdict == "undecided" else ""
 
 
 def title(change: RunChange) -> str:

@@ -12,7 +12,7 @@ from nbgpudiag.present import html
 
 TOGGLE = '<details class="nbg-edit-toggle"><summary>Try an edit</summary></details>'  # panel.css unfolds the box
 SPARE_ROWS = 2  # an edit often adds a line or two, such as an `if`
-MOST_ROWS = 14  # a longer statement scrolls, so that the button stays in view
+MAX_ROWS = 14  # a longer statement scrolls, so that the button stays in view
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class EditBox:
         self._caption = caption
         self.button = button
         self.button.description = "Measure this edit"
-        rows = min(MOST_ROWS, text.count("\n") + 1 + SPARE_ROWS)
+        rows = min(MAX_ROWS, text.count("\n") + 1 + SPARE_ROWS)
         # The browser holds back a value while an earlier one is on its way, and a click would overtake it.
         # So the value is not sent at each key, but once, when the focus leaves for the button.
         self._input = add(ipywidgets.Textarea, value=text, rows=rows, continuous_update=False)

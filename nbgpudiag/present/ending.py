@@ -26,6 +26,7 @@ def describe_forecast(record: Record) -> str | None:
 
 
 def describe_total(expected: Forecast) -> str | None:
+    """The whole run's time, such as "12 min to 14 min"; None if it is unknown."""
     if expected.total_s is None:
         return None
     low = duration(expected.low_s)
@@ -45,13 +46,13 @@ def warn_of_job(report: Report) -> str | None:
     needs = f"{duration(expected.total_s - record.wall_s)} more" if is_running else duration(expected.total_s)
     unless = ", unless it stops early" if expected.may_stop_early else ""
     warning = f"Your job ends in {duration(job_left_s(record))}, but training needs about {needs}{unless}."
-    return f"{warning} {_way_out(report, expected.needed_speedup)}"
+    return f"{warning} {_advise_on_job(report, expected.needed_speedup)}"
 
 
-def _way_out(report: Report, needed_speedup: float) -> str:
-    """A change counts if even the low end of its interval is enough."""
+def _advise_on_job(report: Report, needed_speedup: float) -> str:
+    """Name a measured change that would make the run fit, even at the low end of its interval, or say what would."""
     faster = [experiment for experiment in report.experiments if experiment.verdict == "faster"]
-    faster = [experiment for experiment in faster if not _is_a_bound(experiment)]
+    faster = [experiment for experiment in faster if not _is_upper_bound(experiment)]
     enough = [experiment for experiment in faster if (experiment.low or 0.0) >= needed_speedup]
     if enough:
         best = max(enough, key=lambda experiment: (experiment.same_results is not False, experiment.speedup))
@@ -61,7 +62,7 @@ def _way_out(report: Report, needed_speedup: float) -> str:
     return f"It must get {times(needed_speedup)} as fast{tried}. Or save checkpoints, or ask for more time."
 
 
-def _is_a_bound(experiment: Experiment) -> bool:
+def _is_upper_bound(experiment: Experiment) -> bool:
     """Whether the whole run may gain less than was measured: a ceiling is no fix, and recompiles stop at a limit."""
     changes = experiment.changes
     return "ceiling" in changes or bool(changes.get("cached_batch")) or changes.get("compile") is False

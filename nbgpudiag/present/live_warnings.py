@@ -16,11 +16,11 @@ from nbgpudiag.diagnose.rules.memory_limit import memory_limit
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
 
-SHORTEST_PAUSE_S = 2.0  # the room is not read more often in a long run
+SHORTEST_PAUSE_S = 2.0  # in a long run, free memory is not read more often than this
 BUDGET = 0.001  # the share of the time that checks may take. They hold the GIL, so it is lost to training
-# Printed text cannot be taken back, so a forecast may reach only so many times as far as the rise has been watched.
-# That leaves a cache time to level off, and costs the user a thousandth of their notice.
-MAX_REACH = 1000
+# Printed text cannot be taken back, so a warning waits until the time left is at most this many times as long as memory
+# has been seen to rise. That leaves a cache time to level off, and delays a warning by a thousandth of the time left.
+MAX_EXTRAPOLATION = 1000
 REPEAT_RATIO = 0.25  # a warning is repeated when the time left has fallen to this share, so only a few times
 JOIN_TIMEOUT_S = 1.0  # a blocked stream must not hold up the report
 
@@ -54,7 +54,7 @@ class MemoryWarner:
         record = self._snapshot()
         context = Context(record)
         forecast = soonest_forecast(context)
-        if forecast and forecast.left_s <= MAX_REACH * forecast.rise.seconds:
+        if forecast and forecast.left_s <= MAX_EXTRAPOLATION * forecast.rise.seconds:
             warned_left_s = self._warned_left_s.get(forecast.holder, math.inf)
             if forecast.left_s < REPEAT_RATIO * warned_left_s:
                 self._warned_left_s[forecast.holder] = forecast.left_s

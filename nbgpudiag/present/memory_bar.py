@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from itertools import cycle
 from typing import NamedTuple
 
 from nbgpudiag.record.memory import FREE_CALL, GpuMemory, MemoryOwner, OwnerKind, deletion_line
@@ -54,15 +56,14 @@ def build_bar(memory: GpuMemory) -> MemoryBar:
         by_label.setdefault((owner.label, owner.leftover), []).append(owner)
     whole_bytes = max(memory.total_bytes or 0, memory.used_bytes, 1)
     segments = []
-    variables = 0
+    variable_colours = cycle(_VARIABLE_COLOURS)
     for (label, _), owners in by_label.items():
         held_bytes = sum(owner.bytes for owner in owners)
         if held_bytes < MIN_LISTED_SHARE * memory.used_bytes:
             continue
         colour = _COLOURS.get(owners[0].kind, _OTHER_COLOUR)
         if owners[0].kind == OwnerKind.VARIABLE:
-            colour = _VARIABLE_COLOURS[variables % len(_VARIABLE_COLOURS)]
-            variables += 1
+            colour = next(variable_colours)
         segments.append(BarSegment(label, size(held_bytes), held_bytes / whole_bytes, colour, _remark(owners)))
     title = f"Memory of GPU {memory.gpu} {_MOMENTS[memory.moment]}"
     return MemoryBar(title, _summarize(memory), segments, _list_notes(memory))
@@ -116,13 +117,15 @@ def suggest_freeing(memories: list[GpuMemory]) -> list[tuple[str, str]]:
         sentence = f"Old tracebacks and the output history hold {size(kept_bytes)}. Freeing that ends %debug:"
         suggestions.append((sentence, FREE_CALL))
     allocated_bytes = sum(memory.allocated_bytes or 0 for memory in memories)
-    groups: dict[str, int] = {}  # bytes by the line that frees them
+    bytes_by_deletion: Counter[str] = Counter()
     for owner in owners:
         if line := deletion_line([owner]):
-            groups[line] = groups.get(line, 0) + owner.bytes
-    large = [line for line in groups if groups[line] >= WORTH_DELETING_SHARE * allocated_bytes]
-    if large:
-        lines = [f"{line}  # {size(groups[line])}" for line in sorted(large, key=groups.__getitem__, reverse=True)]
+            bytes_by_deletion[line] += owner.bytes
+    lines = []
+    for line, freed_bytes in bytes_by_deletion.most_common():
+        if freed_bytes >= WORTH_DELETING_SHARE * allocated_bytes:
+            lines.append(f"{line}  # {size(freed_bytes)}")
+    if lines:
         suggestions.append(("Your variables are never deleted for you. For any that you can spare:", "\n".join(lines)))
     return suggestions
 

@@ -30,7 +30,7 @@ TIME_WIDTH = len("0.12 ms")
 # Text cannot collapse its detail, so it shows less than HTML does.
 MAX_BUSIEST_LINES = 5
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 class _Code(str):
@@ -69,6 +69,11 @@ def render_experiment(experiment: Experiment) -> str:
     return _join_blocks([_format_experiments([experiment])])
 
 
+def render_comparison(change: RunChange) -> str:
+    """A comparison by itself as plain text, safe to print in a terminal."""
+    return _join_blocks([_format_comparison(change, history=())])
+
+
 def _join_blocks(blocks: Iterable[list[str]]) -> str:
     paragraphs = []
     for block in blocks:
@@ -78,12 +83,8 @@ def _join_blocks(blocks: Iterable[list[str]]) -> str:
     return join_paragraphs(paragraphs)
 
 
-def render_comparison(change: RunChange) -> str:
-    """A comparison by itself as plain text, safe to print in a terminal."""
-    return _join_blocks([_format_comparison(change, history=())])
-
-
 def join_paragraphs(paragraphs: Iterable[str]) -> str:
+    """Join with blank lines, and replace the control characters that a terminal would obey."""
     return _CONTROL_CHARACTER.sub("�", "\n\n".join(paragraphs))
 
 
@@ -98,6 +99,7 @@ def _format_finding(finding: Finding) -> list[str]:
 
 
 def describe_run(record: Record) -> str:
+    """Such as "Finished in 20 s, 200 steps (Tesla P100, 8 CPU cores)", with a full stop."""
     return f"{summary.describe_status(record)} ({summary.describe_hardware(record)})."
 
 
@@ -138,7 +140,7 @@ def _format_experiments(experiments: Iterable[Experiment]) -> list[str]:
 
 def _explain_experiment(experiment: Experiment) -> list[str]:
     lines = _wrap(experiment.reason)
-    if experiment.verdict not in what_ifs.WITH_CODE:
+    if experiment.verdict not in what_ifs.VERDICTS_WITH_CODE:
         return lines
     if experiment.after and experiment.after.bottleneck:
         lines += _wrap(f"With the change: {experiment.after.bottleneck}")
@@ -148,7 +150,7 @@ def _explain_experiment(experiment: Experiment) -> list[str]:
             lines += map(_Code, block.code.split("\n"))
     lines += _wrap(what_ifs.describe_check(experiment))
     if experiment.accumulation:
-        lines += _wrap(what_ifs.ACCUMULATION)
+        lines += _wrap(what_ifs.ACCUMULATION_HEADING)
         lines += map(_Code, experiment.accumulation.split("\n"))
     return lines
 

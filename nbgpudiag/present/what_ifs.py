@@ -17,9 +17,9 @@ NEGLIGIBLE_GAIN = 0.05  # a prediction is too rough to promise less
 # A run saved in format 1 may have the verdict `no-difference` for an interval whose ends differ by more than this
 # factor. Such an interval does not show that there is no difference, so it is worded as undecided.
 WIDE_INTERVAL_RATIO = 2
-AGREEING = 0.01  # the two speeds are shown only if their ratio is this near to the speed-up
-WITH_CODE = ("faster", "fits", "grows-less")  # the verdicts whose code is shown
-ACCUMULATION = "Or, to keep your effective batch, accumulate gradients (a sketch, not run):"
+RATIO_TOLERANCE = 0.01  # the two speeds are shown only if their ratio is this near to the speed-up
+VERDICTS_WITH_CODE = ("faster", "fits", "grows-less")  # only for these is the code to keep shown
+ACCUMULATION_HEADING = "Or, to keep your effective batch, accumulate gradients (a sketch, not run):"
 MAX_CODE_CHARS = 5000  # about 100 lines; ten experiments with more would not fit in a saved report
 
 
@@ -122,7 +122,7 @@ def _shown_arms(experiment: Experiment) -> tuple[Arm, Arm] | None:
     if not before or not after or not experiment.speedup or is_too_wide(experiment.low, experiment.high):
         return None
     ratio = _loop_throughput(after) / _loop_throughput(before)
-    return (before, after) if math.isclose(ratio, experiment.speedup, rel_tol=AGREEING) else None
+    return (before, after) if math.isclose(ratio, experiment.speedup, rel_tol=RATIO_TOLERANCE) else None
 
 
 def _loop_throughput(arm: Arm) -> float:

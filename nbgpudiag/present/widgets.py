@@ -66,7 +66,7 @@ class PanelWidgets:
     def __init__(self, panel_id: str) -> None:
         if _script_widget().comm is None:  # as after ipywidgets.Widget.close_all()
             close_script()
-        self.has_bokeh = False  # Bokeh draws in the page, which so needs no pictures during the run
+        self.has_bokeh = False  # whether Bokeh draws in the page; if so, no pictures are sent during the run
         self._panel_id = panel_id
         self._group = group = WidgetGroup()
         self._verdict = group.add_html()

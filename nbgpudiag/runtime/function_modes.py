@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from nbgpudiag.runtime import user_code
 
 _HANDLER_CODE = torch.overrides.handle_torch_function.__code__  # through it, a function in Python calls a mode
-_RENAMED = "grad_variables"  # `autograd.backward` passes it on under its new name
+_RENAMED_ARGUMENT = "grad_variables"  # not lost: `autograd.backward` passes it on as `grad_tensors`
 
 
 def any_is_active() -> bool:
@@ -45,8 +45,9 @@ def with_lost_arguments(caller: FrameType, func: Any, args: Any, kwargs: dict[st
     if first_call is None or first_call.f_code is not getattr(func, "__code__", None):
         return kwargs
     code = first_call.f_code
-    names = code.co_varnames[min(len(args), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
-    lost = [name for name in names if name not in kwargs and name != _RENAMED]
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    given_by_position = min(len(args), code.co_argcount)
+    lost = [name for name in parameters[given_by_position:] if name not in kwargs and name != _RENAMED_ARGUMENT]
     if not lost or torch._C._has_torch_function(args):  # a subclass or another mode loses them without us too
         return kwargs
     given = user_code.local_variables(first_call)

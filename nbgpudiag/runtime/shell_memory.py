@@ -40,10 +40,10 @@ def _history_names(namespace: dict[str, Any]) -> set[str]:
     shell = _find_shell()
     if shell is None:
         return set()
-    outputs = {f"_{number}": value for number, value in shell.history_manager.output_hist.items()}
-    outputs |= {name: getattr(shell.displayhook, name, None) for name in _UNDERSCORES}
+    output_by_name = {f"_{number}": value for number, value in shell.history_manager.output_hist.items()}
+    output_by_name |= {name: getattr(shell.displayhook, name, None) for name in _UNDERSCORES}
     names = set()
-    for name, output in outputs.items():
+    for name, output in output_by_name.items():
         value = namespace.get(name)
         if name in namespace and (value is output or value is shell.user_ns_hidden.get(name)):
             names.add(name)

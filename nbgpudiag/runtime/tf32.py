@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-FIRST_CAPABILITY = (8, 0)
+FIRST_CAPABILITY = (8, 0)  # Ampere's compute capability; earlier GPUs have no TF32
 
 _backends: Any = torch.backends
-_HAS_NEW_INTERFACE = hasattr(_backends, "fp32_precision")  # which can always be asked
+_HAS_NEW_INTERFACE = hasattr(_backends, "fp32_precision")  # whose getters never raise
 
 
 def is_supported(device: torch.device) -> bool:

@@ -30,7 +30,7 @@ class SectionKind(NamedTuple):
     title: str
     build_tables: Callable[[Report, Mapping[str, str]], list[Table]]
     prominent: bool  # open at first, and in the text report too
-    in_text: bool = False  # in the text report even so
+    in_text: bool = False  # in the text report although it is not prominent
 
 
 SECTIONS = (

@@ -11,7 +11,7 @@ from nbgpudiag.present.strings import clip_to
 from nbgpudiag.present.table import Bar, Code, NamedValues, Row, Table
 from nbgpudiag.record.kernels import Copies, Gap, Kernels
 from nbgpudiag.record.results import Report
-from nbgpudiag.record.units import UNKNOWN, counted, duration, number, percent, size
+from nbgpudiag.record.units import UNKNOWN, counted, duration, number, size
 
 MAX_KERNELS = 10  # `run.kernels` has them all
 MAX_NAME_CHARS = 46  # leaves room for the other columns in a line of the text report
@@ -145,6 +145,4 @@ def _name_period(kernels: Kernels) -> str:
 
 
 def _time_bar(seconds: float, whole_s: float) -> Bar:
-    share = seconds / whole_s if whole_s else 0.0
-    text = f"{duration(seconds)} · {percent(share)}"
-    return Bar(text, {"kernel": min(1.0, share)})
+    return Bar.from_seconds({"kernel": seconds}, whole_s)
