@@ -1,17 +1,14 @@
-"""Whether an object or a call is the user's or a library's. The user's modules are copied, and libraries imported.
-
-What counts as the user's code is defined in `runtime/user_code.py`.
-"""
+"""Which modules made the current call. What counts as the user's code is defined in `runtime/user_code.py`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
 
-from nbgpudiag.runtime.user_code import is_users_file, is_users_function, stack, users_modules
+from nbgpudiag.runtime.user_code import is_users_file, stack
 from nbgpudiag.runtime.user_code import is_users_module as is_users
 
-__all__ = ["called_by_library", "calling_modules", "is_users", "is_users_function", "users_modules"]
+__all__ = ["called_by_library", "calling_modules", "is_users"]
 
 
 def calling_modules() -> Iterator[str]:

@@ -14,12 +14,12 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
+from nbgpudiag.runtime.user_code import is_users_function, users_modules
 from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.reduction import Reduced, make_then_fill
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
 from nbgpudiag.sandbox.state.reach import names_in
-from nbgpudiag.sandbox.user_objects import is_users_function, users_modules
 
 # A package of the user's with more modules than this is a library that is installed from its source.
 MOST_MODULES = 150

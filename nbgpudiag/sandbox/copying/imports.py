@@ -6,9 +6,9 @@ import sys
 import types
 from typing import Any
 
+from nbgpudiag.runtime.user_code import is_users_module, users_modules
 from nbgpudiag.sandbox.copying.definitions import top_level_package
 from nbgpudiag.sandbox.state.reach import is_shell_name
-from nbgpudiag.sandbox.user_objects import is_users, users_modules
 
 # What the kernel imports for its own sake. A rerun that needs one of them imports it then.
 _KERNELS_OWN = {"nbgpudiag", "IPython", "ipykernel", "ipywidgets", "bokeh", "debugpy", "zmq", "builtins", "__main__"}
@@ -37,6 +37,6 @@ def modules_to_import(namespace: dict[str, Any], packages: set[str] | None = Non
         if top_level_package(name) in wanted:
             wanted |= packages_in(vars(module))
     wanted -= _KERNELS_OWN
-    names = [name for name in sys.modules.copy() if top_level_package(name) in wanted and not is_users(name)]
+    names = [name for name in sys.modules.copy() if top_level_package(name) in wanted and not is_users_module(name)]
     # PyTorch imports its private parts when it needs them. Every optimizer needs Dynamo, which takes seconds.
     return [name for name in names if not name.startswith("torch._") or name == "torch._dynamo"]

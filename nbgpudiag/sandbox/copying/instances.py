@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.runtime.user_code import is_users_module
 from nbgpudiag.sandbox.copying import load_context
 from nbgpudiag.sandbox.copying.reduction import Reduced, make_then_fill
 from nbgpudiag.sandbox.placeholder import Placeholder, class_name, needs_kernel
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.contents import Contents
-from nbgpudiag.sandbox.user_objects import is_users
 
 PROTOCOL = 4  # the fifth would make libraries hand over buffers that the copy does not own
 _REDUCE_HOOKS = ("__reduce__", "__reduce_ex__")
@@ -31,10 +31,10 @@ def is_copied_raw(cls: type) -> bool:
         return False
     hooks = _REDUCE_HOOKS if issubclass(cls, _TRAINING_OBJECTS) else _ALL_HOOKS
     owners = [base.__module__ for base in cls.__mro__ if not vars(base).keys().isdisjoint(hooks)]
-    if all(module in _STOCK_MODULES or is_users(module) for module in owners):
+    if all(module in _STOCK_MODULES or is_users_module(module) for module in owners):
         return True
     # A library's hooks are used, unless the user's own override them.
-    return is_users(owners[0])
+    return is_users_module(owners[0])
 
 
 def reduce_raw(value: Any, found: Contents) -> Reduced:

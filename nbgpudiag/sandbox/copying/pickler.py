@@ -18,6 +18,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from nbgpudiag.runtime.user_code import is_users_module
 from nbgpudiag.sandbox.copying import instances, library_objects, load_context, stdlib_objects, uncopyable
 from nbgpudiag.sandbox.copying.buffers import BufferWriter
 from nbgpudiag.sandbox.copying.definitions import DefinitionReducer, top_level_package
@@ -28,7 +29,6 @@ from nbgpudiag.sandbox.placeholder import Missing, Placeholder, class_name, need
 from nbgpudiag.sandbox.state import contents
 from nbgpudiag.sandbox.state.library_state import LibraryVariables, Place, library_variables
 from nbgpudiag.sandbox.state.rewind import Rewound
-from nbgpudiag.sandbox.user_objects import is_users
 
 _SENTINELS = (object, contextvars.ContextVar)
 # Their variables point at whatever the user did last.
@@ -131,7 +131,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if uncopyable.is_never_copied(cls):
             return _no_copy
         reduce = self._raw if instances.is_copied_raw(cls) else self._by_own_hooks
-        if is_users(cls.__module__):
+        if is_users_module(cls.__module__):
             return reduce
         return lambda value: self._constant(value) or reduce(value)
 

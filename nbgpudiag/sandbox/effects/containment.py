@@ -20,11 +20,12 @@ from typing import Any, NamedTuple
 import wrapt
 
 from nbgpudiag.runtime.patches import Patches
+from nbgpudiag.runtime.user_code import is_users_module
 from nbgpudiag.sandbox.effects import file_functions, loggers, native_files, network, subprocesses
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS, WRITING, FileView, Overlay
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, divert, inside, refuse, users_line
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.user_objects import called_by_library, is_users
+from nbgpudiag.sandbox.user_objects import called_by_library
 
 Function = Callable[..., Any]
 _TWO_PATHS = ("os.rename", "os.link", "os.symlink")
@@ -152,7 +153,7 @@ class Containment:
 
         def register_if_a_librarys(function: Function, *args: Any, **kwargs: Any) -> Function:
             without_partial = getattr(function, "func", function)
-            if is_users(getattr(without_partial, "__module__", None)):
+            if is_users_module(getattr(without_partial, "__module__", None)):
                 return function
             return register(function, *args, **kwargs)
 

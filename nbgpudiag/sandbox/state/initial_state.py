@@ -24,11 +24,11 @@ import numpy as np
 import torch
 
 from nbgpudiag import frameworks
+from nbgpudiag.runtime.user_code import is_users_function, is_users_module
 from nbgpudiag.sandbox.state import contents, counters
 from nbgpudiag.sandbox.state.contents import IMMUTABLE, Contents
 from nbgpudiag.sandbox.state.reach import Reach, replaced_by
 from nbgpudiag.sandbox.state.spool import Spool, Spooled
-from nbgpudiag.sandbox.user_objects import is_users, is_users_function
 
 MOST_ENTRIES = 60_000  # about 0.1 s; a Trainer with a model of 1,000 modules needs half
 LONG_CONTAINER = 2_000  # entries; a longer container is data, not counters
@@ -141,7 +141,7 @@ class _StateSaver:
     def _save_module(self, name: str) -> None:
         if name == "__main__" or name in self.modules:
             return
-        if name in sys.modules and is_users(name):
+        if name in sys.modules and is_users_module(name):
             self.modules[name] = self._save(sys.modules[name], name, self._far)
 
     def _save(self, value: Any, variable: str, queue: _Queue, key: Any = None) -> Any:
@@ -186,10 +186,10 @@ class _StateSaver:
         if issubclass(cls, IMMUTABLE) or cls is weakref.ref:
             return True
         if issubclass(cls, type):
-            return not is_users(value.__module__)
+            return not is_users_module(value.__module__)
         if issubclass(cls, types.ModuleType):
             name = vars(value).get("__name__")
-            return name == "__main__" or not is_users(name)
+            return name == "__main__" or not is_users_module(name)
         return value is self.reach.namespace or value is sys.modules
 
     def _save_array(self, value: Any, saved: SavedObject) -> None:
@@ -308,7 +308,7 @@ def _harmless_reference(value: Any) -> Callable[[], Any] | None:
     with suppress(TypeError):
         return weakref.ref(value)
     is_native = not issubclass(type(value), _CONTAINERS) and not gc.is_tracked(value)
-    if is_native and not is_users(type(value).__module__) and sys.getsizeof(value) <= SMALL_NATIVE_BYTES:
+    if is_native and not is_users_module(type(value).__module__) and sys.getsizeof(value) <= SMALL_NATIVE_BYTES:
         return lambda: value
     return None
 
@@ -320,6 +320,6 @@ def _copy_of_generator(value: Any) -> Any:
         return counters.copy_of(value)
     if cls is torch.Generator and value.device.type == "cpu":
         return torch.Generator().set_state(value.get_state())
-    if issubclass(cls, _GENERATORS) and cls is not random.SystemRandom and not is_users(cls.__module__):
+    if issubclass(cls, _GENERATORS) and cls is not random.SystemRandom and not is_users_module(cls.__module__):
         return copy.deepcopy(value)
     return None

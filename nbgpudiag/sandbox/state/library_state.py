@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from nbgpudiag import frameworks
-from nbgpudiag.sandbox.user_objects import is_users, users_modules
+from nbgpudiag.runtime.user_code import is_users_module, users_modules
 
 LibraryVariables = dict[str, dict[str, Any]]  # each module's variables, by the module's name
 
@@ -204,14 +204,14 @@ def _place_of(value: Any) -> Place | None:
         place = Place(value.__module__, tuple(value.__qualname__.split(".")))
     else:
         return None
-    return None if is_users(place.module) else place
+    return None if is_users_module(place.module) else place
 
 
 def library_variables() -> LibraryVariables:
     """A copy of each imported library module's variables, by its name."""
     libraries = {}
     for name, module in sys.modules.copy().items():
-        if issubclass(type(module), types.ModuleType) and not is_users(name):
+        if issubclass(type(module), types.ModuleType) and not is_users_module(name):
             libraries[name] = object.__getattribute__(module, "__dict__").copy()  # a lazy module must not load
     return libraries
 

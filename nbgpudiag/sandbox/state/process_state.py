@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbgpudiag.runtime.user_code import users_modules
 from nbgpudiag.sandbox.state.settings import Settings
-from nbgpudiag.sandbox.user_objects import users_modules
 
 
 @contextmanager
