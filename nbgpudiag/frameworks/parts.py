@@ -56,8 +56,8 @@ def interval_at(path: str, argument: str) -> IntervalReader:
     """Return a reader of the positive whole number that is stored at a dotted path, and that `argument` sets."""
 
     def read(owner: Any) -> Interval | None:
-        every = stored(owner, path)
-        return Interval(argument, every) if type(every) is int and every > 0 else None
+        every = count_at(owner, path)
+        return Interval(argument, every) if every else None
 
     return read
 

@@ -26,7 +26,7 @@ from nbgpudiag.sandbox.exceptions import MovedToHost, Refused
 
 SMALLEST_BYTES = 2**16  # smaller storages are many, and free next to nothing
 # They keep addresses on the GPU, which change when a tensor comes back.
-_POINTER_KEEPERS = ("deepspeed", "apex", "bitsandbytes", "cupy", "jax", "numba", "tensorrt", "warp")
+_POINTER_KEEPERS = ("deepspeed", "apex", "bitsandbytes", "cupy", "jax", "numba.cuda", "tensorrt", "warp")
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Parked:
 def obstacle() -> str | None:
     """Why the kernel's tensors must stay where they are, as far as that is known without a search."""
     for package in _POINTER_KEEPERS:
-        if package in sys.modules and (package != "numba" or "numba.cuda" in sys.modules):
+        if package in sys.modules:
             return _no_room(f"{package} may keep their addresses")
     for thread in threading.enumerate():
         frame = sys._current_frames().get(thread.ident or 0)

@@ -20,6 +20,7 @@ CONTEXT_BYTES = 600 * 2**20  # a second CUDA context with its libraries' kernels
 PROCESS_S = 6.0  # a process's start, with PyTorch
 MODULE_S = 0.004  # each further module
 COPY_BYTES_PER_S = 0.5 * 2**30
+LOADING_SHARE = 0.25  # of the time to write the copy, for each rerun to load it
 TORCH_MODULES = 1500  # PyTorch's own, which `PROCESS_S` covers
 COMPILE_S = 10.0  # for each rerun: tracing again, with the compiler's cache on disk warm
 
@@ -71,12 +72,13 @@ def must_park(record: Record, start: CellStart, growth: float) -> bool:
 def cannot_fit_beside(record: Record, start: CellStart) -> bool:
     """Whether even the tensors that the cell started with have no room for a second copy."""
     gpu = gpu_of(record)
-    if gpu is None or start.initial_state is None or not torch.cuda.is_initialized():
+    if gpu is None or not torch.cuda.is_initialized():
         return False
-    return min(_lasting_bytes(record), start.initial_state.data_bytes) > _room_bytes(gpu)
+    return min(_lasting_bytes(record), start.data_bytes) > _room_bytes(gpu)
 
 
 def _lasting_bytes(record: Record) -> int:
+    """The GPU memory that stays allocated between steps, such as the weights and the optimizer's state."""
     return min([span.gpu_bytes for span in record.spans if span.gpu_bytes] or [0])
 
 
@@ -91,11 +93,11 @@ def _room_bytes(gpu: int) -> float:
 
 def costs(record: Record, start: CellStart) -> Costs:
     """Estimates, on the safe side."""
-    copying_s = (start.initial_state.data_bytes if start.initial_state else 0) / COPY_BYTES_PER_S
+    copying_s = start.data_bytes / COPY_BYTES_PER_S
     packages = {"torch", *packages_in(start.cell.namespace)}
     modules = sum(top_level_package(name) in packages for name in list(sys.modules))
     startup_s = PROCESS_S + max(0, modules - TORCH_MODULES) * MODULE_S + copying_s
     if must_park(record, start, 1.0):  # there and back
         startup_s += 2 * torch.cuda.memory_allocated(gpu_of(record)) / COPY_BYTES_PER_S
     compiling_s = COMPILE_S if has_compiled_code() else 0.0
-    return Costs(max(startup_s, start.needs.startup_s), copying_s / 4 + compiling_s)
+    return Costs(max(startup_s, start.needs.startup_s), copying_s * LOADING_SHARE + compiling_s)

@@ -88,7 +88,7 @@ class Sandbox:
         self._exits = ExitStack()
         self._runner_exits = ExitStack()
         self._runner: Child | InKernel | None = None
-        freeing_s = (start.initial_state.data_bytes if start.initial_state else 0) / FREED_BYTES_PER_S
+        freeing_s = start.data_bytes / FREED_BYTES_PER_S
         deadline.reserve(min(CLEANUP_S + freeing_s, deadline.seconds / 2))
 
     def __enter__(self) -> Sandbox:

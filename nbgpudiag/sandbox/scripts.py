@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.pinning import root_of
+from nbgpudiag.sandbox.shell import current_shell
 
 _RUN_MAGIC = re.compile(r"""run_line_magic\('run', ('.*?'|".*?")\)""")  # as IPython rewrites it
 _OVERRIDE = "__nbgpudiag_override__"  # the function that a rewritten script calls
@@ -99,8 +99,7 @@ def override_in_scripts(
     names: Mapping[str, Any], override: Override, replace: Callable[[Any, str, Callable[..., Any]], None]
 ) -> None:
     """Until the rerun ends, a script under `%run` calls `override` after each assignment to one of these names."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = current_shell()
     if shell is None:
         return
     safe_execfile = shell.safe_execfile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import subprocess
 import sys
 import types
 from typing import Any
@@ -23,12 +24,17 @@ class ScriptFailed(BaseException):
         self.error = error
 
 
+def current_shell() -> Any:
+    """Return this process's IPython shell, or None. It does not import IPython."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def attach(main: types.ModuleType, patches: Patches, needed: bool) -> None:
     """Point the shell at the copy's variables. A process without a shell gets one only if it is `needed`."""
     if not hasattr(builtins, "display"):
         patches.set(builtins, "display", lambda *_, **__: None)
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = current_shell()
     if shell is None and needed:
         shell = _new_shell()
     if shell is None:
@@ -63,8 +69,6 @@ def _new_shell() -> Any:
 
 def _run_command(command: str) -> None:
     """A `!` line. IPython's own would fork a terminal, which hides the program's name."""
-    import subprocess
-
     subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 

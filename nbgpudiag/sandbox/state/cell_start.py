@@ -88,6 +88,11 @@ class CellStart:
                 names = sorted(self.initial_state.read_only & namespace.keys())
                 self._recognizers = {name: _recognizer(namespace[name]) for name in names}
 
+    @property
+    def data_bytes(self) -> int:
+        """The size of the tensors and arrays that the cell started with, or 0 if there is no initial state."""
+        return self.initial_state.data_bytes if self.initial_state else 0
+
     def plain_names(self) -> list[str]:
         """The numbers and strings that the cell reads."""
         return [name for name in self._recognizers if isinstance(self._saved_value(name), int | float | str)]
