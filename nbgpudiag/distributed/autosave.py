@@ -1,4 +1,4 @@
-"""Measuring the rest of a process's life, so that a record is left however it ends. The only user of SIGTERM."""
+"""Measuring the rest of a process's life, so that a record is left however it ends. Owns its SIGTERM handler."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from nbgpudiag.sandbox.scratch import Scratch
 from nbgpudiag.sandbox.state.cell_start import RerunnableCell
 
 T = TypeVar("T")
-LOOK_EVERY_S = 0.2  # at Stop and the deadline, while the cell does something other than steps
+POLL_EVERY_S = 0.2  # for Stop and the deadline, while the cell does something other than steps
 
 
 class InKernel:
@@ -37,10 +37,9 @@ class InKernel:
         self._cell = cell
         self._deadline = deadline
         self._containment = Containment(scratch, compiler_caches.real_folders(), ports=None)
-        self._runner = TaskRunner(copy.file, manifest, self._containment)
-        self._runner.shared = copy.shared
-        self._runner.in_kernel = True
-        self._runner.between_steps = self._between_steps
+        self._runner = TaskRunner(
+            copy.file, manifest, self._containment, shared=copy.shared, between_steps=self._between_steps
+        )
         self._supervisor = Supervisor(scratch)
         self._is_watchdogs_signal = False
         gc.collect()  # old garbage may have files to flush, and must not do that inside
@@ -94,7 +93,7 @@ class InKernel:
             signal.signal(signal.SIGINT, previous)
 
     def _watch(self, done: threading.Event) -> None:
-        while not done.wait(LOOK_EVERY_S):
+        while not done.wait(POLL_EVERY_S):
             with suppress(Exception):
                 if self._deadline.has_ended() and self._cell_is_running():
                     self._is_watchdogs_signal = True

@@ -1,4 +1,4 @@
-"""Lets the kernel's tensors wait on the host while a rerun needs their place on the GPU.
+"""Parking: moving the kernel's tensors to the host while a rerun needs their place on the GPU.
 
 This is the only write to the kernel's state. The tensors keep their identities, views and versions; only the memory
 behind them is taken away and given back.
@@ -170,5 +170,5 @@ def _obstacle_among(objects: list[Any]) -> str | None:
 
 
 def _is_host_key(key: Any) -> bool:
-    """PyTorch files shared host memory under a file's inode or name, and GPU memory under an IPC handle."""
+    """PyTorch's key for shared host memory is a file's inode or name, and for GPU memory an IPC handle."""
     return isinstance(key[0], int) if isinstance(key, tuple) else key.startswith(b"/")

@@ -36,7 +36,7 @@ _QUOTED_AFTER = 200
 
 @dataclass(frozen=True)
 class Answer(Generic[T]):
-    """What a task returned. `blocked` tells of something that a background thread was not let do."""
+    """What a task returned. `blocked` describes what a background thread was prevented from doing."""
 
     value: T
     blocked: str | None
@@ -105,14 +105,26 @@ def text_of(failure: Failure) -> str:
 
 
 class TaskRunner:
-    """Runs tasks one after another, each on a fresh copy. `containment` must be open meanwhile."""
+    """Runs tasks one after another, each on a fresh copy. `containment` must be open meanwhile.
 
-    def __init__(self, file: IO[bytes], manifest: Manifest, containment: Containment) -> None:
+    A runner inside the kernel is given `shared`, the objects that have no copy, and `between_steps`, which may raise
+    to end the rerun.
+    """
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        manifest: Manifest,
+        containment: Containment,
+        *,
+        shared: list[Any] | None = None,
+        between_steps: Callable[[], None] = lambda: None,
+    ) -> None:
         self.manifest = manifest
         self.containment = containment
-        self.shared: list[Any] = []
-        self.in_kernel = False
-        self.between_steps: Callable[[], None] = lambda: None
+        self.shared = shared or []
+        self.in_kernel = shared is not None
+        self.between_steps = between_steps
         self._file = file
 
     def adopt_sources(self) -> None:

@@ -161,7 +161,7 @@ class Sandbox:
                     raise
 
     def _learn_from(self, error: Exception) -> bool:
-        """Note what the rerun needs. Returns whether that is news."""
+        """Note what the rerun needs. Returns whether trying again may help."""
         needs = self.start.needs
         if isinstance(error, NeedsNetwork):
             is_new = error.port not in needs.ports

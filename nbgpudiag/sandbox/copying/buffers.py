@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 ALIGNMENT = 64  # as PyTorch's allocator has it; vector instructions are slower without
-CHUNK_BYTES = 32 * 2**20  # between two looks at the deadline; also what a copy from the GPU needs on the host
+CHUNK_BYTES = 32 * 2**20  # between two checks of the deadline; also what a copy from the GPU needs on the host
 # A private mapping of a file may have been written to, so it is copied unless it is larger than this.
 LARGEST_PRIVATE_BYTES = 2**30
 # Linux's values, which Python's `mmap` module may lack.

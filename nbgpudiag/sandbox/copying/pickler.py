@@ -32,14 +32,14 @@ from nbgpudiag.sandbox.state.rewind import Rewound
 
 _SENTINELS = (object, contextvars.ContextVar)
 # Their variables point at whatever the user did last.
-_NO_CONSTANTS = ("sys", "builtins", "IPython", "ipykernel", "nbgpudiag", "wandb", "mlflow")
+_PACKAGES_WITHOUT_CONSTANTS = ("sys", "builtins", "IPython", "ipykernel", "nbgpudiag", "wandb", "mlflow")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Writes records that share their objects. It only reads the originals, and runs no code of the user's.
+    """Writes entries that share their objects. It only reads the originals, and runs no code of the user's.
 
     `shared` is a list if the copy is for the kernel's own process, and gets the objects that have no copy.
-    With `flat`, an object's contents go into a later record, so that long chains need no recursion.
+    With `flat`, an object's contents go into a later entry, so that long chains need no recursion.
     """
 
     def __init__(
@@ -173,7 +173,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         places: dict[int, list[Place]] = {}
         for module, variables in self.libraries.items():
             modules_package = top_level_package(module)
-            if modules_package in _NO_CONSTANTS:
+            if modules_package in _PACKAGES_WITHOUT_CONSTANTS:
                 continue
             if modules_package != package and not only_sentinels:
                 continue

@@ -28,9 +28,9 @@ from nbgpudiag.sandbox.scratch import Scratch
 from nbgpudiag.sandbox.user_objects import called_by_library
 
 Function = Callable[..., Any]
-_TWO_PATHS = ("os.rename", "os.link", "os.symlink")
-_ONE_PATH = ("remove", "mkdir", "rmdir", "truncate", "chmod", "chown", "utime", "setxattr", "removexattr")
-_FILE_EVENTS = {"open", *_TWO_PATHS, *(f"os.{name}" for name in _ONE_PATH)}
+_EVENTS_WITH_TWO_PATHS = ("os.rename", "os.link", "os.symlink")
+_CALLS_WITH_ONE_PATH = ("remove", "mkdir", "rmdir", "truncate", "chmod", "chown", "utime", "setxattr", "removexattr")
+_FILE_EVENTS = {"open", *_EVENTS_WITH_TWO_PATHS, *(f"os.{name}" for name in _CALLS_WITH_ONE_PATH)}
 _WATCHED_EVENTS = {*_FILE_EVENTS, *subprocesses.EVENTS, "socket.connect"}
 # They define the originals, which the import system and the overlay call directly.
 _UNTOUCHED = ("posix", "nt", "_io", "_sqlite3", file_functions.__name__)
@@ -115,7 +115,7 @@ class Containment:
 
     def for_new_process(self) -> object:
         """Return an object that contains the process which unpickles it."""
-        return _ContainOnArrival(self.scratch, self.overlay.view, self._ports)
+        return _ContainWhenUnpickled(self.scratch, self.overlay.view, self._ports)
 
     def _divert_everywhere(self, original: Function, instead: Function) -> None:
         """Plan to replace a function in every module that holds it, which `_swap_references` then does."""
@@ -256,7 +256,7 @@ def _changed_paths(event: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     if event == "open":
         path, _, flags = arguments[:3]
         return (path,) if flags & WRITING else ()
-    if event in _TWO_PATHS:
+    if event in _EVENTS_WITH_TWO_PATHS:
         return arguments[:2]
     return arguments[:1]
 
@@ -298,7 +298,7 @@ def _audit(event: str, arguments: tuple[Any, ...], owner: type[Containment] = Co
 
 
 @dataclass(frozen=True)
-class _ContainOnArrival:
+class _ContainWhenUnpickled:
     """Contains the process that unpickles it: a worker that is spawned inherits no patches."""
 
     scratch: Scratch

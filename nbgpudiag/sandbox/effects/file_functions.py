@@ -13,7 +13,7 @@ from nbgpudiag.sandbox.effects.scope import call_outside, outside
 
 Function = Callable[..., Any]
 _real_open = io.open
-_LOOKS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr", "statvfs")
+_READING_CALLS = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr", "statvfs")
 _METADATA_CHANGES = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
 _PATH_KEYWORDS = ("path", "file", "src", "dst")
 
@@ -32,12 +32,12 @@ def replacements(overlay: Overlay) -> dict[Function, Function]:
         os.rmdir: overlay.rmdir,
         os.link: overlay.link,
         os.symlink: overlay.symlink,
-        os.truncate: _moving(os.truncate, lambda path: overlay.writable(path, keep=True)),
+        os.truncate: _with_redirected_path(os.truncate, lambda path: overlay.writable(path, keep=True)),
         os.open: _descriptor_opener(overlay),
         _real_open: _opener(overlay),
     }
-    for function in _in_os(_LOOKS):
-        table[function] = _moving(function, overlay.seen)
+    for function in _in_os(_READING_CALLS):
+        table[function] = _with_redirected_path(function, overlay.seen)
     for function in _in_os(_METADATA_CHANGES):
         table[function] = _only_in_scratch(function, overlay)
     return {original: _with_plain_arguments(original, instead) for original, instead in table.items()}
@@ -47,7 +47,7 @@ def _in_os(names: tuple[str, ...]) -> list[Function]:
     return [getattr(os, name) for name in names if hasattr(os, name)]
 
 
-def _moving(original: Function, locate: Callable[[Any], Any]) -> Function:
+def _with_redirected_path(original: Function, locate: Callable[[Any], Any]) -> Function:
     """Return a form of `original` that works on `locate(path)`."""
     return lambda path, *args, **kwargs: original(locate(path), *args, **kwargs)
 

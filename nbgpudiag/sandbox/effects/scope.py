@@ -45,11 +45,11 @@ class Scope:
 
     def take_refusal(self) -> Refused | None:
         """The first refusal since the last call."""
-        return _take(self._refusal_file)
+        return _take_error(self._refusal_file)
 
     def take_blocked(self) -> Refused | None:
         """Likewise, the first thing that was blocked in the background."""
-        return _take(self._blocked_file)
+        return _take_error(self._blocked_file)
 
     def on_owning_thread(self) -> bool:
         return self._owner == (os.getpid(), threading.get_ident())
@@ -63,7 +63,7 @@ class Scope:
 
     def refuse(self, error: Refused) -> NoReturn:
         """End the rerun without a result, even if the cell catches the error."""
-        _leave(self._refusal_file, error)
+        _store_error(self._refusal_file, error)
         if self.on_owning_thread() and self.is_running:
             halt.unwind(RerunAborted(str(error)))
         raise error
@@ -72,11 +72,11 @@ class Scope:
         """Like `refuse`, but a library's background thread only gets the error, and the rerun may go on."""
         if self.on_owning_thread():
             self.refuse(error)
-        _leave(self._blocked_file, error)
+        _store_error(self._blocked_file, error)
         raise error
 
 
-def _leave(file: Path, error: Refused) -> None:
+def _store_error(file: Path, error: Refused) -> None:
     """Store an error for the owner to take, unless an earlier one is waiting."""
     with outside():
         if not file.exists():
@@ -85,7 +85,7 @@ def _leave(file: Path, error: Refused) -> None:
             draft.replace(file)
 
 
-def _take(file: Path) -> Refused | None:
+def _take_error(file: Path) -> Refused | None:
     with outside():
         if not file.exists():
             return None

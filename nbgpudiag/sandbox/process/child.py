@@ -25,8 +25,8 @@ from nbgpudiag.sandbox.rerun import Answer, Rerun
 from nbgpudiag.sandbox.scratch import Scratch
 
 T = TypeVar("T")
-LOOK_EVERY_S = 0.05  # at Stop and the deadline
-ENDING_S = 1.0  # for the supervisor to kill everything; a process that waits for a dead mount takes longer
+POLL_EVERY_S = 0.05  # for Stop and the deadline
+KILL_TIMEOUT_S = 1.0  # for the supervisor to kill everything; a process stuck on a dead mount takes longer
 LONGEST_CAUSE = 300  # characters of the log; a crash is reported in one sentence
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(int(sys.argv[1]), int(sys.argv[2]))"
@@ -72,12 +72,12 @@ class Supervisor:
             return None
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            if process.wait(ENDING_S) >= 0:
+            if process.wait(KILL_TIMEOUT_S) >= 0:
                 return process.returncode
         with suppress(ProcessLookupError):  # the supervisor is stuck, or was killed itself
             os.killpg(process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(ENDING_S)
+            process.wait(KILL_TIMEOUT_S)
         return None
 
 
@@ -121,7 +121,7 @@ class Child:
 
     def _receive(self) -> Any:
         try:
-            while not self._connection.poll(LOOK_EVERY_S):
+            while not self._connection.poll(POLL_EVERY_S):
                 self._deadline.check()
                 if self._supervisor.has_died():
                     raise self._crash()
@@ -130,7 +130,7 @@ class Child:
             raise self._crash() from None
 
     def _crash(self) -> Crashed:
-        time.sleep(LOOK_EVERY_S)  # a process closes its pipes just before it has an exit status
+        time.sleep(POLL_EVERY_S)  # a process closes its pipes just before it has an exit status
         status = self._supervisor.end()
         cause = _cause_of_crash(status, self._scratch.log.read_text(errors="replace"))
         return CudaDidNotStart(cause) if self._is_starting_cuda else Crashed(cause)

@@ -17,7 +17,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-LOOK_EVERY_S = 0.02  # short against the time that the kernel waits for the cleaning up
+POLL_EVERY_S = 0.02  # short against the time that the kernel waits for the cleaning up
 SIGNALLED = 128  # a shell's exit status for a process that a signal ended is this, plus the signal's number
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
@@ -42,7 +42,7 @@ def supervise(kernel: int, folders: list[str], command: list[str], descriptors: 
             status = process.poll()
             if status is not None:
                 _kill_descendants()  # its workers hold the pipe open, on which the kernel waits
-        time.sleep(LOOK_EVERY_S)
+        time.sleep(POLL_EVERY_S)
     if process and status is None:
         status = process.poll()
 

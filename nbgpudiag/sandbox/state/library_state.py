@@ -67,7 +67,8 @@ _VALUES = (
     *_places("wandb", "run", "config", "summary"),
 )
 LARGEST_REGISTRY = 5000  # entries; a larger dict is data, and would slow the search
-_NO_REGISTRIES = ("torch", "triton", *sys.stdlib_module_names)  # their dicts of the user's code are caches
+# Their dicts of the user's code are caches.
+_PACKAGES_WITHOUT_REGISTRIES = ("torch", "triton", *sys.stdlib_module_names)
 _FUNCTION_TYPES = {types.FunctionType, staticmethod, classmethod}
 # `settings` carries what matters of these, and the rest belongs to the process.
 _COVERED_BY_SETTINGS = ("sys", "os", "builtins", "torch.backends", "IPython", "nbgpudiag")
@@ -220,7 +221,7 @@ def _registered_by_user(libraries: LibraryVariables) -> Iterator[tuple[Place, di
     """The user's classes and functions in libraries' dicts, as after timm's `@register_model`."""
     users_module_names = {"__main__", *users_modules()}
     for module, variables in libraries.items():
-        if _is_covered_by_settings(f"{module}.") or module.partition(".")[0] in _NO_REGISTRIES:
+        if _is_covered_by_settings(f"{module}.") or module.partition(".")[0] in _PACKAGES_WITHOUT_REGISTRIES:
             continue
         for name, table in variables.items():
             if type(table) is not dict or len(table) > LARGEST_REGISTRY or name.startswith("__"):
