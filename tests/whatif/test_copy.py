@@ -31,6 +31,10 @@ OBJECTS = {
         "array = np.zeros((9, 9), 'f4'); column = array[::-1, 2]; over = torch.from_numpy(array); part = over[8]",
         "column += 1; assert over.sum() == 9 and part[2] == 1",
     ),
+    "views that are conjugated or negated lazily": (
+        "_conjugate = torch.tensor([1 + 2j]).conj(); _negated = _conjugate.imag",  # `state` cannot read their bytes
+        "assert _conjugate.item() == 1 - 2j and _negated.item() == -2",
+    ),
     "tied weights and hooks": (
         """
         tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)); tied[1].weight = tied[0].weight

@@ -46,9 +46,10 @@ class TensorReducer:
                 return without_graph.__reduce_ex__(_TORCH_PROTOCOL)
 
             earlier_device = self._devices.get(id(tensor))
-            view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.is_conj()
+            view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+            lazy_bits = tensor.is_conj(), tensor.is_neg()  # PyTorch applies these when it reads the storage
             storage = self._canonical(tensor.untyped_storage())
-            arguments = type(tensor), storage, view, earlier_device, tensor.requires_grad, is_leaf
+            arguments = type(tensor), storage, view, lazy_bits, earlier_device, tensor.requires_grad, is_leaf
 
             grad = tensor.grad if is_leaf and earlier_device is None else None
             hooks = [getattr(tensor, name, None) for name in _HOOKS] if is_leaf else []
@@ -153,15 +154,19 @@ def _make_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> to
 def _make_tensor(
     cls: type[torch.Tensor],
     storage: torch.UntypedStorage,
-    view: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...], bool],
+    view: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]],
+    lazy_bits: tuple[bool, bool],
     device: torch.device | None,
     requires_grad: bool,
     is_leaf: bool,
 ) -> torch.Tensor:
-    dtype, offset, shape, stride, is_conjugate = view
+    dtype, offset, shape, stride = view
+    is_conjugate, is_negated = lazy_bits
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
     if is_conjugate:
         tensor = tensor.conj()
+    if is_negated:
+        tensor = torch._neg_view(tensor)
     if device is not None:
         tensor = tensor.to(device)
     if cls is torch.Tensor:
