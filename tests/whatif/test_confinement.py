@@ -101,6 +101,18 @@ def test_datagrams_and_local_sockets_are_refused(notebook):
         assert "sends data" in traceless(notebook, ["refused"]).reason
 
 
+@pytest.mark.parametrize("send", ["sendto(b'loss:1', 'service')", "sendmsg([b'loss:1'], [], 0, 'service')"])
+def test_a_datagram_to_a_local_socket_is_refused(notebook, send):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as service:
+        service.bind("service")
+        service.setblocking(False)
+        notebook.loop("import socket", before=f"socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).{send}")
+        assert service.recv(99) == b"loss:1"
+        assert "through the socket 'service'" in traceless(notebook, ["refused"]).reason
+        with pytest.raises(BlockingIOError):
+            service.recv(99)
+
+
 @pytest.mark.slow
 @pytest.mark.places("process", "kernel")
 def test_data_is_streamed_over_http(notebook, server):

@@ -31,7 +31,7 @@ Function = Callable[..., Any]
 _EVENTS_WITH_TWO_PATHS = ("os.rename", "os.link", "os.symlink")
 _CALLS_WITH_ONE_PATH = ("remove", "mkdir", "rmdir", "truncate", "chmod", "chown", "utime", "setxattr", "removexattr")
 _FILE_EVENTS = {"open", *_EVENTS_WITH_TWO_PATHS, *(f"os.{name}" for name in _CALLS_WITH_ONE_PATH)}
-_WATCHED_EVENTS = {*_FILE_EVENTS, *subprocesses.EVENTS, "socket.connect"}
+_WATCHED_EVENTS = {*_FILE_EVENTS, *subprocesses.EVENTS, *network.ADDRESS_EVENTS}
 # They define the originals, which the import system and the overlay call directly.
 _UNTOUCHED = ("posix", "nt", "_io", "_sqlite3", file_functions.__name__)
 _COVERED_MODULES = sorted(
@@ -234,9 +234,9 @@ class Containment:
         """Refuse the rerun if one of its audit events has an effect that cannot be contained."""
         if event in subprocesses.EVENTS:
             subprocesses.check(event, arguments)
-        elif event == "socket.connect":
+        elif event in network.ADDRESS_EVENTS:
             connection, address = arguments
-            network.check_connection(connection, address, self._ports, str(self.scratch.folder))
+            network.check_address(connection, address, self._ports, str(self.scratch.folder))
         else:
             for path in _changed_paths(event, arguments):
                 self._check_file_change(event, path)

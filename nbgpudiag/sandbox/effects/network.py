@@ -15,6 +15,8 @@ from nbgpudiag.runtime import user_code
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, refuse, users_line
 from nbgpudiag.sandbox.exceptions import NeedsNetwork, Refused
 
+# The audit events whose arguments are a socket and the address that it is about to reach.
+ADDRESS_EVENTS = ("socket.connect", "socket.sendto", "socket.sendmsg")
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _READING_REQUESTS = (b"GET ", b"HEAD ", b"OPTIONS ", b"CONNECT ")  # the last asks a proxy for a tunnel
 # What asyncio sends once it has encrypted a request, which was looked at before that.
@@ -42,12 +44,13 @@ def install(replace: Callable[[Any, str, Callable[..., Any]], None]) -> None:
 
 def _checked(send: Callable[..., Any], is_encrypting: bool) -> Callable[..., Any]:
     def checked_send(connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(connection, "family", socket.AF_INET) in _INTERNET:
-            head = _head_of(data)
-            if head.startswith(_READING_REQUESTS):
-                _check_answer_is_used(head)
-            elif head and (is_encrypting or not head.startswith(_TLS_RECORDS)):
-                _block(f"{users_line()} sends data over the network{_describe(head)}. {_WAY_OUT}")
+        if getattr(connection, "family", socket.AF_INET) not in _INTERNET:
+            return send(connection, data, *args, **kwargs)  # still inside the rerun, so `check_address` is called
+        head = _head_of(data)
+        if head.startswith(_READING_REQUESTS):
+            _check_answer_is_used(head)
+        elif head and (is_encrypting or not head.startswith(_TLS_RECORDS)):
+            _block(f"{users_line()} sends data over the network{_describe(head)}. {_WAY_OUT}")
         return call_outside(send, connection, data, *args, **kwargs)  # `sendall` may call `send` for each part
 
     return checked_send
@@ -99,8 +102,10 @@ def _discards_the_result(frame: FrameType) -> bool:
     return False
 
 
-def check_connection(connection: socket.socket, address: Any, ports: Collection[int] | None, scratch: str) -> None:
-    """Called before a socket connects. `ports` are those that the system allows, or None if it allows all."""
+def check_address(connection: socket.socket, address: Any, ports: Collection[int] | None, scratch: str) -> None:
+    """Check one of `ADDRESS_EVENTS`. `ports` are those that the system allows, or None if it allows all."""
+    if address is None:  # `sendmsg` on a socket that is connected, and so has been checked
+        return
     if connection.family not in _INTERNET:
         is_own = isinstance(address, str) and (address.startswith(scratch) or "pymp-" in address)
         if not is_own:
