@@ -168,7 +168,8 @@ class TaskRunner:
         afterwards = stack.enter_context(ExitStack())
         stack.callback(gc.collect)  # the copy's objects must die while contained: their finalizers may write files
         self.manifest.settings.apply()
-        loaded = load(self._file, self.manifest, self.shared, self.containment.redirected)
+        with self.containment.overlay.showing_new_files():  # the run may have written to a file that a variable maps
+            loaded = load(self._file, self.manifest, self.shared, self.containment.redirected)
         stack.callback(_discard, loaded)
         loaded.libraries.install(stack)
         stack.callback(children.end_threads)

@@ -161,6 +161,20 @@ def test_a_chain_deeper_than_the_stack(notebook):
     assert notebook.loop(chain, "assert chain.rest.rest").what_if().speedup
 
 
+@pytest.mark.places("kernel")
+def test_a_mapped_file_stays_when_the_runs_checkpoint_is_hidden(notebook):
+    notebook.run("seen = np.memmap('seen', 'u1', 'w+', shape=9)")
+    notebook.profile("""
+        if not Path("checkpoint").exists():
+            for x, y in loader:
+                step(x, y)
+            seen[0] = 1
+            seen.flush()
+            Path("checkpoint").touch()
+    """)
+    traceless(notebook)
+
+
 def test_changes_to_modules_are_carried(notebook, monkeypatch):
     import torch
     from PIL import Image, ImageFile

@@ -9,8 +9,8 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpudiag.record.units import size
@@ -107,6 +107,16 @@ class Overlay:
         self._gone.clear()
         self._made.clear()
         self.view = view
+
+    @contextmanager
+    def showing_new_files(self) -> Iterator[None]:
+        """Inside, no file is hidden for having been written since the cell's start."""
+        view = self.view
+        self.view = replace(view, hide_after=None)
+        try:
+            yield
+        finally:
+            self.view = view
 
     def _logical(self, given: Any) -> str | None:
         """The absolute path that the user means, or None for what is left to the real file system."""
