@@ -19,7 +19,7 @@ from statistics import median
 
 from benchmarks.steady_speed import steady_speed
 from benchmarks.tables import met, print_table
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import ran_out
 from nbgpudiag.notebook.choices import build_choices
 from nbgpudiag.present.what_ifs import compare_throughput, describe_outcome
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, INCONCLUSIVE_KINDS

@@ -157,7 +157,7 @@ class Run:
 
         `edits` adds those that edit a line of yours or measure its ceiling, as the panel does.
         """
-        from nbgpudiag.diagnose.predict import ran_out
+        from nbgpudiag.diagnose.memory_cause import ran_out
         from nbgpudiag.whatif.fitting.remedy import offer_remedies
         from nbgpudiag.whatif.offers import offers
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import ran_out
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding
 from nbgpudiag.record.vocabulary import INCONCLUSIVE_KINDS, FindingKind

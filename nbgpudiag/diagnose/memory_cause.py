@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from nbgpudiag.record.memory import GpuMemory, OwnerKind
 from nbgpudiag.record.model import Record
+from nbgpudiag.record.totals import whole
 from nbgpudiag.record.vocabulary import PlainStrEnum
 
 # Of the card. Whatever holds less could not have kept a step from fitting that was not nearly too large itself.
 MIN_SHARE = 0.2
 MAX_CONTEXT_BYTES = 2**30  # CUDA's context with its libraries' kernels, which no process can do without
+USABLE_MEMORY_SHARE = 0.8  # of the GPU's, which a step may fill; the rest is for fragmentation
 
 
 class MemoryCause(PlainStrEnum):
@@ -21,6 +25,14 @@ class MemoryCause(PlainStrEnum):
     OTHER_PROCESS = "other-process"
     FRAGMENTATION = "fragmentation"
     UNKNOWN = "unknown"
+
+
+_CURED_BY_A_SMALLER_STEP = (
+    MemoryCause.TOO_LARGE,
+    MemoryCause.LEFTOVERS,
+    MemoryCause.OTHER_PROCESS,
+    MemoryCause.FRAGMENTATION,
+)
 
 
 def find_cause(record: Record) -> MemoryCause:
@@ -82,3 +94,18 @@ def _leftover_bytes(memory: GpuMemory) -> int:
     in_use_bytes = sum(owner.bytes for owner in memory.owners if owner.kind in in_use and not owner.leftover)
     unexplained_bytes = max(0, (memory.start_bytes or 0) - named_bytes - in_use_bytes)
     return named_bytes + min(unexplained_bytes, memory.bytes_of(OwnerKind.UNNAMED))
+
+
+def ran_out(record: Record) -> bool:
+    """Whether the run ended because the GPU's memory ran out."""
+    return record.failure is not None and record.failure.out_of_memory
+
+
+def smaller_step_helps(record: Record) -> bool:
+    """Whether the run ran out of memory in a way that fewer activations may cure."""
+    memory = record.memory
+    if find_cause(record) not in _CURED_BY_A_SMALLER_STEP or memory is None or record.failure is None:
+        return False
+    if record.failure.phase in ("transfer", "optimizer") or not whole(record).steps:
+        return False
+    return memory.state_bytes < USABLE_MEMORY_SHARE * (memory.room_bytes or math.inf)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
-from nbgpudiag.diagnose.predict import ran_out, smaller_step_helps
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause, ran_out, smaller_step_helps
 from nbgpudiag.freeing import free_and_describe
 from nbgpudiag.present.what_if_buttons import Choice
 from nbgpudiag.present.what_ifs import describe_changes, describe_offer

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import ran_out
 from nbgpudiag.record.model import PHASES, Record
 from nbgpudiag.record.results import Arm, Experiment, Report
 from nbgpudiag.record.totals import Totals, main_stage

@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import ran_out
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Growth
 from nbgpudiag.record.units import size

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause, ran_out
 from nbgpudiag.diagnose.memory_forecast import Holder, soonest_forecast
-from nbgpudiag.diagnose.predict import ran_out
 from nbgpudiag.measure.memory.host_monitor import HostMemoryMonitor
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from nbgpudiag.diagnose.predict import preamble_s
+from nbgpudiag.diagnose.sizing import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Finding, Offer, Report
 from nbgpudiag.record.units import duration

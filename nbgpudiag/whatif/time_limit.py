@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from nbgpudiag.diagnose.predict import preamble_s
+from nbgpudiag.diagnose.sizing import preamble_s
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import steady, whole
 from nbgpudiag.sandbox import plan

@@ -8,7 +8,7 @@ import pytest
 from recorded_runs import JOBS, NAMES, expected, recorded, recorded_job
 
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.diagnose.predict import most_workers
+from nbgpudiag.diagnose.sizing import most_workers
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Machine
 from nbgpudiag.record.vocabulary import HEALTHY_KINDS, FindingKind

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbgpudiag
-from nbgpudiag.diagnose.predict import larger_batch
+from nbgpudiag.diagnose.sizing import larger_batch
 from nbgpudiag.measure.memory.walk import Root, Use, Walker
 from nbgpudiag.measure.timing import bursts
 

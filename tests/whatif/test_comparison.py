@@ -12,7 +12,7 @@ import torch
 from fingerprints import state, traceless
 from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
-from nbgpudiag.diagnose.predict import larger_batch, most_workers
+from nbgpudiag.diagnose.sizing import larger_batch, most_workers
 from nbgpudiag.record.model import Gpu, Location, Machine
 from nbgpudiag.record.results import Arm, Report
 from nbgpudiag.sandbox.deadline import Unwatched

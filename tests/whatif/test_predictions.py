@@ -7,7 +7,7 @@ from made_up_runs import COMPUTING, HEALTHY, WAITING, recorded
 
 from benchmarks.first_buttons import Result, summarize, with_edits
 from nbgpudiag.diagnose.engine import diagnose
-from nbgpudiag.diagnose.predict import most_workers
+from nbgpudiag.diagnose.sizing import most_workers
 from nbgpudiag.record.kernels import Kernel, Kernels
 from nbgpudiag.record.model import (
     Call,

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import ran_out
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import whole

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nbgpudiag.diagnose.predict import batch_size_of, larger_batch
+from nbgpudiag.diagnose.sizing import batch_size_of, larger_batch
 from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report

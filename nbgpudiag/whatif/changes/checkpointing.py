@@ -12,7 +12,7 @@ import torch
 
 from nbgpudiag.diagnose import recomputing
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.predict import smaller_step_helps
+from nbgpudiag.diagnose.memory_cause import smaller_step_helps
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.units import size

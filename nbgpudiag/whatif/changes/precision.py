@@ -11,8 +11,9 @@ import torch
 
 from nbgpudiag.diagnose.context import Context
 from nbgpudiag.diagnose.matrix_share import saved_by_autocast_s, saved_by_tf32_s
+from nbgpudiag.diagnose.memory_cause import smaller_step_helps
 from nbgpudiag.diagnose.precision_advice import HALF_PRECISION_SPEEDUP
-from nbgpudiag.diagnose.predict import batch_size_of, smaller_step_helps
+from nbgpudiag.diagnose.sizing import batch_size_of
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from nbgpudiag.diagnose.limits import cores_in_words
-from nbgpudiag.diagnose.predict import most_workers
+from nbgpudiag.diagnose.sizing import most_workers
 from nbgpudiag.frameworks.framework import Arguments
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Loader, Record

@@ -6,8 +6,8 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
-from nbgpudiag.diagnose.predict import batch_size_of, ran_out
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause, ran_out
+from nbgpudiag.diagnose.sizing import batch_size_of
 from nbgpudiag.record.memory import OwnerKind
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Experiment, Report

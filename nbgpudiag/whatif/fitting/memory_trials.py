@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
-from nbgpudiag.diagnose.predict import ran_out
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause, ran_out
 from nbgpudiag.measure.memory import kernel
 from nbgpudiag.record.memory import deletion_line
 from nbgpudiag.record.results import Experiment, Report

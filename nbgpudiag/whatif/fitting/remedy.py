@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
-from nbgpudiag.diagnose.predict import batch_size_of, smaller_step_helps
+from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause, smaller_step_helps
+from nbgpudiag.diagnose.sizing import batch_size_of
 from nbgpudiag.record.memory import deletion_line
 from nbgpudiag.record.results import Experiment, Growth, Offer, Report
 from nbgpudiag.record.units import size

@@ -1,4 +1,4 @@
-"""What the what-ifs need to know of a record: whether memory ran out, and the workers and the batch that would fit."""
+"""Sizing a what-if from a record: the workers and the batch that would fit, and the time before the loop."""
 
 from __future__ import annotations
 
@@ -6,34 +6,11 @@ import math
 
 from nbgpudiag.diagnose import limits
 from nbgpudiag.diagnose.context import Context
-from nbgpudiag.diagnose.memory_cause import MemoryCause, find_cause
+from nbgpudiag.diagnose.memory_cause import USABLE_MEMORY_SHARE, ran_out
 from nbgpudiag.diagnose.supply import loader_effort, waiting_share
 from nbgpudiag.record.main_loader import main_loader
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.totals import main_stage, steady, whole
-
-USABLE_MEMORY_SHARE = 0.8  # of the GPU's, which a larger batch may fill; the rest is for fragmentation
-_CURED_BY_A_SMALLER_STEP = (
-    MemoryCause.TOO_LARGE,
-    MemoryCause.LEFTOVERS,
-    MemoryCause.OTHER_PROCESS,
-    MemoryCause.FRAGMENTATION,
-)
-
-
-def ran_out(record: Record) -> bool:
-    """Whether the run ended because the GPU's memory ran out."""
-    return record.failure is not None and record.failure.out_of_memory
-
-
-def smaller_step_helps(record: Record) -> bool:
-    """Whether the run ran out of memory in a way that fewer activations may cure."""
-    memory = record.memory
-    if find_cause(record) not in _CURED_BY_A_SMALLER_STEP or memory is None or record.failure is None:
-        return False
-    if record.failure.phase in ("transfer", "optimizer") or not whole(record).steps:
-        return False
-    return memory.state_bytes < USABLE_MEMORY_SHARE * (memory.room_bytes or math.inf)
 
 
 def preamble_s(record: Record) -> float:
