@@ -1,6 +1,7 @@
 """The truth, as the simulated GPU counts it."""
 
 import ctypes
+import os
 
 
 def present():
@@ -13,3 +14,9 @@ def total(name):
     function = getattr(ctypes.CDLL(None), f"simgpu_{name}")
     function.restype = ctypes.c_int64
     return function()
+
+
+def new_card():
+    """A value for SIMGPU_STATE that gives a process a card of its own, for as long as this one lives."""
+    descriptor = ctypes.CDLL(None).memfd_create(b"simgpu-state", 0)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

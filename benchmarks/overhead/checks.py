@@ -22,7 +22,7 @@ def run_checks(device):
     )
     variables = variables_for(device)
     if simulator.present():
-        variables = variables | {"SIMGPU_STATE": f"/proc/{os.getpid()}/fd/{os.memfd_create('simgpu-state')}"}
+        variables = variables | {"SIMGPU_STATE": simulator.new_card()}
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, variables),

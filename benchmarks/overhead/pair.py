@@ -173,8 +173,8 @@ def _take_seat(number, signals, folder, variables):
     Seat.signals = signals
     os.chdir(folder)
     os.environ.update(variables, IPYTHONDIR=folder)
-    if simulator.present():  # a card of its own
-        os.environ["SIMGPU_STATE"] = f"/proc/{os.getpid()}/fd/{os.memfd_create('simgpu-state')}"
+    if simulator.present():
+        os.environ["SIMGPU_STATE"] = simulator.new_card()
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(log, stream)

@@ -322,6 +322,7 @@ def _has_data_in_shared_memory() -> bool:
 def _environment(record: Record) -> dict[str, str]:
     """CUDA_VISIBLE_DEVICES may have changed since the kernel read it, so the GPUs are named by their UUIDs."""
     environment = {**os.environ, "MPLBACKEND": "agg"}
+    environment["PYTHON_COLORS"] = "0"  # a crash's traceback is quoted in the report
     if record.on_gpu and not any(card.mig for card in record.cards):
         gpus = range(torch.cuda.device_count())
         uuids = [getattr(torch.cuda.get_device_properties(index), "uuid", None) for index in gpus]

@@ -1,6 +1,7 @@
 """What a rerun cannot do: write where it is not redirected, send anything, or ask for input."""
 
 import http.server
+import os
 import socket
 import threading
 from pathlib import Path
@@ -186,6 +187,20 @@ def test_a_script_reruns_and_its_error_is_shown(notebook):
     assert traceless(notebook, MEASURED, batch_size=8).speedup
     reason = traceless(notebook, ["failed"], batch_size=16).reason
     assert "train.py, line 5, raised AssertionError: too many rows" in reason
+
+
+@pytest.mark.places("process", extra=[])
+def test_a_python_without_files_in_memory_reruns_beside_an_open_log(notebook, monkeypatch, tmp_path):
+    """conda's builds are such, and a kernel always has its history open for writing."""
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    notebook.loop(
+        "log = os.open('log.txt', os.O_WRONLY | os.O_CREAT)",
+        "os.write(log, b'.')\nassert not hasattr(os, 'memfd_create')",
+    )
+    assert traceless(notebook, MEASURED, batch_size=8).speedup
+    assert Path("log.txt").read_text() == "." * 24
 
 
 @pytest.mark.places("process", extra=[])

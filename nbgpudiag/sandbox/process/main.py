@@ -84,7 +84,7 @@ def main(channel: int, copy_file: int) -> None:
     sys.dont_write_bytecode = True
     tempfile.tempdir = str(launch.scratch.folder.parent)  # under confinement it would find none to write to
     _protect_the_kernel()
-    _reserve_descriptors(launch.open_files)
+    _reserve_descriptors(launch.open_files, launch.scratch)
     if launch.cuda_first:
         _start_cuda(launch, connection)
     if launch.landlock_version:
@@ -104,14 +104,17 @@ def _protect_the_kernel() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _reserve_descriptors(open_files: dict[int, str | None]) -> None:
+def _reserve_descriptors(open_files: dict[int, str | None], scratch: Scratch) -> None:
     """The user's variables may hold the number of an open file. It must not come to mean one of ours."""
     for number, path in open_files.items():
         with suppress(OSError):
             os.fstat(number)
             continue  # it was inherited
         try:
-            descriptor = os.open(path, os.O_RDONLY) if path else os.memfd_create("discarded")
+            if path:
+                descriptor = os.open(path, os.O_RDONLY)
+            else:  # conda's builds of Python have no `os.memfd_create`
+                descriptor, _ = tempfile.mkstemp(prefix="discarded-", dir=scratch.folder)
         except OSError:
             continue
         if descriptor != number:
