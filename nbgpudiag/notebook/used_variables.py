@@ -10,7 +10,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from nbgpudiag.runtime import passive
+from nbgpudiag.runtime import passive, source_copy
 
 _READS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 _GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
@@ -46,8 +46,8 @@ def _look_up(names: set[str], namespace: dict[str, Any]) -> list[object]:
 
 def _names_in_source(source: str) -> set[str]:
     try:
-        tree = ast.parse(source)
-        code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        tree = source_copy.parse(source)
+        code = source_copy.compile_module(source)
     except SyntaxError:  # such as a magic's options
         return set()
     names = _global_names(code)

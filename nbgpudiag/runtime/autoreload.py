@@ -11,6 +11,8 @@ import linecache
 from functools import lru_cache
 from types import CodeType
 
+from nbgpudiag.runtime import source_copy
+
 EXTENSION = "IPython.extensions.deduperreload"  # the module that replaces functions
 _WRAPPER_CLASS_PREFIX = "__autoreload_class__."  # a method is compiled in this class, whose header takes one line
 
@@ -49,7 +51,7 @@ def _definitions(filename: str) -> list[_Definition]:
     linecache.checkcache(filename)
     source = "".join(linecache.getlines(filename))
     try:
-        tree = ast.parse(source)
+        tree = source_copy.parse(source)
     except (SyntaxError, ValueError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, _Definition)]

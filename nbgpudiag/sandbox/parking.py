@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.measure import machine
+from nbgpudiag.measure import autograd_graph, machine
 from nbgpudiag.measure.memory import storages
 from nbgpudiag.record.units import size
 from nbgpudiag.runtime import allocator, user_code
@@ -148,16 +148,8 @@ class Parking:
 
 def _saved_for_backward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return what the graphs behind these tensors hold. After a failed step, that can be most of the GPU."""
-    pending = [storages.node_of(tensor) for tensor in tensors]
-    seen = {}  # it keeps the nodes alive, and so their ids apart
-    saved = []
-    while pending:
-        node = pending.pop()
-        if node is not None and id(node) not in seen:
-            seen[id(node)] = node
-            saved += [value for value in storages.saved_by(node) if issubclass(type(value), torch.Tensor)]
-            pending += [following for following, _ in node.next_functions]
-    return saved
+    nodes = autograd_graph.find_sources(map(storages.node_of, tensors))
+    return [value for node in nodes for value in storages.saved_by(node) if issubclass(type(value), torch.Tensor)]
 
 
 def _obstacle_among(objects: list[Any]) -> str | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+from nbgpudiag.runtime import source_copy
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.sandbox.pinning import root_of
 from nbgpudiag.sandbox.shell import current_shell
@@ -69,7 +70,7 @@ def assignments(script: ast.Module, name: str) -> list[Assignment]:
 def assignments_in(source: str, name: str) -> list[Assignment]:
     """As `assignments`, for source text. There are none if it does not parse."""
     try:
-        return assignments(ast.parse(source), name)
+        return assignments(source_copy.parse(source), name)
     except (SyntaxError, ValueError):
         return []
 

@@ -6,9 +6,9 @@ import sys
 
 from nbgpudiag.record.model import Record
 from nbgpudiag.runtime.user_code import stack
+from nbgpudiag.sandbox.callers import calling_modules
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.rerun import Rerun
-from nbgpudiag.sandbox.user_objects import calling_modules
 from nbgpudiag.whatif import changes
 from nbgpudiag.whatif.changes import Changes, Setup
 from nbgpudiag.whatif.editing.edited_source import EditedSource

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from nbgpudiag.measure.model import half_precision
-from nbgpudiag.runtime.user_code import local_variables, stack
-from nbgpudiag.sandbox.user_objects import is_users
+from nbgpudiag.runtime.user_code import is_users_module, local_variables, stack
 from nbgpudiag.whatif.loader_overrides import Replace
 
 WATCHED_PASSES = 2  # a step may have one for each of two models; they fall within warm-up, so cost no measured time
@@ -118,8 +117,8 @@ def _is_users_switch(frame: FrameType) -> bool:
     if not callers or any(_is_forward(caller) for caller in callers):
         return False
     if callers[0].f_code.co_name == "decorate_autocast":  # the region belongs to the function that it decorates
-        return is_users(getattr(local_variables(callers[0]).get("func"), "__module__", "torch"))
-    return is_users(_module_of(callers[0]))
+        return is_users_module(getattr(local_variables(callers[0]).get("func"), "__module__", "torch"))
+    return is_users_module(_module_of(callers[0]))
 
 
 def _module_of(frame: FrameType) -> str:

@@ -24,7 +24,7 @@ from nbgpudiag.measure.data.datasets import core_dataset
 from nbgpudiag.measure.data.loader_internals import BASE_ITERATOR
 from nbgpudiag.runtime.passive import attribute, attributes, is_a, items
 from nbgpudiag.runtime.patches import Patches
-from nbgpudiag.sandbox.user_objects import is_users
+from nbgpudiag.runtime.user_code import is_users_module
 
 
 class Blocked(enum.Enum):
@@ -147,7 +147,7 @@ def _splits_between_workers(parts: list[Any]) -> bool:
     for part in parts:
         if _is_stream(part):
             module = type(part).__module__
-            if not is_users(module) and not module.startswith("torch."):
+            if not is_users_module(module) and not module.startswith("torch."):
                 return True
         elif is_a(part, types.FunctionType) and _asks_which_worker(part.__code__):
             return True
@@ -194,11 +194,11 @@ def _neighbours(value: Any) -> Iterable[Any]:
     if is_a(value, _LEAVES):
         return []
     if is_a(value, types.FunctionType):
-        if not is_users(value.__module__):
+        if not is_users_module(value.__module__):
             return []
         return [dict.get(value.__globals__, name) for name in value.__code__.co_names]
     if is_a(value, type):
-        bases = [base for base in value.__mro__ if is_users(base.__module__)]
+        bases = [base for base in value.__mro__ if is_users_module(base.__module__)]
         return [member for base in bases for member in vars(base).values()]
     if is_a(value, list | tuple):
         return items(value, MOST_ITEMS)

@@ -188,6 +188,11 @@ def test_a_fault_of_ours_hides_nothing_and_is_named(kernel, broken, lost, ending
     assert lost in said and "OSError: full" in said
 
 
+def test_a_warning_about_the_cells_syntax_is_shown_once(kernel):
+    reply = kernel.check(f"%%gpudiag\nsame = len('x') is 1\n{LOOP}")
+    assert reply.printed.count("SyntaxWarning") == 1
+
+
 def test_unloading_and_reloading(kernel):
     hooks = "len(get_ipython().input_transformers_post), get_ipython().find_magic('gpudiag', 'cell') is not None"
     count, _ = kernel.value(hooks)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from nbgpudiag.errors import describe_error
 from nbgpudiag.measure.collectors.collector import Collector, add_overhead
 from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.measurement import Measurement
@@ -147,6 +146,6 @@ class PythonLoopCollector(Collector):
     def _on_error(self, error: Exception) -> None:
         self._thresholds.clear()
         self._stop_listening()
-        self.measurement.note(f"{self.loss} ({describe_error(error)}).")
+        self.note_failure(error)
         if self._counter:
             self._counter.finish(within_loop=True)

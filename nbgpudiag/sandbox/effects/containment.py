@@ -21,11 +21,11 @@ import wrapt
 
 from nbgpudiag.runtime.patches import Patches
 from nbgpudiag.runtime.user_code import is_users_module
+from nbgpudiag.sandbox.callers import called_by_library
 from nbgpudiag.sandbox.effects import file_functions, loggers, native_files, network, subprocesses
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS, WRITING, FileView, Overlay
 from nbgpudiag.sandbox.effects.scope import Scope, call_outside, divert, inside, refuse, users_line
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.user_objects import called_by_library
 
 Function = Callable[..., Any]
 _EVENTS_WITH_TWO_PATHS = ("os.rename", "os.link", "os.symlink")

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpudiag.record.units import size
+from nbgpudiag.sandbox.callers import called_by_library
 from nbgpudiag.sandbox.effects.scope import refuse
 from nbgpudiag.sandbox.scratch import Scratch
-from nbgpudiag.sandbox.user_objects import called_by_library
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 LARGEST_COPY_BYTES = 4 * 2**30  # more would take much longer than a what-if may

@@ -9,9 +9,9 @@ from pathlib import PurePath
 from typing import Any
 
 from nbgpudiag import frameworks
+from nbgpudiag.sandbox.callers import called_by_library
 from nbgpudiag.sandbox.effects.file_overlay import COMPILERS
 from nbgpudiag.sandbox.effects.scope import refuse, users_line
-from nbgpudiag.sandbox.user_objects import called_by_library
 
 # Each audit event, and the place of the command among its arguments.
 EVENTS = {

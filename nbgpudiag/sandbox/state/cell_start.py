@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import time
 import weakref
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from nbgpudiag.errors import describe_error
+from nbgpudiag.runtime import source_copy
 from nbgpudiag.sandbox.program import Program
 from nbgpudiag.sandbox.state.initial_state import SHORT_TEXT, InitialState, SavedObject
 from nbgpudiag.sandbox.state.settings import Settings
@@ -73,7 +73,7 @@ class CellStart:
         self.time = time.time()
         self._names_before = set(self.cell.namespace)
         try:
-            self.code = compile(self.cell.source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            self.code = source_copy.compile_module(self.cell.source)
             self.settings = Settings.current()
             self.initial_state = InitialState.of(self.cell.namespace, self.code)
         except Exception as error:

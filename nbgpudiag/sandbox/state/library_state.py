@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from nbgpudiag import frameworks
+from nbgpudiag.runtime import source_copy
 from nbgpudiag.runtime.user_code import is_users_module, users_modules
 
 LibraryVariables = dict[str, dict[str, Any]]  # each module's variables, by the module's name
@@ -178,7 +179,7 @@ def _is_among(place: Place, others: list[Place]) -> bool:
 def _assigned_in(source: str, variables: dict[str, Any]) -> Iterator[Place]:
     """The attributes of libraries that this source assigns by a dotted name."""
     try:
-        tree = ast.parse(source)
+        tree = source_copy.parse(source)
     except (SyntaxError, ValueError):
         return
     for node in ast.walk(tree):

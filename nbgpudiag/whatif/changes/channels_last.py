@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from nbgpudiag.diagnose.thresholds import VOLTA
 from nbgpudiag.measure.model.parts import IMAGE_KERNEL_DIMENSIONS
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.model_parts import ModelPart
@@ -14,7 +15,7 @@ from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.runtime import module_tree, optimizers
 from nbgpudiag.whatif.changes.base import Button, Changes, OnlyOn, SearchState, Setup
-from nbgpudiag.whatif.changes.precision import VOLTA, MixedPrecision, compute_capability
+from nbgpudiag.whatif.changes.precision import MixedPrecision, compute_capability
 from nbgpudiag.whatif.first_step import before_first_update
 from nbgpudiag.whatif.source_edit import Code, Sources
 from nbgpudiag.whatif.step_model import StepModel

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from nbgpudiag.diagnose.thresholds import VOLTA
 from nbgpudiag.record.model import COMPUTE_PHASES, Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.totals import steady
 from nbgpudiag.record.vocabulary import FindingKind
 from nbgpudiag.whatif.changes.base import NO_MODULE, Button, Change, Changes, SearchState, Setup, has_finding
-from nbgpudiag.whatif.changes.precision import VOLTA, compute_capability
+from nbgpudiag.whatif.changes.precision import compute_capability
 from nbgpudiag.whatif.changes.uncompiled import Uncompiled, is_compiled
 from nbgpudiag.whatif.editing import model_lines
 from nbgpudiag.whatif.source_edit import Code, Snippet, Sources

@@ -14,6 +14,7 @@ from nbgpudiag.diagnose.matrix_share import saved_by_autocast_s, saved_by_tf32_s
 from nbgpudiag.diagnose.memory_cause import smaller_step_helps
 from nbgpudiag.diagnose.precision_advice import HALF_PRECISION_SPEEDUP
 from nbgpudiag.diagnose.sizing import batch_size_of
+from nbgpudiag.diagnose.thresholds import AMPERE, VOLTA
 from nbgpudiag.record.model import Record
 from nbgpudiag.record.results import Report
 from nbgpudiag.record.vocabulary import FindingKind
@@ -26,8 +27,6 @@ from nbgpudiag.whatif.source_edit import Code, Snippet, Sources
 from nbgpudiag.whatif.step_changes import with_quicker_matrix_work, with_shorter_kernels
 from nbgpudiag.whatif.step_model import StepModel
 
-VOLTA = 7.0  # the first compute capability with tensor cores
-AMPERE = 8.0  # the first compute capability with bfloat16 and TF32 in hardware
 # A round figure for a model's kernels as a whole, on a GPU with tensor cores.
 TF32_GAIN = 1.8
 MOST_SAVING = 2.5  # times the batch that was found to fit: half the bytes, and that batch's margin

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from nbgpudiag.record.model import Location
 from nbgpudiag.record.results import Edit
+from nbgpudiag.runtime import source_copy
 
 Node = ast.expr | ast.stmt | ast.keyword
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -54,7 +55,7 @@ class Document:
     def tree(self) -> ast.Module:
         """Empty if the text is not valid Python, as for a cell that failed."""
         try:
-            return ast.parse(self.text)
+            return source_copy.parse(self.text)
         except (SyntaxError, ValueError):
             return ast.Module([], type_ignores=[])
 

@@ -6,9 +6,6 @@ import sys
 from collections.abc import Iterator
 
 from nbgpudiag.runtime.user_code import is_users_file, stack
-from nbgpudiag.runtime.user_code import is_users_module as is_users
-
-__all__ = ["called_by_library", "calling_modules", "is_users"]
 
 
 def calling_modules() -> Iterator[str]:
