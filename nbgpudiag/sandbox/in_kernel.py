@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing.util
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -41,6 +42,8 @@ class InKernel:
             copy.file, manifest, self._containment, shared=copy.shared, between_steps=self._between_steps
         )
         self._supervisor = Supervisor(scratch)
+        # Workers' sockets lie in this folder, which is made once in a process. It must be real, and outlast the rerun.
+        multiprocessing.util.get_temp_dir()
         self._is_watchdogs_signal = False
         gc.collect()  # old garbage may have files to flush, and must not do that inside
         self._has_frozen = not gc.get_freeze_count()

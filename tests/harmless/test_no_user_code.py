@@ -193,6 +193,7 @@ def test_tensors_can_be_swapped_in_any_step():
     assert total == 20
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="NumPy refuses to resize there without a profiler too")
 def test_nothing_is_held_during_or_after_the_run():
     model = torch.nn.Linear(4, 1)
     rows = torch.ones(80, 4)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import multiprocessing.util
 import os
 import sys
 import tempfile
@@ -113,6 +114,7 @@ def place(request, monkeypatch):
 @pytest.fixture
 def temporary_folder(monkeypatch):
     """An empty TMPDIR, with a short path, in which the reruns' scratch folders can be watched."""
+    multiprocessing.util.get_temp_dir()  # it is made once in a process, and must not be in a folder that goes
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)

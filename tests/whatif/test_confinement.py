@@ -1,6 +1,7 @@
 """What a rerun cannot do: write where it is not redirected, send anything, or ask for input."""
 
 import http.server
+import multiprocessing.connection
 import os
 import socket
 import threading
@@ -201,6 +202,16 @@ def test_a_python_without_files_in_memory_reruns_beside_an_open_log(notebook, mo
     )
     assert traceless(notebook, MEASURED, batch_size=8).speedup
     assert Path("log.txt").read_text() == "." * 24
+
+
+@pytest.mark.places("kernel", extra=[])
+def test_the_kernels_folder_for_sockets_outlasts_a_rerun_that_first_needs_it(notebook, monkeypatch):
+    run_helper = "if HELPER: multiprocessing.connection.Listener().close()"
+    notebook.loop("import multiprocessing.connection; HELPER = False", before=run_helper)
+    monkeypatch.delitem(multiprocessing.current_process()._config, "tempdir", raising=False)
+    traceless(notebook, variables={"HELPER": True})
+    with multiprocessing.connection.Listener() as listener:
+        assert Path(listener.address).is_socket()
 
 
 @pytest.mark.places("process", extra=[])

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import weakref
 from unittest import mock
 
@@ -181,6 +182,7 @@ def test_a_what_if_holds_nothing_that_needs_a_garbage_collection(notebook):
 
 
 @pytest.mark.places("kernel", extra=[])
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="NumPy refuses to resize there without a profiler too")
 def test_a_profiled_cell_can_resize_arrays_and_swap_tensors(notebook):
     swapping = "torch.__future__.set_swap_module_params_on_conversion"
     try:

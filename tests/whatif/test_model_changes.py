@@ -297,9 +297,14 @@ def test_inductor_compiles_outside_the_timed_steps_and_the_users_cache(notebook,
         torch.cuda.init()  # so that only the rerun's process loses the GPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or Inductor starts Triton, which the simulated GPU cannot serve
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    run = notebook.loop(
-        "model = nn.Sequential(nn.Linear(4, 1), nn.Tanh())\noptimizer = torch.optim.SGD(model.parameters())"
-    )
+    run = notebook.loop("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).tanh()
+
+        model = Net(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+    """)
     result = experiment.what_if(run.report, run.start, {"compile": True}, None, Listener())
     assert (result.sketch, result.code.splitlines()[0], result.same_results) == (None, "model.compile()", True)
     assert result.seconds > experiment.time_limit.CLICK_S and any("Compiling comes first" in text for text in texts)

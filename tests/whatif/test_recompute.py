@@ -27,9 +27,9 @@ def flat():
 def train(model):
     """Return how many tensors were kept outside checkpoints, and the gradients."""
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(1) or tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         loss = model(torch.ones(4, 8)).sum()
-    return len(kept), torch.autograd.grad(loss, list(model.parameters()))
+    return sum(tensor.numel() > 0 for tensor in kept), torch.autograd.grad(loss, list(model.parameters()))
 
 
 @pytest.mark.parametrize("make", [flat, Blocks])

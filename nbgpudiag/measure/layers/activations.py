@@ -79,3 +79,6 @@ def _checkpoint_inputs(unpack_hook: FunctionType) -> Iterator[Any]:
         for argument in passive.attribute(cell.cell_contents, "saved_args") or ():
             if isinstance(argument, torch._C._autograd.SavedTensor):
                 yield argument.data  # type: ignore[attr-defined]
+        input_saver = passive.attribute(cell.cell_contents, "input_saver")  # an older PyTorch saves them in its node
+        if isinstance(input_saver, torch.Tensor) and input_saver.grad_fn:
+            yield from storages.saved_by(input_saver.grad_fn)
