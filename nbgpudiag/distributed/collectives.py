@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from nbgpudiag.measure.hooks.install import RUN_BACKWARD
 from nbgpudiag.measure.hooks.probe import ProbeFactory
+from nbgpudiag.measure.sampling.timer import ticks_held_back
 from nbgpudiag.measure.steps.module_call import Args, Kwargs
 from nbgpudiag.measure.timing.phase_tracker import BACKWARD, COMMUNICATION
 from nbgpudiag.record.model import RankId
@@ -56,6 +57,14 @@ def on_group_change(patches: Patches, listener: Callable[[], None]) -> None:
             listener()
 
         patches.set(dist.distributed_c10d, "_update_default_pg", updated)
+
+
+def protect_rendezvous(patches: Patches) -> None:
+    """A rank that waits for rank 0 to start takes a signal for a network error, and in an older PyTorch gives up."""
+    rendezvous = sys.modules.get("torch.distributed.rendezvous")
+    connect = getattr(rendezvous, "_create_c10d_store", None)
+    if connect and sys.platform == "linux":
+        patches.set(rendezvous, "_create_c10d_store", ticks_held_back()(connect))
 
 
 class CollectiveProbes:

@@ -59,6 +59,7 @@ class RankCollector(Collector):
 
     def prepare(self) -> None:
         collectives.on_group_change(self._patches, self._group_changed)
+        collectives.protect_rendezvous(self._patches)
         self._patches.set(BaseProcess, "join", self._join_probe(BaseProcess.join))
         self._group_changed()
         self._folder = ReportFolder()

@@ -109,8 +109,9 @@ class Regressor(nn.Module):
 
 @pytest.mark.parametrize(("strategy", "interval"), [("steps", ("save_steps", 2)), ("epoch", (None, None))])
 def test_hugging_face_trainer(stacks, strategy, interval):
-    import accelerate
     import transformers
+
+    accelerate = pytest.importorskip("accelerate", minversion="1.1")  # an older one empties the cache in another way
 
     class Sampling(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):

@@ -143,6 +143,7 @@ def test_a_long_call_is_not_taken_for_the_gpus_operator_before_it(call):
     assert last_call(f"y = x + x\n{call}", "cuda", in_long_call=True).operands == "host"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="this test's own profile function renews the snapshot")
 @pytest.mark.parametrize("snapshot", ["locals()", "vars()"])
 def test_a_function_may_go_through_its_locals_while_it_is_sampled(snapshot):
     assert last_call(f"for name in {snapshot}:\n    abs(1)").callee == "builtins.abs"

@@ -111,7 +111,8 @@ TRAINER = """
         def forward(self, rows):
             return {"loss": super().forward(rows).sum()}
     def fit(**limits):
-        settings = transformers.TrainingArguments(folder, per_device_train_batch_size=10, use_cpu=True, **limits)
+        limits.update(per_device_train_batch_size=10, use_cpu=True, report_to=[])
+        settings = transformers.TrainingArguments(folder, **limits)
         transformers.Trainer(Net(4, 1), settings, train_dataset=[{"rows": row} for row in x]).train()
 """
 

@@ -9,9 +9,11 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 from ddp import DELAY_S, ddp_job, reserved_port, torchrun
 
 import nbgpudiag
@@ -211,6 +213,23 @@ def test_ranks_with_nothing_to_save_print_one_report_and_leave_no_file(tmp_path)
     assert (one.returncode, two.returncode) == (0, 0)
     assert [text.count("Own work") for text in printed] == [1, 0]
     assert not list(temporary.glob("nbgpudiag*"))
+
+
+def test_a_rank_that_waits_for_rank_0_is_not_interrupted_by_stack_samples(monkeypatch):
+    def connect(*args, **kwargs):
+        blocked.append(signal.SIGURG in signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+        return make_store(*args, **kwargs)
+
+    blocked = []
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+    make_store = rendezvous.TCPStore
+    monkeypatch.setattr(rendezvous, "TCPStore", connect)
+    with reserved_port() as port, nbgpudiag.profile():
+        meeting = torch.distributed.rendezvous(f"tcp://127.0.0.1:{port}", 1, 2, timeout=timedelta(seconds=0.3))
+        with pytest.raises(RuntimeError, match="timed out"):
+            next(meeting)
+        blocked.append(signal.SIGURG in signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+    assert blocked == [True, False]
 
 
 def test_two_nodes_that_are_ended_by_sigterm(tmp_path):

@@ -41,6 +41,7 @@ def test_native_writers(notebook):
 
 @IN_BOTH
 def test_a_store_that_writes_on_its_own_event_loop(notebook, place):
+    pytest.importorskip("zarr", minversion="3")  # an older one has no event loop
     opening = "store = zarr.open_array('out.zarr', mode='w', shape=(24,), chunks=(1,), dtype='f4')"
     notebook.loop("import zarr", "store[i] = loss.item()", before=opening)
     experiment = traceless(notebook, ["refused"] if place == "kernel" else MEASURED, batch_size=8)

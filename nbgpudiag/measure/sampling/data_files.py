@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any
 
 from nbgpudiag.measure.sampling.path_search import paths_in
-from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack, user_frame
+from nbgpudiag.runtime.user_code import OURS, local_variables, package_of, stack, user_frame, uses_own_snapshot
 
 # A search may cost a few calls to the slow file system. These limits trade that cost against missing the files.
 MAX_SEARCHES = 12  # in one process
@@ -99,7 +99,7 @@ def _values_on_stack(leaf: FrameType | None) -> list[Any]:
         code = frame.f_code
         if code.co_name == "_worker_loop":  # from here on are a worker's queues, and the stack it was forked from
             break
-        if package_of(code.co_filename) not in _UNSEARCHED_PACKAGES:
+        if package_of(code.co_filename) not in _UNSEARCHED_PACKAGES and not uses_own_snapshot(code):
             values.extend(local_variables(frame).values())
         if frame is user:
             named_globals = [frame.f_globals.get(name) for name in code.co_names]

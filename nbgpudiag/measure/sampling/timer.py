@@ -16,7 +16,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 
@@ -42,6 +43,16 @@ def obstacle() -> str | None:
     if has_wakeup_fd or signal.getsignal(signal.SIGURG) != signal.SIG_DFL:
         return "the program handles signals itself"
     return None
+
+
+@contextmanager
+def ticks_held_back() -> Iterator[None]:
+    """Keep the timer's signal from this thread meanwhile, for a call into C that fails if it is interrupted."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 class IntervalTimer:

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy on real time. docs/testing.md lists the benchmarks."""
