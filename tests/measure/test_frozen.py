@@ -1,6 +1,7 @@
 """Which loops are found to recompute frozen layers, and which look-alikes are not."""
 
 import copy
+import inspect
 import random
 
 import numpy as np
@@ -131,7 +132,12 @@ def test_a_hugging_face_model_is_found_below_its_head():
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
     model.bert.requires_grad_(False).eval()
     loader = plain_loader(TensorDataset(torch.randint(20, (SAMPLES, 7))))
-    work = train(lambda ids: model(ids, num_items_in_batch=ids.sum()).logits, model.classifier, loader)
+
+    def logits(ids):
+        return (model(ids, num_items_in_batch=ids.sum()) if takes_the_count else model(ids)).logits
+
+    takes_the_count = "kwargs" in inspect.signature(model.forward).parameters  # older models refuse it
+    work = train(logits, model.classifier, loader)
     assert [part.name for part in work.parts] == ["BertModel"]
     assert (work.sample_bytes, work.training_layers) == (8 * 4, ())
 

@@ -30,7 +30,8 @@ _BREAK_WORDS = {
     r"[Bb]uiltin.*\bprint\b": "it prints",
 }
 _ENTRY_MODULE = "torch._dynamo.eval_frame"
-_SWITCH = "_maybe_set_eval_frame"  # there, it turns the compiler on for a compiled function's call
+# There, the first of these that exists turns the compiler on for a compiled function's call. PyTorch 2.3 has the last.
+_SWITCHES = ("_maybe_set_eval_frame", "set_eval_frame")
 _LIMIT_PATTERN = re.compile(r"recompile.limit|cache.size.limit", re.IGNORECASE)
 _COMPILE_ID = re.compile(r"^[\d/!-]+: ")
 _SCOPE = re.compile(r"\b[LG]\['(\w+)'\]")
@@ -57,7 +58,7 @@ def may_be_inside_compiled_code() -> bool:
     entry = sys.modules.get(_ENTRY_MODULE)
     if entry is None:
         return False
-    if not hasattr(entry, _SWITCH):
+    if _switch_name(entry) is None:
         return True
     return any(frame.f_globals is vars(entry) for frame in user_code.stack(sys._getframe()))
 
@@ -65,9 +66,10 @@ def may_be_inside_compiled_code() -> bool:
 def on_entering_compiled_code(patches: Patches, callback: Callable[[], None]) -> None:
     """Have `callback` called on any thread before compiled code checks its guards, until `patches` are undone."""
     entry = sys.modules.get(_ENTRY_MODULE)
-    switch = getattr(entry, _SWITCH, None)
-    if switch is None:
+    name = _switch_name(entry)
+    if name is None:
         return
+    switch = getattr(entry, name)
 
     @skipped
     def switch_compiler(compiler: Any) -> Any:
@@ -75,7 +77,11 @@ def on_entering_compiled_code(patches: Patches, callback: Callable[[], None]) ->
             callback()
         return switch(compiler)
 
-    patches.set(entry, _SWITCH, switch_compiler)
+    patches.set(entry, name, switch_compiler)
+
+
+def _switch_name(entry: object) -> str | None:
+    return next((name for name in _SWITCHES if hasattr(entry, name)), None)
 
 
 def cause_of(guard: str) -> Cause:
