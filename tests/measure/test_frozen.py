@@ -9,7 +9,7 @@ import pytest
 import torch
 from kernel_loops import launch_kernel
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import nbgpudiag
@@ -177,6 +177,17 @@ def every_step_timed(monkeypatch):
     monkeypatch.setattr(bursts, "FIRST_STEPS", 1000)
 
 
+def modes_see_slices():
+    class Declining(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return None
+
+    table = torch.zeros(2)
+    with Declining():
+        return table[:1] is None
+
+
+@pytest.mark.skipif(not modes_see_slices(), reason="this PyTorch hides `table[rows]` from torch function modes")
 @pytest.mark.parametrize("take", [in_order, lambda table, order, start: table[order[start : start + BATCH]]])
 def test_rows_taken_from_one_tensor_are_found(every_step_timed, take):
     table = torch.randn(SAMPLES, 8)
