@@ -52,6 +52,9 @@ def test_new_shapes_are_counted_up_to_the_limit_and_only_in_their_own_run():
     assert train(model, [2] * 20).compiling is None
 
 
+@pytest.mark.skipif(
+    not getattr(torch._dynamo.config, "guard_nn_modules", True), reason="this Dynamo ignores a module's attributes"
+)
 def test_a_changing_attribute_is_named():
     layer = Scaled(4, 4)
     record = train(torch.compile(layer, backend="eager"), [2] * 20, lambda step: setattr(layer, "scale", step // 5))

@@ -3,12 +3,17 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import nbgpudiag
 from nbgpudiag.sandbox.exceptions import Refused
+from nbgpudiag.whatif.changes.uncompiled import can_run_eagerly
 from tests.measure.kernel_loops import cycles_per_s
 
 pytestmark = pytest.mark.usefixtures("quick")
+
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
+NEEDS_STANCES = pytest.mark.skipif(not can_run_eagerly(), reason="needs PyTorch 2.6")
 
 FLOAT = 4  # bytes
 BATCH = 4
@@ -110,8 +115,11 @@ def test_a_model_is_counted_as_by_hand_and_left_as_it_was(notebook, tmp_path):
     assert list(layers.calls[["", "blocks", "blocks.1", "unused"]]) == [1, 0, 2, 0]
     assert list(layers.index[layers.frozen]) == ["blocks.0"]
     assert layers.parameter_bytes["up"] == FLOAT * (8 * 2 * 4 + 2)
-    saved = layers.activation_bytes
-    assert list(saved[["stem.0", "stem.1", "depthwise", "blocks.0"]]) == [FLOAT * pixels * 3, FLOAT * pixels * 8, 0, 0]
+    saved = layers.activation_bytes[["stem.0", "stem.1", "depthwise", "blocks.0"]]
+    if SHOWS_SAVED_TENSORS:
+        assert list(saved) == [FLOAT * pixels * 3, FLOAT * pixels * 8, 0, 0]
+    else:
+        assert saved.isna().all()
     assert (layers.backward_s[["stem.0", "stem.1", "blocks.0"]] > 0).all()
     assert layers.attrs["matmul_flops_per_s"] > layers.attrs["flops_per_s"] > 0
 
@@ -161,7 +169,8 @@ x = torch.randn(4, 8)
     assert layers.calls["1.0"] == 1
     assert layers.recompute_s["1.0"] > 0.019
     assert layers.recompute_s["0"] == 0
-    assert layers.activation_bytes[""] == 2 * FLOAT * BATCH * 8  # the inputs of the model and of the checkpoint
+    if SHOWS_SAVED_TENSORS:
+        assert layers.activation_bytes[""] == 2 * FLOAT * BATCH * 8  # the inputs of the model and of the checkpoint
 
 
 def test_several_models_are_named_after_their_variables_and_a_loss_is_none_of_them(notebook):
@@ -174,6 +183,7 @@ def test_several_models_are_named_after_their_variables_and_a_loss_is_none_of_th
     assert run.record.layers.loss_s > 0
 
 
+@NEEDS_STANCES
 def test_a_compiled_model_runs_eagerly_under_autocast(notebook):
     setup = """
         model, x = torch.compile(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), backend="eager"), torch.randn(4, 8)
@@ -185,6 +195,7 @@ def test_a_compiled_model_runs_eagerly_under_autocast(notebook):
     assert "without torch.compile" in found.notes[0]
 
 
+@NEEDS_STANCES
 def test_a_step_that_begins_inside_a_compiled_function_is_counted_in_both_passes(notebook):
     setup = """
         model, x = nn.Linear(8, 8), torch.randn(4, 8)

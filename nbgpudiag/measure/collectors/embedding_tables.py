@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -115,14 +116,25 @@ class EmbeddingCollector(Collector):
         table = self._tables.get(key)
         if table is None or key in self._used_whole:
             return
-        lookups = tables.count_lookups(users, table)
-        if lookups is None or self._lookups[step][key] + lookups > MAX_USED_SHARE * table.rows:
-            self._used_whole.add(key)
+        self._add_lookups(key, step, tables.count_lookups(users, table))
+        if key in self._used_whole:
             return
-        self._lookups[step][key] += lookups
+        for lookup in filter(tables.tells_rows_late, users):
+            count_rows = guarded(partial(self._count_rows, key, step), self._on_error)
+            self._node_hooks.append(lookup.register_prehook(count_rows))
         timer = self._timers.setdefault(step, TimedParts(table.gpu, self.measurement.clock.now))
         if timer.gpu == table.gpu:
             self._time_gradient(timer, users, node)
+
+    def _add_lookups(self, key: int, step: int, lookups: int | None) -> None:
+        if lookups is None or self._lookups[step][key] + lookups > MAX_USED_SHARE * self._tables[key].rows:
+            self._used_whole.add(key)
+        else:
+            self._lookups[step][key] += lookups
+
+    def _count_rows(self, key: int, step: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+        elements = module_tree.count_elements([gradient for gradient in gradients if gradient is not None])
+        self._add_lookups(key, step, elements // self._tables[key].width)
 
     def _time_gradient(self, timer: TimedParts, lookups: list[Any], accumulation: Any) -> None:
         """Autograd adds a gradient to the weights' own right after the last lookup has given its part."""

@@ -86,12 +86,17 @@ def dense_weight(module: nn.Module) -> torch.Tensor | None:
 
 
 def count_lookups(users: list[Any], table: Table) -> int | None:
-    """Count the rows that these nodes look up. None if one of them does anything else with the table, or won't say."""
+    """Count the rows that these nodes look up. None if one of them does anything else with the table, or won't say.
+
+    The rows of a node that `tells_rows_late` are left out.
+    """
     lookups = 0
     for node in users:
         kind = type(node).__name__
         if kind not in _LOOKUP_NODES or node._saved_sparse:
             return None
+        if tells_rows_late(node):
+            continue
         if kind == "EmbeddingBackward0":
             lookups += math.prod(autograd_graph.describe_result(node).shape) // table.width
             continue
@@ -100,6 +105,11 @@ def count_lookups(users: list[Any], table: Table) -> int | None:
             return None
         lookups += math.prod(batches.shape_of(indices) or ())
     return lookups
+
+
+def tells_rows_late(node: Any) -> bool:
+    """Whether this is a lookup whose size shows only in the gradient that reaches it, as in an older PyTorch."""
+    return type(node).__name__ == "EmbeddingBackward0" and autograd_graph.describe_result(node) is None
 
 
 def describe_optimizer(optimizer: Any, weight_id: int) -> TableOptimizer | None:

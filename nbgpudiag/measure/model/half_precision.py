@@ -50,6 +50,21 @@ def in_graph(loss: torch.Tensor) -> bool | None:
     matrix_nodes = [node for node in nodes if type(node).__name__.startswith(_MATRIX_NODES)]
     if not matrix_nodes:
         return None
-    results = [autograd_graph.describe_result(node) for node in matrix_nodes]
-    half = sum(1 for result in results if result is not None and result.dtype in _HALF_TYPES)
+    half = sum(1 for node in matrix_nodes if _is_half(node, nodes))
     return half > len(matrix_nodes) / 2
+
+
+def _is_half(node: autograd_graph.Node, sources_of: dict[autograd_graph.Node, list[autograd_graph.Node]]) -> bool:
+    """An older PyTorch does not tell a result's type. There, converted weights are the sign of autocast."""
+    result = autograd_graph.describe_result(node)
+    if result is not None:
+        return result.dtype in _HALF_TYPES
+    operands = list(sources_of[node])
+    for operand in operands:  # it grows meanwhile
+        kind = type(operand).__name__
+        sources = sources_of.get(operand, [])
+        if kind == "TBackward0":  # a linear layer transposes its weights
+            operands += sources
+        elif kind == "ToCopyBackward0" and any(map(autograd_graph.is_weight, sources)):
+            return True
+    return False
