@@ -31,7 +31,7 @@ class CompileCollector(Collector):
         self._callback = dynamo.EndCallback(guarded(self._after_compile, self._on_error))
         # A compiled function hides its modules, so its step opens only after the compile, at the backward pass.
         self._next_step_warms_up = False
-        # Dynamo logs a compile only after its callback, so these wait for the next reading.
+        # A newer Dynamo logs a compile only after its callback, so these wait for the next reading.
         self._step = 0
         self._called_at: Location | None = None
 
@@ -62,7 +62,8 @@ class CompileCollector(Collector):
         dispatcher = self.measurement.dispatcher
         if get_ident() != dispatcher.thread or not dispatcher.armed:  # a backward pass is compiled on its own thread
             return
-        self._read_log()
+        if not self._callback.follows_log_entry:
+            self._read_log()
         was_open = gate.open
         dispatcher.fast_path.exit()  # only the full path gives a step its own stage
         gate.open = was_open
@@ -71,6 +72,8 @@ class CompileCollector(Collector):
         self._next_step_warms_up = counter.warms_up and self._is_between_steps()
         self._step = counter.steps + 1 if self._next_step_warms_up else counter.steps
         self._called_at = user_code.locate(sys._getframe())
+        if self._callback.follows_log_entry:
+            self._read_log()
 
     def _is_between_steps(self) -> bool:
         boundaries = self.measurement.dispatcher.boundaries

@@ -145,6 +145,11 @@ class EndCallback:
         self._patches.set(handler, "clear", clear_others)
         handler.end_callbacks.append(self._callback)
 
+    @property
+    def follows_log_entry(self) -> bool:
+        """Whether a compile is in the log by the time the function is called, as in an older PyTorch."""
+        return not hasattr(self._handler, "install_callbacks")
+
     def remove(self) -> None:
         self._patches.undo()
         if self._handler is not None and self._callback in self._handler.end_callbacks:
