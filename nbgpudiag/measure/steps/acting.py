@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbgpudiag.measure.steps.step import MAX_SITES, Site, Step
+from nbgpudiag.measure.steps.step import MAX_SITES, Place, Step
 from nbgpudiag.measure.steps.step_size import ModuleInput
 
 MIN_ROLLOUT_CALLS = 4  # before the first update; fewer may be a look at a validation set
@@ -17,8 +17,6 @@ MIN_ROLLOUT_CALLS = 4  # before the first update; fewer may be a look at a valid
 MAX_INTERLEAVED = 16
 MIN_INTERLEAVED_RATIO = 16  # of an update's samples to a call's; a validation set that is run whole is larger
 
-_Place = tuple[int, int]  # a call's code and offset. Its module is left out, since each agent of a sweep is new
-
 
 @dataclass
 class _Calls:
@@ -26,22 +24,22 @@ class _Calls:
 
     input: ModuleInput
     train_mode: bool
-    places: set[_Place]  # of all their calls. A later rollout's steps may open at any, such as the critic's
+    places: set[Place]  # of all their calls. A later rollout's steps may open at any, such as the critic's
     count: int = 0
 
 
 class ActingDetector:
-    """Learns, at each update, which places in the user's code act."""
+    """Learns, at each update, which places in the user's code act. Not which modules: each agent of a sweep is new."""
 
     def __init__(self) -> None:
-        self._batches: dict[_Place, ModuleInput] = {}  # for each place that acts, the update that showed it
-        self._undecided: dict[_Place, _Calls] = {}
-        self._last_called: dict[_Place, int] = {}  # the number of updates before each other place's latest calls
+        self._batches: dict[Place, ModuleInput] = {}  # for each place that acts, the update that showed it
+        self._undecided: dict[Place, _Calls] = {}
+        self._last_called: dict[Place, int] = {}  # the number of updates before each other place's latest calls
 
     def is_acting(self, step: Step) -> bool:
         """Whether a step that does not train is known to be acting."""
         given = step.size.first
-        batch = self._batches.get(_place_of(step.opener))
+        batch = self._batches.get(step.opener.place)
         return not step.queues and given is not None and batch is not None and batch.is_batch_of(given)
 
     def add_undecided(self, step: Step, count: int) -> None:
@@ -49,9 +47,9 @@ class ActingDetector:
         given = step.size.first
         if step.queues or not given:
             return
-        place = _place_of(step.opener)
+        place = step.opener.place
         if place not in self._undecided and len(self._undecided) < MAX_SITES:
-            self._undecided[place] = _Calls(given, step.train_mode, places=set(map(_place_of, step.sites)))
+            self._undecided[place] = _Calls(given, step.train_mode, places={site.place for site in step.sites})
         if calls := self._undecided.get(place):
             calls.count += count
 
@@ -75,10 +73,6 @@ class ActingDetector:
                 self._batches.update(dict.fromkeys(calls.places, batch))
                 acted += calls.count
         return acted
-
-
-def _place_of(site: Site) -> _Place:
-    return site.code_id, site.offset
 
 
 def _is_rollout(calls: _Calls, update: Step) -> bool:

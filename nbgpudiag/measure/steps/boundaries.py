@@ -178,7 +178,7 @@ class StepBoundaries:
 
         if grad and module and module.is_new and _gives_way_to_new_model(step, site):
             return True
-        if site in self.loops.left_openers:
+        if site in self.loops.interrupted_openers:
             return True
         if site in step.sites:
             if not grad and self._begins_other_loop(step, site, module, inputs):
@@ -234,7 +234,7 @@ def _gives_way_to_new_model(step: Step, site: Site) -> bool:
 
 def _is_openers_call(step: Step, site: Site) -> bool:
     """Whether `site` is the call that opened `step`, of whichever module."""
-    return (site.code_id, site.offset) == (step.opener.code_id, step.opener.offset)
+    return site.place == step.opener.place
 
 
 def _in_opener_loop(step: Step, site: Site, code: CodeType) -> bool:

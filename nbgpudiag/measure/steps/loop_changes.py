@@ -11,11 +11,11 @@ from nbgpudiag.measure.steps.step_size import MIN_BATCH_RATIO, ModuleInput
 
 
 class LoopChanges:
-    """Keeps the calls that the present loop is known to make. A loop is a row of steps with the same opener."""
+    """Keeps the calls that the present loop is known to make. A loop is consecutive steps with one opener."""
 
     def __init__(self) -> None:
         self.usual_sites: set[Site] = set()  # empty until the loop has come round once
-        self.left_openers: set[Site] = set()  # of the loops that have given way, and may go on later
+        self.interrupted_openers: set[Site] = set()  # of the loops that have given way, and may go on later
         self._has_given_way = False
         self._update_samples = 0  # of the latest training step, if it had no loader
 
@@ -26,10 +26,10 @@ class LoopChanges:
             self.came_round(ended)
             return
         self.usual_sites.clear()
-        if self._has_given_way and len(self.left_openers) < MAX_SITES:
-            self.left_openers.add(ended.opener)
+        if self._has_given_way and len(self.interrupted_openers) < MAX_SITES:
+            self.interrupted_openers.add(ended.opener)
         else:
-            self.left_openers.clear()
+            self.interrupted_openers.clear()
         self._has_given_way = False
 
     def came_round(self, ended: Step) -> None:

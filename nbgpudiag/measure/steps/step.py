@@ -12,6 +12,8 @@ from nbgpudiag.measure.steps.step_size import StepSize
 MAX_SITES = 1000  # bounds memory where a step makes new modules without end
 NO_MODULE = 0  # a site's module id, where only a backward pass shows that something was computed
 
+Place = tuple[int, int]  # a call's code and offset, whichever module it calls
+
 
 class Site(NamedTuple):
     """One module, as called from one place in the user's code."""
@@ -19,6 +21,10 @@ class Site(NamedTuple):
     module_id: int
     code_id: int
     offset: int  # of the call's instruction in that code
+
+    @property
+    def place(self) -> Place:
+        return self.code_id, self.offset
 
 
 class Step:
